@@ -1,0 +1,1 @@
+"""Bee: a local LLM engine for GGUF models."""

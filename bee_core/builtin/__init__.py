@@ -1,0 +1,1 @@
+"""What core offers through the same hooks as any plugin."""

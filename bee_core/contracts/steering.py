@@ -1,0 +1,56 @@
+"""Guards and constraints. Both see only accepted tokens, so speculation needs no rollback."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import attrs
+
+from .arrays import Floats
+from .model import Vocabulary
+
+
+class Constraint(Protocol):
+    """Limits the next token, as a grammar does."""
+
+    def restrict(self, logits: Floats) -> None:
+        """Set the logit of every forbidden token to -inf, in place."""
+
+    def advance(self, token: int) -> None: ...
+
+
+@attrs.frozen
+class Intervention:
+    """Emit `force` next, in place of what the model chose; or stop, naming the reason."""
+
+    force: tuple[int, ...] = ()
+    stop: str = ""
+
+
+class Guard(Protocol):
+    """Watches one reply."""
+
+    def review(self, token: int) -> Intervention | None:
+        """Judge a token that the model chose, before it is emitted."""
+
+    def advance(self, token: int, forced: bool) -> None:
+        """Take note of an emitted token."""
+
+    def report(self) -> Mapping[str, Any]:
+        """Fields for the result's `reports`. A `notice` is shown to a user at the terminal."""
+
+
+@attrs.frozen(eq=False)
+class GuardContext:
+    settings: Mapping[str, Any]  # The engine's, with the request's overrides.
+    vocabulary: Vocabulary
+    prompt: tuple[int, ...]
+    max_tokens: int
+
+
+@attrs.frozen
+class GuardType:
+    name: str
+    summary: str
+    start: Callable[[GuardContext], Guard | None]  # None: nothing to guard in this request.

@@ -1,0 +1,76 @@
+"""The hooks. They run once, at load, and return descriptions: none is in the token loop.
+
+A plugin is a module in the entry-point group `bee` that sets `BEE_CONTRACT` to the contract
+version it was written for and marks its hooks with `hookimpl`.
+"""
+
+from collections.abc import Sequence
+
+import pluggy
+
+from .contracts.backend import Backend
+from .contracts.codec import Codec, CodecKernels
+from .contracts.commands import Command
+from .contracts.model import Architecture
+from .contracts.options import Option
+from .contracts.steering import GuardType
+from .contracts.strategy import ControllerType, StrategyType
+
+CONTRACT_VERSION = 1
+
+hookspec = pluggy.HookspecMarker("bee")
+hookimpl = pluggy.HookimplMarker("bee")
+
+
+@hookspec
+def bee_options() -> Sequence[Option]:
+    """Options of `Engine.load`, and so of every command that loads a model."""
+    return ()
+
+
+@hookspec
+def bee_commands() -> Sequence[Command]:
+    """Commands of the `bee` program."""
+    return ()
+
+
+@hookspec
+def bee_architectures() -> Sequence[Architecture]:
+    """Model families, by their GGUF name."""
+    return ()
+
+
+@hookspec
+def bee_backends() -> Sequence[Backend]:
+    """Compute backends. Declaring one must not wake a device."""
+    return ()
+
+
+@hookspec
+def bee_kv_codecs() -> Sequence[Codec]:
+    """Cache types, each with its NumPy reference."""
+    return ()
+
+
+@hookspec
+def bee_codec_kernels() -> Sequence[CodecKernels]:
+    """Kernels for pairs of a codec and a backend."""
+    return ()
+
+
+@hookspec
+def bee_strategies() -> Sequence[StrategyType]:
+    """Ways to draft tokens."""
+    return ()
+
+
+@hookspec
+def bee_controllers() -> Sequence[ControllerType]:
+    """Ways to decide how much to draft."""
+    return ()
+
+
+@hookspec
+def bee_guards() -> Sequence[GuardType]:
+    """Watchers that may steer or stop a reply."""
+    return ()

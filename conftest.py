@@ -1,0 +1,18 @@
+"""Fixtures for the tests of core and of every plugin."""
+
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of golden models and public data, which lies beside the checkout."""
+    folder = Path(__file__).resolve().parent.parent / "shared"
+    if not (folder / "fixtures").is_dir():
+        pytest.skip("golden fixtures are not distributed with Bee; ../shared/fixtures is absent")
+    return folder
