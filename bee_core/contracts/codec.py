@@ -44,7 +44,9 @@ class Hadamard:
 class PageFormat(Protocol):
     """One head's page of keys or of values, and the NumPy reference that judges its kernels.
 
-    The backend applies `basis` before it stores anything, so a format never rotates.
+    The backend applies `basis` before it stores anything, so a format never rotates. Pages never
+    move between backends: kernels may order the `nbytes` as suits their hardware, and are judged
+    by the values that they decode.
     """
 
     @property
