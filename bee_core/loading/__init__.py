@@ -1,0 +1,1 @@
+"""Getting a model: GGUF files, downloads, conversion and the memory plan."""

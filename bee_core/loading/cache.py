@@ -1,0 +1,12 @@
+"""Where Bee keeps what it can make again: converted models and compiled kernels."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+
+def cache_folder() -> Path:
+    """`BEE_CACHE`, or the platform's cache folder for Bee. It may not exist yet."""
+    chosen = os.environ.get("BEE_CACHE")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("bee")
