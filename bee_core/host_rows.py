@@ -7,8 +7,11 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
+from ._top import top_k
 from .contracts.arrays import Floats
 from .contracts.batch import Top
+
+MOST_INSERTED = 1024  # Beyond this many, sorting the row beats insertion into a short list.
 
 
 @attrs.frozen(eq=False)
@@ -27,8 +30,11 @@ class HostRows:
         return self.values
 
     def top(self, k: int, log_total: bool = False) -> Top:
-        ids = np.argsort(-self.values, axis=1, kind="stable")[:, :k].astype(np.int32)
-        values = np.take_along_axis(self.values, ids, axis=1)
+        if k <= MOST_INSERTED:
+            ids, values = top_k(self.values, k)
+        else:
+            ids = np.argsort(-self.values, axis=1, kind="stable")[:, :k].astype(np.int32)
+            values = np.take_along_axis(self.values, ids, axis=1)
         if not log_total:
             return Top(ids, values, None)
         return Top(ids, values, values[:, 0] + np.log(np.exp(self.values - values[:, :1]).sum(1)))

@@ -13,6 +13,7 @@ from .program import Program
 
 TREES = "trees"  # Draft segments may branch.
 TAPS = "taps"
+EXACT_PREFILL = "exact-prefill"  # Prefill has decoding's arithmetic, so any chunking is the same.
 REFERENCE_CODECS = "reference-codecs"  # A codec without kernels runs through NumPy.
 
 
@@ -36,7 +37,11 @@ class Runner(Protocol):
         """
 
     def save(self, slot: int, length: int) -> Snapshot:
-        """Copy the exact window and recurrent state of a slot with `length` committed tokens."""
+        """Copy the exact window and recurrent state of a slot with `length` committed tokens.
+
+        The window must go back to page `paged(length - 1)`: a restored sequence shares the
+        pages before that one, and seals the rest anew.
+        """
 
     def restore(self, slot: int, snapshot: Snapshot) -> None:
         """Put a snapshot into any slot. It may be restored again later."""

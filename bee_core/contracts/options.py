@@ -23,13 +23,19 @@ class Option:
     group: str = "model"
     # Flags that set a `switch` to False. A switch takes no value on the command line.
     negations: tuple[str, ...] = ()
-    # Variables beside LLAMA_ARG_<NAME>, which every option reads on the command line.
+    # Variables beside LLAMA_ARG_<LONG_FLAG>, which an engine option reads on the command line.
     variables: tuple[str, ...] = ()
     repeatable: bool = False  # Each use adds to a tuple.
+    per_request: bool = False  # `Engine.generate` and its kin take it too.
 
     @property
     def name(self) -> str:
         return self.flags[0].lstrip("-").replace("-", "_")
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The keywords that set it from Python: every long flag, with underscores."""
+        return (self.name, *(f[2:].replace("-", "_") for f in self.flags[1:] if f[:2] == "--"))
 
 
 @attrs.frozen

@@ -1,0 +1,3 @@
+from .contracts.arrays import Floats, Ints
+
+def top_k(rows: Floats, k: int) -> tuple[Ints, Floats]: ...

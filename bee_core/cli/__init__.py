@@ -1,0 +1,1 @@
+"""The `bee` program: one module for each command."""

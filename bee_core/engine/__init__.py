@@ -1,0 +1,1 @@
+"""The draft-verify-commit loop, and what it keeps: sequences, pages and checkpoints."""

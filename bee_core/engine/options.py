@@ -1,0 +1,176 @@
+"""The options of `Engine.load` that core itself reads, under llama.cpp's names."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from ..contracts.options import Option, Parser, choice, integer, real, switch, text
+from ..hookspecs import hookimpl
+
+
+def _or_word(parser: Parser, *words: str) -> Parser:
+    def parse(value: Any) -> Any:
+        try:
+            return value if value in words else parser(value)
+        except ValueError as fault:
+            raise ValueError(f"{fault}, or {' or '.join(words)}") from None
+
+    return parse
+
+
+def _path(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError("expected a path")
+    return os.path.expanduser(value)  # noqa: PTH111 - Path would turn "" into ".".
+
+
+def _string(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError("expected a string")
+    return value
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    words = value if isinstance(value, list | tuple) else str(value).split(",")
+    stripped = (str(word).strip() for word in words)
+    return tuple(dict.fromkeys(word for word in stripped if word not in ("", "none")))
+
+
+def _json_object(value: Any) -> Mapping[str, Any]:
+    try:
+        parsed = json.loads(value) if isinstance(value, str) else value
+    except json.JSONDecodeError:
+        parsed = None
+    if not isinstance(parsed, Mapping):
+        raise ValueError('expected a JSON object, such as {"enable_thinking": false}')
+    return dict(parsed)
+
+
+def _token_bias(value: Any) -> tuple[int, float]:
+    """`15043+1.5`, `15043-inf`, or a pair whose bias may be False to ban the token."""
+    if isinstance(value, str) and (match := re.fullmatch(r"(\d+)([+-].+)", value)):
+        value = match.groups()
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise ValueError("expected TOKEN+BIAS or TOKEN-BIAS, such as 15043+1.5")
+    banned = value[1] is False or value[1] in ("-inf", -math.inf)
+    return integer(0)(value[0]), -math.inf if banned else real(-1e30, 1e30)(value[1])
+
+
+_layers = _or_word(integer(-1), "auto", "all")
+_threads = integer(-1, 1024)
+
+# fmt: off
+_model = partial(Option, group="model")
+MODEL = (
+    _model(("--model", "-m"), _path, None, "a GGUF file, or any part of a split one"),
+    _model(("--hf-repo", "-hf", "-hfr", "--hf"), text, None,
+           "USER/REPO[:QUANT] on Hugging Face; safetensors are converted"),
+    _model(("--hf-file", "-hff"), text, None, "the file to take from that repository"),
+    _model(("--mmap",), switch, True, "map the file rather than read it", negations=("--no-mmap",)),
+    _model(("--mlock",), switch, False, "keep the model from being swapped out"),
+)
+
+_compute = partial(Option, group="compute")
+COMPUTE = (
+    _compute(("--backend",), text, "auto", "auto, cpu, or an installed GPU backend"),
+    _compute(("--device", "-dev"), text, None, "which of the backend's devices to use"),
+    _compute(("--gpu-layers", "-ngl", "--n-gpu-layers"), _layers, "auto",
+             "layers on the GPU, the rest on the CPU: N, auto or all"),
+    _compute(("--threads", "-t"), _threads, -1, "CPU threads; -1 uses the cores allowed"),
+    _compute(("--threads-batch", "-tb"), _threads, -1, "CPU threads in prefill; -1 is as --threads"),
+    _compute(("--batch-size", "-b"), integer(1), 2048, "upper bound on --ubatch-size"),
+    _compute(("--ubatch-size", "-ub"), integer(0, 65536), 0,
+             "prompt tokens in one pass; 0 suits the backend"),
+    _compute(("--parallel", "-np", "--n-parallel"), integer(-1, 256), -1,
+             "sequences at once, which share the context; -1 is one, or four in a server"),
+)
+
+_cache = partial(Option, group="cache")
+CACHE = (
+    _cache(("--ctx-size", "-c"), integer(0, 2**26), 0,
+           "tokens of context; 0 is the trained length, or as much of it as fits"),
+    _cache(("--cache-type-k", "-ctk"), text, "f16", "how keys are stored; see `bee plugins`"),
+    _cache(("--cache-type-v", "-ctv"), text, "f16", "how values are stored"),
+    _cache(("--kv-tail-tokens",), integer(0, 65536), 128, "recent tokens that stay exact"),
+    _cache(("--fit", "-fit"), switch, True, "shrink unstated sizes to fit, refuse stated ones",
+           negations=("--no-fit",)),
+    _cache(("--cache-prompt",), switch, True, "reuse what earlier prompts share with this one",
+           negations=("--no-cache-prompt",), per_request=True),
+    _cache(("--cache-ram", "-cram"), integer(-1), -1,
+           "MiB of prompt checkpoints beyond one a sequence; -1 is what the plan can spare"),
+    _cache(("--ctx-checkpoints", "-ctxcp", "--swa-checkpoints"), integer(0), 32,
+           "most checkpoints for each sequence"),
+    _cache(("--checkpoint-every-n-tokens", "-cpent"), integer(-1), 8192,
+           "also checkpoint a long prompt this often; -1 is never"),
+)
+
+_spec = partial(Option, group="speculation")
+SPECULATION = (
+    _spec(("--spec-type",), _names, (), "comma list of strategies; see `bee plugins`"),
+    _spec(("--spec-draft-model", "-md", "--model-draft"), _path, None, "the drafter's file"),
+    _spec(("--spec-draft-hf", "-hfd", "-hfrd", "--hf-repo-draft"), text, None,
+          "the drafter as USER/REPO[:QUANT]"),
+    _spec(("--spec-draft-ngl", "-ngld", "--gpu-layers-draft", "--n-gpu-layers-draft"), _layers,
+          "auto", "0 keeps the drafter on the CPU; otherwise it runs beside the target"),
+    _spec(("--spec-draft-n-max", "--draft", "--draft-n", "--draft-max"), integer(0, 1024), 16,
+          "most tokens in a draft's main path", per_request=True),
+    _spec(("--spec-draft-n-min", "--draft-min", "--draft-n-min"), integer(0), 0,
+          "drop shorter drafts", per_request=True),
+    _spec(("--spec-draft-p-min", "--draft-p-min"), real(0, 1), 0.0,
+          "cut a draft at the first less likely token", per_request=True),
+    _spec(("--spec-draft-temp",), _or_word(real(0), "auto"), 0.0,
+          "sample drafts: keeps the distribution, not the text; auto follows --temp"),
+    _spec(("--spec-dm-adaptive",), switch, True, "let a controller size the drafts",
+          negations=("--no-spec-dm-adaptive",)),
+    _spec(("--spec-dm-controller",), text, None, "which controller; see `bee plugins`"),
+)
+
+_sample = partial(Option, group="sampling", per_request=True)
+SAMPLING = (
+    _sample(("--max-tokens", "-n", "--predict", "--n-predict"), integer(-2), -1,
+            "most tokens in a reply; -1 runs until the context is full"),
+    _sample(("--seed", "-s"), integer(-1, 2**64 - 1), -1, "-1 picks one at random"),
+    _sample(("--temperature", "--temp"), real(), 0.8, "0 is greedy"),
+    _sample(("--top-k",), integer(-1), 40, "0 is off"),
+    _sample(("--top-p",), real(0, 1), 0.95, "1 is off"),
+    _sample(("--min-p",), real(0, 1), 0.05, "0 is off"),
+    _sample(("--typical-p", "--typical"), real(0, 1), 1.0, "1 is off"),
+    _sample(("--min-keep",), integer(0), 0, "tokens that those three filters must leave"),
+    _sample(("--repeat-penalty",), real(1e-3, 1e3), 1.0, "1 is off"),
+    _sample(("--repeat-last-n",), integer(-1), 64, "tokens that penalties look at; -1 is all"),
+    _sample(("--presence-penalty",), real(-1e6, 1e6), 0.0, "0 is off"),
+    _sample(("--frequency-penalty",), real(-1e6, 1e6), 0.0, "0 is off"),
+    _sample(("--dry-multiplier",), real(0, 1e6), 0.0, "strength of the DRY penalty; 0 is off"),
+    _sample(("--dry-base",), real(1, 1e6), 1.75, "its growth with each repeated token"),
+    _sample(("--dry-allowed-length",), integer(0, 2**20), 2, "shortest repeat that it punishes"),
+    _sample(("--dry-penalty-last-n",), integer(-1), -1, "tokens that it looks at; -1 is all"),
+    _sample(("--dry-sequence-breakers", "--dry-sequence-breaker"), _string, ("\n", ":", '"', "*"),
+            "text that ends a repeat; none clears the list", repeatable=True),
+    _sample(("--logit-bias", "-l"), _token_bias, (), "TOKEN+BIAS or TOKEN-BIAS", repeatable=True),
+    _sample(("--ignore-eos",), switch, False, "never choose an end token"),
+    _sample(("--stop", "-r", "--reverse-prompt"), _string, (), "end the reply before this text",
+            repeatable=True),
+    _sample(("--special", "-sp"), switch, False, "show control tokens in the text"),
+)
+
+_chat = partial(Option, group="chat")
+CHAT = (
+    _chat(("--chat-template",), text, None, "Jinja source, or chatml, in place of the model's"),
+    _chat(("--chat-template-file",), _path, None, "the same, from a file"),
+    _chat(("--chat-template-kwargs",), _json_object, {}, "variables for the template, as JSON",
+          per_request=True),
+    _chat(("--reasoning", "-rea"), choice("on", "off", "auto"), "auto",
+          "whether the model thinks first: on, off or auto", per_request=True),
+)
+# fmt: on
+
+
+@hookimpl
+def bee_options() -> tuple[Option, ...]:
+    return MODEL + COMPUTE + CACHE + SPECULATION + SAMPLING + CHAT

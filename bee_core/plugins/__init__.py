@@ -1,0 +1,1 @@
+"""Finding plugins, resolving their options, and matching needs against what is offered."""

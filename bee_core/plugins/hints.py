@@ -1,0 +1,34 @@
+"""Which package to install for a name that nothing here offers. Advice only: it decides nothing."""
+
+import difflib
+from collections.abc import Iterable
+
+# A name that begins with the key comes from the plugin in that folder of Bee's repository.
+PLUGIN_FOLDERS = {
+    "turbo": "kvquant_turbo",
+    "copyspec": "spec_copyspec",
+    "dflash": "spec_dflash",
+    "draft-dflash": "spec_dflash",
+    "spec-dflash": "spec_dflash",
+    "ddtree": "spec_ddtree",
+    "spec-branch-budget": "spec_ddtree",
+    "spec-draft-top-k": "spec_ddtree",
+    "tree-budget": "spec_ddtree",
+    "profit": "control_adaptive",
+    "fringe": "control_adaptive",
+    "spec-dm-": "control_adaptive",
+    "reasoning-loop-": "guard_reasoning",
+    "serve": "server",
+    "cuda": "backend_cuda",
+}
+
+
+def way_out(name: str, known: Iterable[str], installed: Iterable[str] = ()) -> str:
+    """A sentence on what to do about an unknown name, or nothing if there is no advice."""
+    word = name.lstrip("-").replace("_", "-")
+    for prefix, folder in PLUGIN_FOLDERS.items():
+        if word.startswith(prefix) and folder not in installed:
+            package = "bee-" + folder.replace("_", "-")
+            return f"It comes with {package}: run `pip install ./plugins/{folder}` in Bee's checkout."
+    close = difflib.get_close_matches(name, list(known), n=1, cutoff=0.7)
+    return f"Did you mean {close[0]}?" if close else ""

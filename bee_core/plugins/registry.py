@@ -1,0 +1,171 @@
+"""Discovery: ask the built-ins and every installed plugin what they offer."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.metadata
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import attrs
+import pluggy
+
+from .. import hookspecs
+from ..contracts.backend import REFERENCE_CODECS, Backend
+from ..contracts.codec import Codec, CodecKernels
+from ..contracts.commands import Command
+from ..contracts.errors import ConfigError
+from ..contracts.model import Architecture
+from ..contracts.options import Option, Settings
+from ..contracts.program import Encoding
+from ..contracts.steering import GuardType
+from ..contracts.strategy import ControllerType, StrategyType
+from ..logs import get_logger
+from .hints import way_out
+from .settings import OptionTable
+
+log = get_logger("plugins")
+T = TypeVar("T")
+
+BUILT_INS = (
+    "bee_core.engine.options",
+    "bee_core.models",
+    "bee_core.builtin.cpu",
+    "bee_core.builtin.codecs",
+    "bee_core.builtin.draft_model",
+    "bee_core.builtin.fixed_controller",
+    "bee_core.cli.commands",
+)
+# Each hook, the registry's table for it, and the type that it must return.
+HOOKS: Mapping[str, tuple[str, type[Any]]] = {
+    "bee_options": ("options", Option),
+    "bee_commands": ("commands", Command),
+    "bee_architectures": ("architectures", Architecture),
+    "bee_backends": ("backends", Backend),
+    "bee_kv_codecs": ("codecs", Codec),
+    "bee_codec_kernels": ("kernels", CodecKernels),
+    "bee_strategies": ("strategies", StrategyType),
+    "bee_controllers": ("controllers", ControllerType),
+    "bee_guards": ("guards", GuardType),
+}
+
+
+@attrs.frozen
+class Plugin:
+    name: str
+    version: str
+    offers: Mapping[str, tuple[Any, ...]] = attrs.field(factory=dict)  # Table name to its keys.
+    fault: str = ""  # Why it was skipped.
+
+
+@attrs.define
+class Registry:
+    """Everything on offer, by name. Each engine has its own: there is no global one."""
+
+    plugins: list[Plugin] = attrs.field(factory=list)
+    options: dict[str, Option] = attrs.field(factory=dict)
+    commands: dict[str, Command] = attrs.field(factory=dict)
+    architectures: dict[str, Architecture] = attrs.field(factory=dict)
+    backends: dict[str, Backend] = attrs.field(factory=dict)
+    codecs: dict[str, Codec] = attrs.field(factory=dict)
+    kernels: dict[tuple[str, str], CodecKernels] = attrs.field(factory=dict)
+    strategies: dict[str, StrategyType] = attrs.field(factory=dict)
+    controllers: dict[str, ControllerType] = attrs.field(factory=dict)
+    guards: dict[str, GuardType] = attrs.field(factory=dict)
+
+    @classmethod
+    def discover(cls, plugins: Iterable[object] = (), *, installed: bool = True) -> Registry:
+        """The built-ins, the installed plugins unless told not to, and then `plugins`.
+
+        An installed plugin that is broken or too new is named and skipped. One of `plugins`,
+        which the caller asked for by hand, raises ConfigError instead.
+        """
+        registry = cls()
+        for module in BUILT_INS:
+            registry._try_add(module, "built in", functools.partial(importlib.import_module, module))
+        entries = importlib.metadata.entry_points(group="bee") if installed else ()
+        for entry in sorted(entries, key=lambda entry: entry.name):
+            registry._try_add(entry.name, entry.dist.version if entry.dist else "", entry.load)
+        for plugin in plugins:
+            registry._add(getattr(plugin, "__name__", type(plugin).__name__), "", plugin)
+        return registry
+
+    def _try_add(self, name: str, version: str, load: Callable[[], object]) -> None:
+        try:
+            self._add(name, version, load())
+        except Exception as fault:  # A plugin may fail in any way; the others must still load.
+            reason = f"{type(fault).__name__}: {fault}".splitlines()[0]
+            log.warning(f"Skipped the plugin {name}. {reason}")
+            self.plugins.append(Plugin(name, version, fault=reason))
+
+    def _add(self, name: str, version: str, plugin: object) -> None:
+        needed = getattr(plugin, "BEE_CONTRACT", 1)
+        if needed > hookspecs.CONTRACT_VERSION:
+            raise ConfigError(
+                f"The plugin {name} needs contract version {needed}, and this bee-core has "
+                f"{hookspecs.CONTRACT_VERSION}. Upgrade bee-core."
+            )
+        offers = _call_hooks(name, plugin)
+        for table, items in offers.items():
+            for key in items.keys() & getattr(self, table).keys():
+                raise ConfigError(
+                    f"The plugin {name} offers {key!r}, which is already among the {table}. "
+                    "Uninstall one of the two."
+                )
+        for table, items in offers.items():
+            getattr(self, table).update(items)
+        keys = {table: tuple(items) for table, items in offers.items() if items}
+        self.plugins.append(Plugin(name, version, keys))
+
+    def settings(self, **options: Any) -> Settings:
+        return OptionTable(self.options.values()).resolve(options)
+
+    def find(self, table: Mapping[str, T], name: str, what: str) -> T:
+        """`table[name]`, or an error that says what there is and what to install."""
+        if name in table:
+            return table[name]
+        advice = f"Choose from: {', '.join(table)}. {self.way_out(name, table)}"
+        raise ConfigError(f"Unknown {what} {name!r}. {advice.strip()}")
+
+    def way_out(self, name: str, known: Iterable[str]) -> str:
+        loaded = [plugin.name for plugin in self.plugins if not plugin.fault]
+        return way_out(name, known, [each.removeprefix("bee_") for each in loaded])
+
+    def encoding(self, codec: str, head_dim: int, backend: str) -> Encoding:
+        """A cache type's format and kernels, or a refusal that names what would work."""
+        page = self.find(self.codecs, codec, "cache type").format(head_dim)
+        if kernels := self.kernels.get((codec, backend)):
+            return Encoding(codec, page, kernels.load(page))
+        # A backend that is not registered is a test's own, such as the NumPy reference.
+        if backend not in self.backends or REFERENCE_CODECS in self.backends[backend].features:
+            return Encoding(codec, page)
+        here = [name for name in self.codecs if (name, backend) in self.kernels]
+        elsewhere = [name for name in self.backends if self.runs(codec, name)]
+        raise ConfigError(
+            f"The cache type {codec} has no kernels for the {backend} backend, which has "
+            f"{', '.join(here)}. Use one of those, or --backend {' or '.join(elsewhere)}."
+        )
+
+    def runs(self, codec: str, backend: str) -> bool:
+        has_kernels = (codec, backend) in self.kernels
+        return has_kernels or REFERENCE_CODECS in self.backends[backend].features
+
+
+def _call_hooks(name: str, plugin: object) -> dict[str, dict[Any, Any]]:
+    # A manager for each plugin, so that a fault is pinned on its author and order cannot matter.
+    manager = pluggy.PluginManager("bee")
+    manager.add_hookspecs(hookspecs)
+    manager.register(plugin, name)
+    manager.check_pending()
+    offers: dict[str, dict[Any, Any]] = {}
+    for hook, (table, kind) in HOOKS.items():
+        items = [item for result in getattr(manager.hook, hook)() for item in result]
+        if not all(isinstance(item, kind) for item in items):
+            raise ConfigError(f"{hook} of the plugin {name} must return a list of {kind.__name__}.")
+        offers[table] = {_key(item): item for item in items}
+    return offers
+
+
+def _key(item: Any) -> str | tuple[str, str]:
+    return (item.codec, item.backend) if isinstance(item, CodecKernels) else str(item.name)
