@@ -1,0 +1,1 @@
+"""Tools for testing Bee and its plugins: a NumPy backend, tiny models and conformance suites."""

@@ -1,0 +1,155 @@
+"""The arithmetic of each op in NumPy, written to be read beside `contracts/ops.py`.
+
+Every row is computed on its own, so its bits never depend on the rest of the batch.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from ..contracts import ops
+from ..contracts.arrays import Floats, Ints
+from ..contracts.codec import Hadamard
+from ..contracts.weights import Weight
+
+Values = Callable[[Weight], Floats]  # A weight's values, which the device decodes once.
+HALF_MAX = float(np.finfo(np.float16).max)
+
+
+def floats(values: object) -> Floats:
+    return np.asarray(values, np.float32)
+
+
+def to_half(x: Floats) -> Floats:
+    """Round as the cache does: to float16, with overflow clamped and NaN stored as zero."""
+    return floats(np.clip(np.nan_to_num(x, nan=0.0), -HALF_MAX, HALF_MAX).astype(np.float16))
+
+
+def multiply(x: Floats, matrix: Floats) -> Floats:
+    """x @ matrix.T, as one matrix-vector product for each row."""
+    return floats((matrix @ x[..., None])[..., 0])
+
+
+def sigmoid(x: Floats) -> Floats:
+    return floats(np.exp(-np.logaddexp(0, -x)))
+
+
+def silu(x: Floats) -> Floats:
+    return x * sigmoid(x)
+
+
+def gelu(x: Floats) -> Floats:
+    return floats(x * (1 + np.vectorize(math.erf, otypes=[float])(x / math.sqrt(2))) / 2)
+
+
+def gelu_tanh(x: Floats) -> Floats:
+    return floats(x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2)
+
+
+ACTIVATIONS = {"silu": silu, "gelu": gelu, "gelu_tanh": gelu_tanh}
+
+
+def softmax(x: Floats) -> Floats:
+    powers = np.exp(x - x.max(axis=-1, keepdims=True))
+    return floats(powers / powers.sum(axis=-1, keepdims=True))
+
+
+def rms_norm(x: Floats, weight: Floats, epsilon: float) -> Floats:
+    return floats(x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + epsilon) * weight)
+
+
+def norm(op: ops.Norm, x: Floats, values: Values) -> Floats:
+    if op.centred:
+        x = x - x.mean(axis=-1, keepdims=True)
+    normed = rms_norm(x, values(op.weight), op.epsilon)
+    return normed + values(op.bias) if op.bias else normed
+
+
+def linear(layer: ops.Linear, x: Floats, values: Values) -> Floats:
+    product = multiply(x, values(layer.weight))
+    return product + values(layer.bias) if layer.bias else product
+
+
+def mlp(layer: ops.Mlp, x: Floats, values: Values) -> Floats:
+    activate, up = ACTIVATIONS[layer.activation], linear(layer.up, x, values)
+    hidden = activate(linear(layer.gate, x, values)) * up if layer.gate else activate(up)
+    return linear(layer.down, hidden, values)
+
+
+def experts(op: ops.Experts, x: Floats, values: Values) -> Floats:
+    def values_of(expert: int) -> Values:
+        return lambda bank: values(bank)[expert]
+
+    logits = multiply(x, values(op.router))
+    chosen = np.argsort(-logits, axis=1, kind="stable")[:, : op.top_k]
+    shares = softmax(np.take_along_axis(logits, chosen, axis=1))
+    outputs = np.zeros((*chosen.shape, op.out.width), np.float32)
+    for expert in np.unique(chosen):
+        rows, ranks = np.nonzero(chosen == expert)
+        outputs[rows, ranks] = mlp(op.experts, x[rows], values_of(expert))
+    total = np.zeros_like(x)
+    for rank in range(op.top_k):
+        total += shares[:, rank, None] * outputs[:, rank]
+    if op.shared:
+        gate = sigmoid(multiply(x, values(op.shared_gate))) if op.shared_gate else 1
+        total += gate * mlp(op.shared, x, values)
+    return total
+
+
+def rotate(rope: ops.Rope, heads: Floats, coordinates: Ints) -> Floats:
+    """RoPE on [rows, heads, head_dim]."""
+    pairs = len(rope.frequencies)
+    angles = floats(coordinates[:, rope.axes]) * rope.frequencies
+    cos = floats(np.cos(angles, dtype=np.float64) * rope.magnitude)[:, None]
+    sin = floats(np.sin(angles, dtype=np.float64) * rope.magnitude)[:, None]
+    first = np.arange(pairs) * (2 if rope.adjacent else 1)
+    second = first + (1 if rope.adjacent else pairs)
+    turned = heads.copy()
+    turned[..., first] = heads[..., first] * cos - heads[..., second] * sin
+    turned[..., second] = heads[..., first] * sin + heads[..., second] * cos
+    return turned
+
+
+def change_basis(basis: Hadamard | None, heads: Floats, *, back: bool = False) -> Floats:
+    if basis is None:
+        return heads
+    matrix = basis.matrix()
+    runs = heads.reshape(-1, basis.size)
+    return multiply(runs, matrix.T if back else matrix).reshape(heads.shape)
+
+
+def attend(queries: Floats, keys: Floats, values: Floats, scale: float) -> Floats:
+    """One row's [heads, head_dim] queries over [tokens, kv_heads, head_dim] keys and values."""
+    _, kv_heads, head_dim = keys.shape
+    grouped = queries.reshape(kv_heads, -1, head_dim)
+    weights = softmax(grouped @ keys.transpose(1, 2, 0) * scale)
+    return (weights @ values.transpose(1, 0, 2)).reshape(queries.shape)
+
+
+def delta_step(
+    op: ops.DeltaRule, recent: Floats, state: Floats, beta: Floats, alpha: Floats, values: Values
+) -> tuple[Floats, Floats]:
+    """One token's [value_heads, value_dim] output, before its norm, and the state after it.
+
+    `recent` is [taps, channels], the token itself last. `state` is [heads, key_dim, value_dim].
+    """
+
+    def unit_heads(flat: Floats) -> Floats:
+        heads = flat.reshape(op.key_heads, op.key_dim)
+        heads = heads / np.sqrt((heads * heads).sum(axis=1, keepdims=True) + 1e-6)
+        return floats(heads[np.arange(op.value_heads) % op.key_heads])
+
+    mixed = silu((recent * values(op.convolution).T).sum(axis=0))
+    size = op.key_heads * op.key_dim
+    q = unit_heads(mixed[:size]) / math.sqrt(op.key_dim)
+    k = unit_heads(mixed[size : 2 * size])
+    v = mixed[2 * size :].reshape(op.value_heads, op.value_dim)
+
+    decay = np.exp(values(op.decay) * np.logaddexp(0, alpha + values(op.alpha_bias)))
+    state = state * decay[:, None, None]
+    correction = sigmoid(beta)[:, None] * (v - (k[:, None] @ state)[:, 0])
+    state += k[:, :, None] * correction[:, None]
+    return floats((q[:, None] @ state)[:, 0]), state
