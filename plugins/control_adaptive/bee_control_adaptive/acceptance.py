@@ -1,0 +1,79 @@
+"""What drafts have earned lately.
+
+A strategy such as CopySpec often offers less than it may, and offers more when it is surer. So
+each depth has two rates: how often a draft gets that deep, and how often one that does is accepted
+that far. Old drafts fade, and a depth without recent ones takes after the depths before it, which
+is what draws the budget deeper when everything is being accepted.
+"""
+
+from __future__ import annotations
+
+from math import log2
+
+from bee_core.contracts.strategy import StepReport
+
+PRIOR = 0.5  # The weight of a guess, in drafts.
+
+
+class Rate:
+    __slots__ = ("hits", "trials")
+
+    def __init__(self) -> None:
+        self.hits = self.trials = 0.0
+
+    def add(self, hits: float, trials: float, keep: float) -> None:
+        self.hits = self.hits * keep + hits
+        self.trials = self.trials * keep + trials
+
+    def value(self, guess: float, weight: float = PRIOR) -> float:
+        return (self.hits + weight * guess) / (self.trials + weight)
+
+
+class Acceptance:
+    def __init__(self, alpha: float) -> None:
+        self._keep = 1 - alpha
+        self._offered: list[Rate] = []  # Given that the draft reached the depth before.
+        self._accepted: list[Rate] = []
+        self._per_token = Rate()
+        self._branch_gain = Rate()  # Tokens won off the main path for each doubling of branches.
+        self._branches_used = Rate()
+
+    def learn(self, report: StepReport) -> None:
+        allowed, drafted, keep = report.budget.depth, report.drafted_depth, self._keep
+        for _ in range(len(self._offered), allowed):
+            self._offered.append(Rate())
+            self._accepted.append(Rate())
+        if not drafted:
+            self._offered[0].add(0, 1, keep)
+            return
+        on_path = report.accepted - report.accepted_off_path
+        for depth, offered in enumerate(self._offered):
+            offered.add(depth < drafted, depth <= drafted and depth < allowed, keep)
+            self._accepted[depth].add(depth < on_path, depth < drafted, keep)
+        self._per_token.add(on_path, min(on_path + 1, drafted), keep)
+        branches = report.drafted - drafted
+        self._branch_gain.add(report.accepted_off_path, log2(1 + branches), keep)
+        if report.budget.branches:
+            self._branches_used.add(branches / report.budget.branches, 1, keep)
+
+    def fade(self, keep: float) -> None:
+        """Trust the past less: the text has changed, or may have."""
+        for rate in (*self._offered, *self._accepted, self._per_token):
+            rate.add(0, 0, keep)
+
+    def by_depth(self, deepest: int) -> list[tuple[float, float]]:
+        """For each depth from 1, the chance that it is drafted and the tokens that it adds."""
+        per_token = self._per_token.value(0.6)
+        reached, survival, rows = 1.0, 1.0, []
+        for depth in range(deepest):
+            survival *= per_token
+            if depth < len(self._offered):
+                reached *= self._offered[depth].value(1.0)
+                survival = self._accepted[depth].value(survival, 4 * PRIOR if depth else PRIOR)
+            rows.append((reached, reached * survival))
+        return rows
+
+    def by_branches(self, allowed: int) -> tuple[int, float]:
+        """The nodes that a budget of branches brings, and the tokens that they add."""
+        nodes = round(allowed * self._branches_used.value(1.0))
+        return nodes, self._branch_gain.value(0.15, 8 * PRIOR) * log2(1 + nodes)

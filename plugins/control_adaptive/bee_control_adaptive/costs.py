@@ -1,0 +1,120 @@
+"""What steps cost on this device, in plain steps.
+
+Seconds drift with the context, the clock speed and other programs, so only the ratio between
+steps that are close in time is kept. Medians shrug off a stall, or the first use of a kernel.
+"""
+
+from bisect import bisect
+from collections import deque
+from statistics import median_low
+
+from bee_core.contracts.strategy import StepReport
+
+NEIGHBOURS = 4  # Earlier steps that a timing is compared with.
+HOPE = 0.7  # The share of its estimated extra cost that an untried size is charged.
+ROW_COST = 0.08  # Assumed of each further row until one has been timed.
+
+
+class Curve:
+    """A cost that never falls as a size grows: medians, joined by straight lines."""
+
+    def __init__(self, trusted: int, slope: float) -> None:
+        self._trusted = trusted
+        self._slope = slope  # Beyond the only size that is known.
+        self._samples: dict[int, deque[float]] = {}
+        self._medians: dict[int, float] = {}
+        self._points: tuple[list[int], list[float]] | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._samples)
+
+    def trusts(self, size: int) -> bool:
+        return len(self._samples.get(size, ())) >= self._trusted
+
+    def add(self, size: int, cost: float) -> None:
+        samples = self._samples.setdefault(size, deque(maxlen=2 * self._trusted + 3))
+        samples.append(cost)
+        self._medians[size] = median_low(samples)
+        self._points = None
+
+    def at(self, size: int) -> float:
+        sizes, costs = self._points or self._fit()
+        after = bisect(sizes, size)
+        if after == 0:
+            return costs[0] * size / sizes[0] if costs else 0.0
+        if after < len(sizes):
+            slope = (costs[after] - costs[after - 1]) / (sizes[after] - sizes[after - 1])
+        elif len(sizes) > 1:
+            slope = (costs[-1] - costs[0]) / (sizes[-1] - sizes[0])
+        else:
+            slope = self._slope * costs[0]
+        return costs[after - 1] + slope * (size - sizes[after - 1])
+
+    def hoped(self, size: int) -> float:
+        """Low for a size that is not yet trusted, so that it gets tried: kernels work in tiles."""
+        cost = self.at(size)
+        return cost if self.trusts(size) else min(cost, HOPE * cost + (1 - HOPE) * self.at(1))
+
+    def _fit(self) -> tuple[list[int], list[float]]:
+        sizes = sorted(self._medians)
+        costs = [self._medians[size] for size in sizes]
+        # Noise only ever adds time, so the cheaper of two sizes that disagree is right.
+        for index in reversed(range(len(costs) - 1)):
+            costs[index] = min(costs[index], costs[index + 1])
+        self._points = sizes, costs
+        return self._points
+
+
+class Costs:
+    """For one number of sequences and one range of context lengths."""
+
+    def __init__(self, trusted: int) -> None:
+        self.plain_steps = 0
+        self._verify = Curve(trusted, ROW_COST)  # By rows for each sequence.
+        self._verify.add(1, 1.0)
+        self._draft = Curve(trusted, 0.0)  # By depth.
+        self._recent: deque[tuple[int, float]] = deque(maxlen=NEIGHBOURS)
+        self._last: StepReport | None = None
+
+    def verify(self, rows: int) -> float:
+        return min(self._verify.at(rows), rows)
+
+    def draft(self, depth: int) -> float:
+        return self._draft.at(depth)
+
+    def verify_hoped(self, rows: int) -> float:
+        return min(self._verify.hoped(rows), rows)
+
+    def learn(self, report: StepReport, resumed: bool) -> float:
+        """Take in a step's times, and return what its drafting cost.
+
+        A drafter that `resumed` had catching up to do, which says little about its next step.
+        """
+        rows = round(report.batch_rows / report.sequences)
+        seconds = max(report.verify_seconds, 1e-9)
+        if not self._same_step(report):
+            self._time(rows, seconds)
+        self._last = report
+        if not report.budget.depth:
+            return 0.0
+        plain = median_low([taken / self.verify(width) for width, taken in self._recent])
+        cost = (report.draft_seconds + report.observe_seconds) / plain
+        if not (resumed and self._draft) or cost < self.draft(report.budget.depth):
+            self._draft.add(report.budget.depth, cost)
+        return cost
+
+    def _same_step(self, report: StepReport) -> bool:
+        """Each sequence of a batch reports the same times."""
+        last = self._last
+        return bool(last and report.sequences > 1 and last.verify_seconds == report.verify_seconds)
+
+    def _time(self, rows: int, seconds: float) -> None:
+        self.plain_steps += rows == 1
+        units = [taken / self._verify.at(width) for width, taken in self._recent if width != rows]
+        if units and rows > 1:
+            self._verify.add(rows, max(1.0, seconds / median_low(units)))
+        elif units:  # A plain step is the unit, so it corrects the wider step before it.
+            width, taken = self._recent[-1]
+            if width > 1:
+                self._verify.add(width, max(1.0, taken / seconds))
+        self._recent.append((rows, seconds))

@@ -1,0 +1,169 @@
+"""The `profit` controller: the depth and tree size that give the most tokens for the time.
+
+While drafting pays, each step takes the budget with the best expected speed-up. When it does not,
+steps are plain, and probes ask whether the text has changed. An account bounds what they lose:
+every step earns a small allowance, a draft adds or takes what it saved or lost, and a probe waits
+until the account is out of debt. So a drafter that costs nothing is asked often, a slow one seldom,
+and neither can cost much more than the allowance.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections import defaultdict
+from typing import NamedTuple
+
+from bee_core.contracts.strategy import Budget, StepReport
+from bee_core.logs import get_logger
+
+from .acceptance import Acceptance
+from .costs import Costs
+from .tuning import Tuning
+
+PLAIN = Budget(0)
+MOST_SAVINGS = 6.0  # Plain steps that the account can hold against a bad patch.
+MOST_WAIT = 2048  # Steps: one stall must not stop probing for good.
+STALENESS = 0.99  # What a plain step leaves of the weight of earlier drafts.
+CONTEXT_RANGE = 4096  # Costs are learnt apart for each doubling of the context from here.
+
+log = get_logger("profit")
+
+
+class Experience:
+    """What the requests of one engine share: the device's costs, and the debt of their probes."""
+
+    def __init__(self, tuning: Tuning) -> None:
+        self.tuning = tuning
+        self.balance = 0.0  # In plain steps.
+        self._costs: defaultdict[tuple[int, int], Costs] = defaultdict(
+            lambda: Costs(tuning.profit_min_samples)
+        )
+
+    def costs(self, report: StepReport) -> Costs:
+        return self._costs[report.sequences, (report.context // CONTEXT_RANGE).bit_length()]
+
+    def book(self, saved: float) -> None:
+        allowance = self.tuning.profit_allowance
+        self.balance = max(-MOST_WAIT * allowance, min(self.balance + saved, MOST_SAVINGS))
+
+
+class Choice(NamedTuple):
+    speed_up: float
+    budget: Budget
+
+
+class Profit:
+    def __init__(self, experience: Experience) -> None:
+        self._experience = experience
+        self._tuning = experience.tuning
+        self._acceptance = Acceptance(self._tuning.profit_ewma_alpha)
+        self._costs: Costs | None = None
+        self._limit = PLAIN
+        self._budget = PLAIN  # Plain while drafting is off.
+        self._probe = 0  # The depth of a probe that is due at once, debt or none.
+        self._promising = sys.maxsize  # No probe need go deeper.
+        self._wait = 0  # Steps before the next probe.
+        self._poor = 0  # Verdicts in a row that drafting does not pay.
+        self._steps = 0
+        self._plain_run = 0
+        self._drafting_run = 0
+
+    def budget(self, limit: Budget) -> Budget:
+        self._limit = limit
+        depth, branches = self._wanted()
+        depth = min(depth, limit.depth)
+        return Budget(depth, min(branches, limit.branches)) if depth else PLAIN
+
+    def _wanted(self) -> Budget:
+        tuning, limit = self._tuning, self._limit
+        if self._needs_baseline():
+            return PLAIN
+        if self._budget.depth:
+            depth, branches = self._budget
+            if not tuning.explores(self._steps) or self._experience.balance <= 0:
+                return self._budget
+            if limit.branches and self._steps // tuning.explore_interval % 2:
+                return Budget(depth, 2 * branches + 2)
+            return Budget(depth + 1 + depth // 2, branches)
+        if self._probe or (self._wait <= 0 and self._experience.balance >= 0):
+            depth = self._probe or min(tuning.probe_depth(limit.depth), self._promising)
+            return Budget(depth, depth)
+        return PLAIN
+
+    def _needs_baseline(self) -> bool:
+        warm_up = self._tuning.profit_warmup or self._tuning.profit_min_samples
+        if self._costs is None or self._costs.plain_steps < warm_up:
+            return True
+        return 0 < self._tuning.profit_baseline_interval <= self._drafting_run
+
+    def observe(self, report: StepReport) -> None:
+        costs = self._costs = self._experience.costs(report)
+        drafting = costs.learn(report, resumed=self._plain_run > 0)
+        self._experience.book(self._tuning.profit_allowance / report.sequences)
+        if not report.budget.depth:
+            self._wait -= 1
+            self._plain_run, self._drafting_run = self._plain_run + 1, 0
+            return
+        # Stale evidence must not outvote a probe.
+        self._acceptance.fade(STALENESS**self._plain_run)
+        self._acceptance.learn(report)
+        self._plain_run, self._drafting_run = 0, self._drafting_run + 1
+        saved = 1 + report.accepted - drafting - costs.verify(1 + report.drafted)
+        self._experience.book(saved / report.sequences)
+        if report.drafted or drafting > self._tuning.profit_allowance:
+            self._steps += 1
+            self._decide(report, costs, saved)
+
+    def _decide(self, report: StepReport, costs: Costs, saved: float) -> None:
+        tuning = self._tuning
+        depths = self._acceptance.by_depth(self._limit.depth)
+        best = self._choose(report.budget, depths, costs)
+        self._probe = 0
+        if best.speed_up >= 1 + tuning.profit_min * depths[0][0]:
+            if not self._budget.depth:
+                log.debug("drafting", depth=best.budget.depth, speed_up=round(best.speed_up, 2))
+            self._budget, self._poor = best.budget, 0
+            return
+        self._poor += 1
+        if self._budget.depth and self._poor < tuning.off_dwell and self._experience.balance > 0:
+            self._budget = best.budget
+            return
+        if self._budget.depth:
+            log.debug("drafting stopped: it does not pay", speed_up=round(best.speed_up, 2))
+        self._budget, self._promising = PLAIN, max(2, best.budget.depth)
+        if report.accepted == report.budget.depth < self._limit.depth:
+            self._probe = 2 * report.accepted  # A costly drafter may pay only at a greater depth.
+        elif saved < 0:
+            self._wait = tuning.probe_interval
+
+    def _choose(self, last: Budget, depths: list[tuple[float, float]], costs: Costs) -> Choice:
+        """The best depth for the present branches, then the best branches for that depth."""
+        current = self._budget if self._budget.depth else last
+        # Untimed sizes are guesses, so growth is by doubling at most.
+        depths = depths[: 2 * max(current.depth, last.depth)]
+        branches = min(current.branches, self._limit.branches)
+        choices = self._speed_ups(depths, branches, costs)
+        staying = choices[min(current.depth, len(choices)) - 1]
+        best = max(choices)
+        others = {branches // 2, min(2 * branches + 1, self._limit.branches)} - {branches}
+        for other in others:
+            best = max(best, self._speed_ups(depths[: best.budget.depth], other, costs)[-1])
+        rising = sum(best.budget) > sum(staying.budget)
+        margin = self._tuning.profit_raise_margin if rising else self._tuning.profit_lower_margin
+        # Margins are shares of the gain: a strategy that seldom drafts changes the whole but little.
+        return best if best.speed_up - staying.speed_up > margin * depths[0][0] else staying
+
+    def _speed_ups(
+        self, depths: list[tuple[float, float]], branches: int, costs: Costs
+    ) -> list[Choice]:
+        """Expected tokens over expected time, at each depth."""
+        nodes, off_path = self._acceptance.by_branches(branches)
+        tokens, verifying, narrower = 1 + depths[0][0] * off_path, 1.0, 1.0
+        choices = []
+        for depth, (reached, gain) in enumerate(depths, 1):
+            wider = costs.verify_hoped(1 + depth + nodes)
+            tokens, verifying = tokens + gain, verifying + reached * (wider - narrower)
+            narrower = wider
+            speed_up = tokens / (verifying + costs.draft(depth))
+            choices.append(Choice(speed_up, Budget(depth, branches)))
+        return choices

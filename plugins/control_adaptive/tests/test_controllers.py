@@ -1,0 +1,169 @@
+"""The controllers against simulated devices and drafters. No real clock is read."""
+
+import random
+from math import log2
+
+import attrs
+import pytest
+from bee_control_adaptive import bee_controllers, bee_options
+
+from bee_core import ConfigError
+from bee_core.contracts.strategy import Budget, StepReport
+
+LIMIT = Budget(16)
+DEVICES = {
+    "gpu": lambda rows: 1 + 0.004 * (rows - 1),
+    "cpu": lambda rows: max(1 + 0.03 * (rows - 1), 0.25 * rows),
+    "tiles of 4": lambda rows: 0.3 + 0.7 * -(-rows // 4),
+}
+
+
+def controllers(name, **flags):
+    settings = {option.name: option.default for option in bee_options()}
+    settings |= {f"spec_dm_{flag}": value for flag, value in flags.items()}
+    return next(kind for kind in bee_controllers() if kind.name == name).open(settings)
+
+
+@attrs.frozen
+class Fixed:
+    always: Budget
+
+    def budget(self, limit):
+        return self.always
+
+    def observe(self, report):
+        pass
+
+
+@attrs.frozen
+class Drafter:
+    """`right` is the chance of each draft token, by position. Costs are in plain steps."""
+
+    right: object
+    per_call: float = 0.0
+    per_token: float = 0.0
+    offers: object = lambda position, rng: 16
+    branch_gain: float = 0.0
+
+
+def simulate(controller, drafter, device, tokens=2000, limit=LIMIT, noise=0.05, seed=0, drift=0):
+    """The speed-up over plain decoding, and the budget of each step by position."""
+    rng, position, elapsed, budgets = random.Random(seed), 0, 0.0, {}
+    while position < tokens:
+        budget = budgets[position] = controller.budget(limit)
+        assert 0 <= budget.depth <= limit.depth
+        assert 0 <= budget.branches <= limit.branches
+        depth = min(budget.depth, drafter.offers(position, rng))
+        branches = budget.branches if depth else 0
+        on_path = 0
+        while on_path < depth and rng.random() < drafter.right(position + on_path):
+            on_path += 1
+        off_path = int(on_path < depth and rng.random() < drafter.branch_gain * log2(1 + branches))
+        drafting = drafter.per_call + drafter.per_token * depth if budget.depth else 0.0
+        verifying = DEVICES[device](1 + depth + branches)
+        unit = 0.01 * (1 + drift * position / tokens)
+        stall = 10 if rng.random() < noise / 5 else 1
+        report = StepReport(
+            budget=budget,
+            drafted=depth + branches,
+            drafted_depth=depth,
+            accepted=on_path + off_path,
+            accepted_off_path=off_path,
+            context=position,
+            sequences=1,
+            batch_rows=1 + depth + branches,
+            draft_seconds=drafting * unit * (1 + noise * rng.random()),
+            verify_seconds=verifying * unit * stall * (1 + 2 * noise * rng.random()),
+            observe_seconds=0.0,
+        )
+        controller.observe(report)
+        position, elapsed = position + 1 + report.accepted, elapsed + drafting + verifying
+    return position / elapsed, budgets
+
+
+def best_fixed(drafter, device, branches=(0,)):
+    budgets = [Budget(d, b) for d in (1, 2, 3, 4, 5, 7, 11, 15, 16) for b in branches]
+    limit = Budget(16, max(branches))
+    return max(simulate(Fixed(budget), drafter, device, limit=limit)[0] for budget in budgets)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("costs", [(0.0, 0.0), (0.3, 0.0), (2.0, 0.0), (0.0, 0.5)])
+def test_an_always_wrong_drafter_keeps_95_percent_of_the_plain_rate(device, costs):
+    drafter = Drafter(lambda position: 0.0, *costs)
+    assert simulate(controllers("profit")(), drafter, device, tokens=200)[0] >= 0.95
+    assert simulate(controllers("profit")(), drafter, device)[0] >= 0.975
+
+
+def test_short_requests_share_the_cost_of_probing():
+    new, drafter = controllers("profit"), Drafter(lambda position: 0.0, per_call=3.0)
+    rates = [simulate(new(), drafter, "cpu", tokens=20, seed=seed)[0] for seed in range(50)]
+    assert len(rates) / sum(1 / rate for rate in rates) >= 0.97
+
+
+@pytest.mark.parametrize("name", ["profit", "fringe"])
+@pytest.mark.parametrize("device", DEVICES)
+def test_drafting_resumes_when_the_text_turns_predictable(name, device):
+    drafter = Drafter(lambda position: 0.0 if position < 1000 else 0.98, per_call=0.5)
+    _, budgets = simulate(controllers(name)(), drafter, device)
+    before = [budget.depth for position, budget in budgets.items() if 100 < position < 1000]
+    after = [budget.depth for position, budget in budgets.items() if position > 1150]
+    assert sum(map(bool, before)) < 0.07 * len(before)
+    assert min(after) >= 3
+
+
+def test_a_drafter_that_pays_only_at_full_depth_is_found():
+    drafter = Drafter(lambda position: 1.0, per_call=7.0)
+    assert simulate(controllers("profit")(), drafter, "gpu")[0] > 1.9
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("right", [0.4, 0.6, 0.8, 0.95])
+@pytest.mark.parametrize("costs", [(0.2, 0.0), (0.0, 0.12)])
+def test_profit_comes_close_to_the_best_fixed_depth(device, right, costs):
+    drafter = Drafter(lambda position: right, *costs)
+    found, _ = simulate(controllers("profit")(), drafter, device, drift=2)
+    assert found >= 0.92 * best_fixed(drafter, device)
+
+
+@pytest.mark.parametrize("device", ["gpu", "cpu"])
+def test_the_tree_is_as_large_as_the_device_makes_worthwhile(device):
+    drafter = Drafter(lambda position: 0.6, per_call=0.2, branch_gain=0.15)
+    found, budgets = simulate(controllers("profit")(), drafter, device, limit=Budget(16, 32))
+    branches = sum(budget.branches for budget in budgets.values()) / len(budgets)
+    assert branches > 10 if device == "gpu" else branches < 3
+    assert found >= 0.92 * best_fixed(drafter, device, branches=(0, 1, 4, 16, 32))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_bursts_of_copying_are_taken_in_full(device):
+    def copying(position):
+        return position % 400 >= 300
+
+    drafter = Drafter(
+        right=lambda position: 1.0 if copying(position) else 0.15,
+        per_call=0.002,
+        offers=lambda position, rng: 16 if copying(position) else rng.choice([0] * 8 + [1, 2]),
+    )
+    found, _ = simulate(controllers("profit")(), drafter, device)
+    assert found >= 0.96 * best_fixed(drafter, device)
+
+
+def test_fringe_settles_where_acceptance_runs_out():
+    def mean_depth(right):
+        _, budgets = simulate(controllers("fringe")(), Drafter(lambda position: right), "gpu")
+        return sum(budget.depth for budget in budgets.values()) / len(budgets)
+
+    assert mean_depth(0.05) < 1 < mean_depth(0.7) < 7 < 14 < mean_depth(0.99)
+
+
+@pytest.mark.parametrize("name", ["profit", "fringe"])
+@pytest.mark.parametrize("limit", [Budget(0), Budget(1), Budget(2, 1), Budget(64, 128)])
+def test_any_limit_is_kept(name, limit):
+    speed_up, _ = simulate(controllers(name)(), Drafter(lambda _: 0.9), "gpu", 300, limit)
+    assert (speed_up > 1.5) == (limit.depth > 0)
+
+
+def test_crossed_fringe_bounds_are_refused():
+    with pytest.raises(ConfigError, match=r"fringe-min is 0.6.*fringe-max 0.5"):
+        controllers("fringe", fringe_min=0.6)
