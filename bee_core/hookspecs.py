@@ -11,6 +11,7 @@ import pluggy
 from .contracts.backend import Backend
 from .contracts.codec import Codec, CodecKernels
 from .contracts.commands import Command
+from .contracts.media import MediaType
 from .contracts.model import Architecture
 from .contracts.options import Option
 from .contracts.steering import GuardType
@@ -73,4 +74,10 @@ def bee_controllers() -> Sequence[ControllerType]:
 @hookspec
 def bee_guards() -> Sequence[GuardType]:
     """Watchers that may steer or stop a reply."""
+    return ()
+
+
+@hookspec
+def bee_media_encoders() -> Sequence[MediaType]:
+    """Ways to put images into a prompt."""
     return ()

@@ -48,6 +48,9 @@ class RecentCache:
 
     Every row of a segment that starts at cache index n sees the committed keys from n - tokens
     on. With 0, rows see only their own segment, as in a vision tower.
+
+    While a slot has never held more than `tokens`, and the program has no recurrent layer, a
+    segment may start below the committed length. The tokens from its start on are forgotten.
     """
 
     tokens: int

@@ -27,6 +27,7 @@ class Distributions:
 
     tokens: Ints  # [depth, k]
     log_probabilities: Floats  # [depth, k]
+    conditional: bool = False  # Each depth assumes the proposal's own tokens above it.
 
 
 @attrs.frozen(eq=False)
@@ -62,6 +63,7 @@ class Committed:
     slot: int
     start: int  # 0 begins a new sequence: forget what the slot held.
     tokens: Ints
+    upcoming: int = 0  # Prompt tokens that will follow before the next checkpoint or draft.
 
 
 class Strategy(Protocol):

@@ -19,7 +19,11 @@ PLUGIN_FOLDERS = {
     "spec-dm-": "control_adaptive",
     "reasoning-loop-": "guard_reasoning",
     "serve": "server",
+    "mmproj": "vision",
+    "no-mmproj": "vision",
+    "image": "vision",
     "cuda": "backend_cuda",
+    "metal": "backend_metal",
 }
 
 

@@ -16,6 +16,7 @@ from ..contracts.backend import REFERENCE_CODECS, Backend
 from ..contracts.codec import Codec, CodecKernels
 from ..contracts.commands import Command
 from ..contracts.errors import ConfigError
+from ..contracts.media import MediaType
 from ..contracts.model import Architecture
 from ..contracts.options import Option, Settings
 from ..contracts.program import Encoding
@@ -48,6 +49,7 @@ HOOKS: Mapping[str, tuple[str, type[Any]]] = {
     "bee_strategies": ("strategies", StrategyType),
     "bee_controllers": ("controllers", ControllerType),
     "bee_guards": ("guards", GuardType),
+    "bee_media_encoders": ("media", MediaType),
 }
 
 
@@ -73,6 +75,7 @@ class Registry:
     strategies: dict[str, StrategyType] = attrs.field(factory=dict)
     controllers: dict[str, ControllerType] = attrs.field(factory=dict)
     guards: dict[str, GuardType] = attrs.field(factory=dict)
+    media: dict[str, MediaType] = attrs.field(factory=dict)
 
     @classmethod
     def discover(cls, plugins: Iterable[object] = (), *, installed: bool = True) -> Registry:
