@@ -48,8 +48,13 @@ class StringArray(Sequence[str]):
     """Strings that stay packed until they are read. Iterating keeps no copy of them."""
 
     def __init__(self, packed: bytes, length: int) -> None:
-        self._packed = packed
+        self.packed = packed
         self._length = length
+
+    @classmethod
+    def of(cls, strings: Sequence[str]) -> StringArray:
+        encoded = [string.encode() for string in strings]
+        return cls(b"".join(struct.pack("<Q", len(text)) + text for text in encoded), len(encoded))
 
     @functools.cached_property
     def _unpacked(self) -> list[str]:
@@ -59,7 +64,7 @@ class StringArray(Sequence[str]):
         return self._length
 
     def __iter__(self) -> Iterator[str]:
-        return iter(_strings.decode(self._packed))
+        return iter(_strings.decode(self.packed))
 
     def __getitem__(self, index: Any) -> Any:
         return self._unpacked[index]

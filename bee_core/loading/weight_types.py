@@ -57,3 +57,6 @@ WEIGHT_TYPES = {
         WeightType("F8_E4M3", 43, 1, 1),
     )
 }
+
+# What `bee convert` writes. The K and IQ types need llama.cpp's quantiser.
+CONVERSION_TYPES = ("Q8_0", "F16", "BF16", "F32", "Q4_0", "Q4_1", "Q5_0", "Q5_1")

@@ -1,0 +1,105 @@
+"""Open a Hugging Face checkpoint's tensors. Only headers are read.
+
+Layout  A 64-bit length, that many bytes of JSON giving each tensor's type, shape and byte range,
+        then the bytes. The `safetensors` package does not give ranges, nor BF16 without PyTorch.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..contracts.errors import ModelError
+from ..contracts.weights import Storage, Weight
+from .gguf_header import MAX_HEADER_BYTES, damaged
+from .storage import MappedStorage, open_weights_file
+from .weight_types import WEIGHT_TYPES
+
+INDEX_NAME = "model.safetensors.index.json"
+SINGLE_NAME = "model.safetensors"
+_TYPES = ("F32", "F16", "BF16", "F64", "I8", "I16", "I32", "I64")  # Named as ggml names them.
+
+
+def open_safetensors(folder: str | os.PathLike[str]) -> Mapping[str, Weight]:
+    """Every tensor of the checkpoint in `folder`, whole or sharded, or of one file."""
+    weights: dict[str, Weight] = {}
+    for shard in _shards(Path(folder)):
+        for weight in _open_shard(shard):
+            if weights.setdefault(weight.name, weight) is not weight:
+                raise damaged(shard, f"repeats the tensor {weight.name!r}")
+    return weights
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """One of a checkpoint's JSON files."""
+    if not path.exists():
+        raise ModelError(f"{path} is missing. Download the model's whole folder.")
+    with open_weights_file(path) as (file, _):
+        return _parse_object(path, file.read(MAX_HEADER_BYTES))
+
+
+def _parse_object(path: Path, text: bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"holds invalid JSON ({error})") from None
+    if not isinstance(value, dict):
+        raise damaged(path, "does not hold a JSON object")
+    return value
+
+
+def _shards(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        return [folder]
+    if (folder / SINGLE_NAME).exists():
+        return [folder / SINGLE_NAME]
+    if not (index := folder / INDEX_NAME).exists():
+        if shards := sorted(folder.glob("*.safetensors")):
+            return shards
+        raise ModelError(f"{folder} holds no .safetensors file. Download the model's weights.")
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not all(map(_is_plain_name, places.values())):
+        raise damaged(index, "does not map tensors to files beside it")
+    shards = [folder / name for name in sorted(set(places.values()))]
+    for shard in shards:
+        if not shard.exists():
+            raise ModelError(f"{shard} is missing. Download all {len(shards)} shards.")
+    return shards
+
+
+def _is_plain_name(name: Any) -> bool:
+    return isinstance(name, str) and name.isprintable() and Path(name).name == name
+
+
+def _open_shard(path: Path) -> list[Weight]:
+    with open_weights_file(path) as (file, size):
+        length = int.from_bytes(file.read(8), "little")
+        if length > min(size - 8, MAX_HEADER_BYTES):
+            raise damaged(path, "is truncated, or is not a safetensors file")
+        header = _parse_object(path, file.read(length))
+        storage = MappedStorage(file)
+    header.pop("__metadata__", None)
+    weights = [_weight(path, name, entry, storage, 8 + length) for name, entry in header.items()]
+    end = max((weight.offset + weight.nbytes for weight in weights), default=0)
+    if end > size:
+        raise damaged(path, f"is truncated: it has {size:,} of its {end:,} bytes")
+    return weights
+
+
+def _weight(path: Path, name: str, entry: Any, storage: Storage, data_start: int) -> Weight:
+    match entry:
+        case {"dtype": str(kind), "shape": list(axes), "data_offsets": [int(start), int(stop)]} if (
+            start >= 0 and all(type(axis) is int and axis >= 0 for axis in axes)
+        ):
+            if kind not in _TYPES:
+                raise ModelError(
+                    f"{path} stores {name!r} as {kind!r:.20}, which Bee does not read. "
+                    "Use the model's unquantised checkpoint, or a GGUF of it."
+                )
+            shape = tuple(axes) or (1,)
+            if WEIGHT_TYPES[kind].nbytes(shape) == stop - start:
+                return Weight(name, kind, shape, stop - start, storage, data_start + start)
+    raise damaged(path, f"is corrupt: it describes the tensor {name!r} wrongly")

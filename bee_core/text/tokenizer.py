@@ -1,0 +1,94 @@
+"""Text to token ids and back, with the vocabulary in a model's file."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from ..contracts.errors import ModelError, RequestError
+from ..contracts.weights import ModelFile
+from .byte_level import ByteLevel
+from .sentence_piece import SentencePiece
+from .token_table import PREFIX, Kind, TokenTable
+
+_SCHEMES: dict[str, type[ByteLevel | SentencePiece]] = {"gpt2": ByteLevel, "llama": SentencePiece}
+_BYTE_TOKEN = re.compile(rb"<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    """The `Vocabulary` of a GGUF file. Safe to use from several threads."""
+
+    def __init__(self, file: ModelFile) -> None:
+        name = str(file.metadata.get(PREFIX + "model", "none"))
+        if name not in _SCHEMES:
+            raise ModelError(
+                f"{file.path} has the vocabulary type {name!r:.40}, and Bee reads byte-level BPE "
+                "and SentencePiece. Pass a language model that has one of those."
+            )
+        table = TokenTable(file)
+        self._texts, self._kinds = table.texts, table.kinds.tolist()
+        self._scheme = _SCHEMES[name](table)
+        self.bos = table.role("bos", self._scheme.default_bos)
+        self.eos = table.role("eos", self._scheme.default_eos)
+        self.end_tokens = table.ends if self.eos is None else table.ends | {self.eos}
+        self._first = self.bos if table.flag("add_bos_token", self._scheme.adds_bos) else None
+        self._last = self.eos if table.flag("add_eos_token", False) else None
+        user_defined = table.of_kind(Kind.USER_DEFINED)
+        self._markers = user_defined | table.of_kind(Kind.CONTROL, Kind.UNKNOWN)
+        self._any_marker = _longest_of(list(self._markers))
+        self._user_marker = _longest_of(list(user_defined))
+
+    def __len__(self) -> int:
+        return len(self._kinds)
+
+    def encode(
+        self, text: str, *, add_special: bool = True, parse_special: bool = True
+    ) -> list[int]:
+        """`add_special` adds BOS or EOS where the model wants them, and never doubles one.
+
+        Without `parse_special`, the text of a control token is encoded as plain text.
+        """
+        # JSON and command lines can carry lone surrogates, which have no UTF-8 form.
+        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        markers = self._any_marker if parse_special else self._user_marker
+        tokens = []
+        for place, part in enumerate(markers.split(text)):
+            if place % 2:
+                tokens.append(self._markers[part])
+            elif part:
+                tokens += self._scheme.encode(part)
+        if add_special and self._first is not None and tokens[:1] != [self._first]:
+            tokens.insert(0, self._first)
+        if add_special and self._last is not None and tokens[-1:] != [self._last]:
+            tokens.append(self._last)
+        return tokens
+
+    def piece(self, token: int, *, special: bool = False) -> bytes:
+        """A token's bytes. Control tokens are empty unless `special`."""
+        try:
+            text = self._texts[token]
+        except (IndexError, OverflowError, TypeError):
+            raise RequestError(
+                f"{token!r:.40} is not a token of this model. Use ids from 0 to {len(self) - 1}."
+            ) from None
+        match self._kinds[token]:
+            case Kind.NORMAL:
+                return self._scheme.piece(text)
+            case Kind.USER_DEFINED:
+                return text
+            case Kind.CONTROL | Kind.UNKNOWN if special:
+                return text
+            case Kind.BYTE if byte := _BYTE_TOKEN.fullmatch(text):
+                return bytes([int(byte[1], 16)])
+        return b""
+
+    def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
+        """The pieces joined, as a stream would give them. Broken characters become U+FFFD."""
+        pieces = [self.piece(token, special=special) for token in tokens]
+        return b"".join(pieces).decode(errors="replace")
+
+
+def _longest_of(texts: list[str]) -> re.Pattern[str]:
+    """A pattern whose `split` puts matches at the odd places."""
+    choices = "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
+    return re.compile(f"({choices})" if texts else r"\A(?!)")
