@@ -150,7 +150,7 @@ class Profit:
             best = max(best, self._speed_ups(depths[: best.budget.depth], other, costs)[-1])
         rising = sum(best.budget) > sum(staying.budget)
         margin = self._tuning.profit_raise_margin if rising else self._tuning.profit_lower_margin
-        # Margins are shares of the gain: a strategy that seldom drafts changes the whole but little.
+        # A strategy that seldom drafts can gain little in all, so the margin shrinks with it.
         return best if best.speed_up - staying.speed_up > margin * depths[0][0] else staying
 
     def _speed_ups(
