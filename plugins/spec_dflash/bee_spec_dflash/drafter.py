@@ -1,0 +1,194 @@
+"""A drafter as two graphs over one cache, checked against its target.
+
+context  The target's taps for each committed token are fused into one row, and every layer
+         caches a key and a value of that row. Nothing else of the target's states is kept.
+draft    The anchor and a run of mask tokens pass through Qwen3 layers, which attend to that
+         context and to the block. Row j gives the logits of the j-th token after the anchor.
+"""
+
+from __future__ import annotations
+
+import attrs
+import numpy as np
+
+from bee_core import ConfigError, ModelError
+from bee_core.contracts.arrays import Ints
+from bee_core.contracts.model import Model
+from bee_core.contracts.ops import Graph, Linear
+from bee_core.contracts.weights import ArrayStorage, ModelFile, Weight
+from bee_core.drafting import check_vocabulary
+from bee_core.logs import get_logger
+from bee_core.models.builder import GraphBuilder
+from bee_core.models.decoder import DecoderFile
+
+from .dialects import MASK_KEY, default_taps
+
+LARGEST_BLOCK = 256
+# Keys that change the arithmetic in ways that Bee does not follow, with their harmless values.
+_UNSUPPORTED_KEYS = {
+    "embedding_scale": (0, 1),
+    "logit_scale": (0, 1),
+    "final_logit_softcapping": (0,),
+    "partial_rotary_factor": (1,),
+    "hidden_activation": ("silu",),
+    "hyper_connection.count": (0,),
+    "attention.value_scale": (0, 1),
+    "attention.kv_lora_rank": (0,),
+    "attention.rope_pattern": (1,),
+}
+
+log = get_logger("dflash")
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class Drafter:
+    context: Graph
+    draft: Graph
+    taps: tuple[int, ...]
+    block: int
+    mask_token: int
+    causal: bool  # In every layer, so that no row depends on those after it.
+    token_ids: Ints | None  # Of each column of the logits, where the vocabulary is reduced.
+
+
+def describe(file: ModelFile, target: Model) -> Drafter:
+    """`file` is in llama.cpp's dialect. Raises if it does not suit `target`."""
+    _refuse_unsupported(file)
+    decoder = DecoderFile(file, {})
+    taps = _taps(file)
+    _check_target(file, target, decoder.width, taps)
+    layers = [
+        decoder.layer(number, decoder.attention(number, head_norms=True), decoder.mlp(number))
+        for number in range(decoder.layers)
+    ]
+    windows = _windows(file, len(layers))
+    # As z-lab has it: sliding layers are causal and full ones are not, unless the file says.
+    stated = file.metadata.get("dflash.attention.causal")
+    causal = [stated if isinstance(stated, bool) else window is not None for window in windows]
+
+    context = GraphBuilder(decoder.epsilon)
+    features = context.input("taps", len(taps) * decoder.width)
+    fused = context.linear(features, decoder.linear("fc", decoder.width, features.width))
+    fused = context.norm(fused, decoder.norm("enc.output_norm"))
+    draft = GraphBuilder(decoder.epsilon)
+    table = file.optional("token_embd.weight", *target.embedding.shape) or target.embedding
+    x = draft.embed(table)
+    for number, layer in enumerate(layers):
+        context.store_keys(fused, layer.attention, layer=number, rope=decoder.rope)
+        x = draft.decoder_layer(
+            x, layer, layer=number, rope=decoder.rope, causal=causal[number], window=windows[number]
+        )
+    head, token_ids = _head(file, target)
+    drafter = Drafter(
+        context=context.finish(),
+        draft=draft.finish(draft.logits(x, decoder.norm("output_norm"), Linear(head))),
+        taps=taps,
+        block=_block(file),
+        mask_token=_mask_token(file, target),
+        causal=all(causal),
+        token_ids=token_ids,
+    )
+    _refuse_leftovers(file, drafter)
+    return drafter
+
+
+def _unsupported(file: ModelFile, feature: str) -> ModelError:
+    return ModelError(
+        f"{file.path} is a DFlash drafter with {feature}, which Bee does not run. "
+        "Use another drafter for this target, or make one with `bee dflash train`."
+    )
+
+
+def _refuse_unsupported(file: ModelFile) -> None:
+    for key, harmless in _UNSUPPORTED_KEYS.items():
+        value = file.metadata.get(f"dflash.{key}", harmless[0])
+        if not all(each in harmless for each in np.asarray(value, object).ravel()):
+            raise _unsupported(file, f"{key} = {value!s:.40}")
+    if "blk.0.attn_k.weight" in file.weights and "blk.0.attn_v.weight" not in file.weights:
+        raise _unsupported(file, "keys that serve as values (no attn_v)")
+
+
+def _refuse_leftovers(file: ModelFile, drafter: Drafter) -> None:
+    ops = (*drafter.context.ops, *drafter.draft.ops)
+    used = {weight.name.partition("[")[0] for op in ops for weight in op.weights()}
+    for weight in file.weights.values():
+        if weight.name not in used and weight.name not in ("d2t", "rope_freqs.weight"):
+            raise _unsupported(file, f"the extra tensor {weight.name!r:.80}")
+
+
+def _taps(file: ModelFile) -> tuple[int, ...]:
+    entering = file.metadata.get("dflash.target_layers")
+    if not isinstance(entering, np.ndarray) or entering.dtype.kind not in "iu" or not entering.size:
+        raise file.damaged("does not list the target layers that it reads")
+    taps = tuple(layer - 1 for layer in entering.tolist())
+    if taps[0] < 0 or list(taps) != sorted(set(taps)):
+        raise _unsupported(file, f"taps that are not rising layers ({taps!s:.60})")
+    return taps
+
+
+def _check_target(file: ModelFile, target: Model, width: int, taps: tuple[int, ...]) -> None:
+    layers, name = len(target.layer_outputs), target.file.path.name
+
+    def mismatch(needs: str, has: int) -> ConfigError:
+        return ConfigError(
+            f"The drafter {file.path} is for another target: it needs {needs}, and {name} has "
+            f"{has}. Use the drafter that was trained for {name}."
+        )
+
+    if width != target.width:
+        raise mismatch(f"a hidden size of {width}", target.width)
+    if (needed := file.count("target_block_count", layers)) != layers:
+        raise mismatch(f"{needed} layers", layers)
+    if taps[-1] >= layers:
+        raise mismatch(f"at least {taps[-1] + 1} layers", layers)
+    if (needed := file.count("vocab_size", target.vocabulary_size)) != target.vocabulary_size:
+        raise mismatch(f"a vocabulary of {needed} tokens", target.vocabulary_size)
+    if "tokenizer.ggml.tokens" in file.metadata:
+        check_vocabulary(file, target.file)
+    # Most GGUF files do not say how deep their target is, but evenly spaced taps hint at it.
+    hinted = taps[-1] + 3
+    evenly_spaced = len(taps) > 3 and list(taps) == default_taps(len(taps), hinted)
+    if evenly_spaced and hinted != layers and "dflash.target_block_count" not in file.metadata:
+        log.warning(f"{file.path} seems made for a target of {hinted} layers; {name} has {layers}.")
+
+
+def _windows(file: ModelFile, layers: int) -> list[int | None]:
+    window = file.count("attention.sliding_window", 0, minimum=0)
+    if not window:
+        return [None] * layers
+    pattern = file.metadata.get("dflash.attention.sliding_window_pattern", np.ones(layers))
+    if not isinstance(pattern, np.ndarray) or pattern.shape != (layers,):
+        raise file.damaged(f"does not say which of its {layers} layers have a sliding window")
+    return [window if sliding else None for sliding in pattern]
+
+
+def _block(file: ModelFile) -> int:
+    block = file.count("block_size", 16, minimum=2)
+    if block > LARGEST_BLOCK:
+        raise file.damaged(f"has a block size of {block}, which is out of range")
+    return block
+
+
+def _mask_token(file: ModelFile, target: Model) -> int:
+    token = file.metadata.get(MASK_KEY)
+    if type(token) is not int or not 0 <= token < target.embedding.rows:
+        raise file.damaged(f"has the mask token {token!r:.20}, which its target lacks")
+    return token
+
+
+def _head(file: ModelFile, target: Model) -> tuple[Weight, Ints | None]:
+    """A reduced vocabulary without a head of its own takes its rows from the target's."""
+    table = file.optional("d2t")
+    if table is None:
+        return file.optional("output.weight", *target.head.shape) or target.head, None
+    if table.type not in ("I32", "I64") or len(table.shape) != 1:
+        raise file.damaged("has a d2t that is not a list of token ids")
+    ids = table.bytes().view(np.int32 if table.type == "I32" else np.int64)[0]
+    if ids.min() < 0 or ids.max() >= target.vocabulary_size or len(np.unique(ids)) < len(ids):
+        raise file.damaged("has token ids in d2t that repeat, or that its target lacks")
+    head = file.optional("output.weight", len(ids), target.width)
+    if head is None:
+        rows = target.head.bytes()[ids].ravel()
+        shape = (len(ids), target.width)
+        head = Weight("output[d2t]", target.head.type, shape, rows.nbytes, ArrayStorage(rows))
+    return head, ids.astype(np.int32)
