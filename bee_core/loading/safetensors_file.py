@@ -41,6 +41,14 @@ def read_json(path: Path) -> dict[str, Any]:
         return _parse_object(path, file.read(MAX_HEADER_BYTES))
 
 
+def shard_names(index: Path) -> list[str]:
+    """The files that a sharded checkpoint's index refers to."""
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not all(map(_is_plain_name, places.values())):
+        raise damaged(index, "does not map tensors to files beside it")
+    return sorted(set(places.values()))
+
+
 def _parse_object(path: Path, text: bytes) -> dict[str, Any]:
     try:
         value = json.loads(text)
@@ -60,10 +68,7 @@ def _shards(folder: Path) -> list[Path]:
         if shards := sorted(folder.glob("*.safetensors")):
             return shards
         raise ModelError(f"{folder} holds no .safetensors file. Download the model's weights.")
-    places = read_json(index).get("weight_map")
-    if not isinstance(places, dict) or not all(map(_is_plain_name, places.values())):
-        raise damaged(index, "does not map tensors to files beside it")
-    shards = [folder / name for name in sorted(set(places.values()))]
+    shards = [folder / name for name in shard_names(index)]
     for shard in shards:
         if not shard.exists():
             raise ModelError(f"{shard} is missing. Download all {len(shards)} shards.")

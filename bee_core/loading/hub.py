@@ -1,0 +1,202 @@
+"""Turn `owner/repo[:quant]` into a local model, downloading and converting it the first time.
+
+The answer is remembered in Bee's cache, so later starts neither touch the network nor import
+the hub's client.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+from ..contracts.errors import BeeError, ConfigError, ModelError
+from ..logs import get_logger
+from .cache import cache_folder
+from .gguf_file import open_gguf, part_names
+from .safetensors_file import INDEX_NAME, SINGLE_NAME, open_safetensors, read_json, shard_names
+from .weight_types import CONVERSION_TYPES
+from .whole_files import replacing
+
+if TYPE_CHECKING:
+    from .hub_client import Repository
+
+log = get_logger("loading")
+
+_WORD = r"\w[\w.-]{0,95}"
+_SPEC = re.compile(
+    rf"(?:(?:https://)?(?:huggingface|hf)\.co/)?({_WORD}/{_WORD})/?(?::({_WORD}))?", re.ASCII
+)
+_QUANT_IN_NAME = re.compile(
+    r"(?<![a-z0-9])((?:[it]?q\d|b?f16|f32|..fp4)\w*)(?:-\d+-of-\d+)?\.gguf", re.IGNORECASE
+)
+_PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
+_DRAFTER_PREFIXES = ("dflash-", "mtp-", "eagle3-", "dspark-")
+_TOKENIZER_FILES = (
+    "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "generation_config.json",
+    "chat_template.jinja", "chat_template.json",
+)  # fmt: skip
+
+
+def fetch_model(spec: str, file: str | None = None) -> Path:
+    """The repository's GGUF of that quant (or `file`), or else its safetensors converted."""
+    name, quant = _parse(spec)
+
+    def fetch(repository: Repository) -> Path:
+        if file is not None:
+            return _download_gguf(repository, file)
+        chosen = _choose_gguf(repository, quant, drafter=False)
+        return _download_gguf(repository, chosen) if chosen else _converted(repository, quant)
+
+    return _remembered(name, f"file-{file}" if file is not None else f"model-{quant}", fetch)
+
+
+def fetch_drafter(spec: str) -> Path:
+    """As `fetch_model`, except that a drafter's safetensors stay as they are, in a folder."""
+    name, quant = _parse(spec)
+
+    def fetch(repository: Repository) -> Path:
+        if chosen := _choose_gguf(repository, quant, drafter=True):
+            return _download_gguf(repository, chosen)
+        config = read_json(repository.download(["config.json"])[0])
+        if _is_language_model(config):
+            return _converted(repository, quant)
+        return _download_weights(repository)
+
+    return _remembered(name, f"drafter-{quant}", fetch)
+
+
+def fetch_checkpoint(spec: str) -> Path:
+    """The folder of a repository's config, tokenizer and safetensors, ready to convert."""
+    name, quant = _parse(spec)
+    if quant:
+        raise ConfigError(f"A checkpoint has no quant. Pass {name}, and choose with --type.")
+    return _download_checkpoint(_open(name))
+
+
+def _parse(spec: str) -> tuple[str, str]:
+    match = _SPEC.fullmatch(spec.strip())
+    if match is None or ".." in match[1] or "--" in match[1]:
+        raise ConfigError(
+            f"{spec!r:.100} is not a Hugging Face repository. "
+            "Write it as OWNER/NAME or OWNER/NAME:QUANT, or pass a local file with -m."
+        )
+    quant = (match[2] or "").upper()
+    return match[1], "" if quant == "LATEST" else quant
+
+
+def _open(name: str) -> Repository:
+    from .hub_client import Repository
+
+    return Repository(name)
+
+
+def _folder(name: str) -> Path:
+    return cache_folder().absolute() / "models" / name.replace("/", "--")
+
+
+def _remembered(name: str, request: str, fetch: Callable[[Repository], Path]) -> Path:
+    note = _folder(name) / f"{quote(request.rstrip('-'), safe='', errors='replace')}.path"
+    try:
+        return _checked(Path(os.fsdecode(note.read_bytes())))
+    except (OSError, ValueError, ModelError):
+        pass  # Never fetched, or deleted since.
+    path = _checked(fetch(_open(name)).absolute())
+    try:
+        with replacing(note) as partial:
+            partial.write_bytes(os.fsencode(path))
+    except BeeError as error:
+        log.warning(f"{error} The next start will ask Hugging Face again.")
+    return path
+
+
+def _checked(path: Path) -> Path:
+    """`path`, if all of the model is there."""
+    if path.is_dir():
+        read_json(path / "config.json")
+        open_safetensors(path)
+    else:
+        open_gguf(path)
+    return path
+
+
+def _choose_gguf(repository: Repository, quant: str, *, drafter: bool) -> str | None:
+    """llama.cpp's choice. None means that the safetensors will have to serve."""
+    models = [name for name in repository.files if _is_gguf_model(name)]
+    # A repository may hold a model and its drafter side by side.
+    models = [name for name in models if _is_drafter(name) == drafter] or models
+    for wanted in [quant] if quant else _PREFERRED_QUANTS:
+        tag = re.compile(rf"(^|[-./]){re.escape(wanted)}[-.]", re.IGNORECASE)
+        if chosen := next(filter(tag.search, models), None):
+            return chosen
+    if models and not quant:
+        return models[0]
+
+    convertible = CONVERSION_TYPES if _weight_files(repository) else ()
+    if convertible and quant in ("", *convertible):
+        return None
+    quants = [match[1].upper() if (match := _QUANT_IN_NAME.search(n)) else n for n in models]
+    if choices := ", ".join(dict.fromkeys([*quants, *convertible])):
+        raise ModelError(f"{repository.name} has no {quant}. Choose from {choices}.")
+    raise ModelError(
+        f"{repository.name} holds neither a GGUF nor safetensors. Use a repository that does."
+    )
+
+
+def _is_gguf_model(name: str) -> bool:
+    file = PurePosixPath(name).name.lower()
+    companion = "mmproj" in file or file.startswith("imatrix") or file.endswith("imatrix.gguf")
+    return file.endswith(".gguf") and not companion and part_names(name)[0] == name
+
+
+def _is_drafter(name: str) -> bool:
+    return PurePosixPath(name).name.lower().startswith(_DRAFTER_PREFIXES)
+
+
+def _is_language_model(config: dict[str, object]) -> bool:
+    """Drafters borrow their target's model_type, but name a class of their own."""
+    classes = str(config.get("architectures", "ForCausalLM"))
+    return "dflash_config" not in config and re.search(r"ForCausalLM\b", classes) is not None
+
+
+def _download_gguf(repository: Repository, name: str) -> Path:
+    if not name.lower().endswith(".gguf"):
+        raise ConfigError(f"--hf-file needs the name of a .gguf file, not {name!r:.100}.")
+    return repository.download(part_names(name))[0]
+
+
+def _weight_files(repository: Repository) -> list[str]:
+    return [name for name in (SINGLE_NAME, INDEX_NAME) if name in repository.files][:1]
+
+
+def _download_weights(repository: Repository) -> Path:
+    [path] = repository.download(_weight_files(repository))
+    if path.name == INDEX_NAME:
+        repository.download(shard_names(path))
+    return path.parent
+
+
+def _download_checkpoint(repository: Repository) -> Path:
+    from .convert_model import Config
+
+    if not _weight_files(repository):
+        raise ModelError(f"{repository.name} holds no safetensors. To run its GGUF, use -hf.")
+    # Refuse an unknown architecture before gigabytes have been fetched.
+    Config(repository.download(["config.json"])[0].parent)
+    repository.download([name for name in _TOKENIZER_FILES if name in repository.files])
+    return _download_weights(repository)
+
+
+def _converted(repository: Repository, quant: str) -> Path:
+    from .convert import convert
+
+    quant, title = quant or "Q8_0", repository.name.partition("/")[2]
+    output = _folder(repository.name) / f"{title}-{quant}.gguf"
+    try:
+        return _checked(output)
+    except ModelError:
+        convert(_download_checkpoint(repository), output, quant, name=title)
+    return output
