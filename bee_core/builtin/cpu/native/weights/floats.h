@@ -1,0 +1,130 @@
+// Products with matrices of floats, which are always read in place, by float inputs.
+//
+// Here lanes run along the columns. An output is the sum, in a fixed order, of one vector that took
+// its columns in order, so it does not depend on the tile. Prepared inputs end in zeros.
+
+#define FLOAT_INPUTS 3
+#define FLOAT_BATCH_BYTES (192 * 1024)  // Of inputs that pass over the weights together.
+
+typedef floats loader(const uint8_t *source);
+
+INLINE floats load_f32(const uint8_t *source) { return (floats)load_words(source); }
+INLINE floats load_f16(const uint8_t *source) { return load_halves(source); }
+INLINE floats load_bf16(const uint8_t *source) { return (floats)(widen_shorts(source) << 16); }
+
+INLINE floats load_f8_e4m3(const uint8_t *source) {
+    words lanes = widen_bytes(source);
+    floats magnitude = choose((lanes & 0x7f) == 0x7f, splat_float(__builtin_nanf("")), e4m3(lanes));
+    return (floats)((words)magnitude | lanes >> 7 << 31);
+}
+
+// The last `count` values of a row, then zeros.
+INLINE floats load_tail(const uint8_t *source, size_t count, loader load, size_t value_bytes) {
+    uint8_t padded[VECTOR_BYTES] = {0};
+    memcpy(padded, source, count * value_bytes);
+    return load(padded);
+}
+
+INLINE float sum_lanes(floats lanes) {
+    typedef float four __attribute__((vector_size(16)));
+    four parts[LANES / 4];
+    memcpy(parts, &lanes, sizeof parts);
+    EACH(i, LANES / 4 - 1) parts[0] += parts[i + 1];
+    return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+}
+
+static size_t float_input_bytes(size_t columns) {
+    return round_up(columns * sizeof(float), CACHE_LINE) | CACHE_LINE;
+}
+
+static void float_prepare(const float *row, size_t columns, void *prepared) {
+    memcpy(prepared, row, columns * sizeof(float));
+    memset((float *)prepared + columns, 0, float_input_bytes(columns) - columns * sizeof(float));
+}
+
+static size_t float_scratch_bytes(size_t columns) { return 0; }
+
+typedef struct {
+    const uint8_t *weights;
+    size_t rows;  // At most FLOAT_ROWS.
+    size_t columns;
+    const float *inputs;
+    size_t input_stride;
+    float *out;
+    size_t out_stride;
+} float_job;
+
+typedef void float_kernel(const float_job *job);
+
+typedef struct {
+    size_t value_bytes;
+    float_kernel *tiles[FLOAT_INPUTS];  // For 1 to FLOAT_INPUTS inputs.
+} float_type;
+
+INLINE void multiply_floats(const float_job *job, int count, loader load, size_t value_bytes) {
+    size_t columns = job->columns, row_bytes = columns * value_bytes, column = 0;
+    const uint8_t *rows[FLOAT_ROWS];  // The last is repeated to fill the tile.
+    EACH(r, FLOAT_ROWS) rows[r] = job->weights + smaller(r, job->rows - 1) * row_bytes;
+    const floats *inputs[FLOAT_INPUTS];
+    EACH(i, count) inputs[i] = (const floats *)(job->inputs + i * job->input_stride);
+
+    floats sums[FLOAT_ROWS][FLOAT_INPUTS] = {0};
+    for (; column + LANES <= columns; column += LANES) {
+        EACH(r, FLOAT_ROWS) {
+            const uint8_t *source = rows[r] + column * value_bytes;
+            if (count == 1) __builtin_prefetch(source + FLOAT_ROWS * row_bytes, 0, 2);
+            floats weights = load(source);
+            EACH(i, count) sums[r][i] = multiply_add(weights, inputs[i][column / LANES], sums[r][i]);
+        }
+    }
+    floats totals[FLOAT_ROWS][FLOAT_INPUTS];  // A copy, so that `sums` may live in registers.
+    EACH(r, FLOAT_ROWS) EACH(i, count) totals[r][i] = sums[r][i];
+    ROLLED for (size_t r = 0; r < job->rows; r++) {
+        if (column < columns) {
+            const uint8_t *source = job->weights + r * row_bytes + column * value_bytes;
+            floats weights = load_tail(source, columns - column, load, value_bytes);
+            EACH(i, count) {
+                totals[r][i] = multiply_add(weights, inputs[i][column / LANES], totals[r][i]);
+            }
+        }
+        EACH(i, count) job->out[i * job->out_stride + r] = sum_lanes(totals[r][i]);
+    }
+}
+
+static size_t float_packed_bytes(const bee_matrix *matrix) {
+    const float_type *type = matrix->kernels->details;
+    return matrix->rows * matrix->columns * type->value_bytes;
+}
+
+static void float_multiply(const bee_matrix *matrix, size_t begin, size_t end, const void *inputs,
+                           size_t count, float *out, size_t out_stride, void *scratch) {
+    const float_type *type = matrix->kernels->details;
+    size_t columns = matrix->columns, input_stride = float_input_bytes(columns) / sizeof(float);
+    size_t batch = round_up(FLOAT_BATCH_BYTES / float_input_bytes(columns) + 16, FLOAT_INPUTS);
+    for (size_t first = 0; first < count; first += batch) {
+        for (size_t row = begin; row < end; row += FLOAT_ROWS) {
+            for (size_t i = first; i < smaller(first + batch, count); i += FLOAT_INPUTS) {
+                type->tiles[smaller(count - i, FLOAT_INPUTS) - 1](&(float_job){
+                    .weights = (const uint8_t *)matrix->data + row * columns * type->value_bytes,
+                    .rows = smaller(end - row, FLOAT_ROWS),
+                    .columns = columns,
+                    .inputs = (const float *)inputs + i * input_stride,
+                    .input_stride = input_stride,
+                    .out = out + i * out_stride + row,
+                    .out_stride = out_stride});
+            }
+        }
+    }
+}
+
+INLINE void read_floats(const bee_matrix *matrix, size_t row, float *out, loader load,
+                        size_t value_bytes) {
+    size_t columns = matrix->columns, column = 0;
+    const uint8_t *source = (const uint8_t *)matrix->data + row * columns * value_bytes;
+    for (; column + LANES <= columns; column += LANES) {
+        floats values = load(source + column * value_bytes);
+        memcpy(out + column, &values, sizeof values);
+    }
+    floats tail = load_tail(source + column * value_bytes, columns - column, load, value_bytes);
+    memcpy(out + column, &tail, (columns - column) * sizeof(float));
+}

@@ -1,0 +1,92 @@
+// The weight kernels for 64-bit Arm with the byte dot product, which every Apple chip has.
+//
+// Both operands are signed, so zeros come off the codes and runs need no start. One load brings
+// the inputs of four steps, and the instruction picks a step from them.
+#include <string.h>
+
+#include "targets.h"
+#include "types.h"
+
+#if BEE_HAS_NEON
+#include <arm_neon.h>
+#if !defined(__ARM_FEATURE_DOTPROD) && defined(__clang__)
+BEGIN_TARGET("dotprod")
+#elif !defined(__ARM_FEATURE_DOTPROD)
+BEGIN_TARGET("arch=armv8.2-a+dotprod")
+#endif
+
+#define LANES 4
+#define TILE_INPUTS 6
+#define FLOAT_ROWS 8
+#define PAIR_SUMS 0
+#define SETTLE(vector) __asm__ volatile("" : "+w"(vector))
+#define TABLES bee_weights_neon
+#include "vectors.h"
+
+INLINE int operand_zero(scheme s) { return 0; }
+
+INLINE ints dot(ints partial, words codes, const int8_t *inputs, int step, scheme s) {
+    int32x4_t sums = (int32x4_t)partial;
+    int8x16_t weights = (int8x16_t)codes, sixteen = vld1q_s8(inputs + step / 4 * 16);
+    switch (step % 4) {  // The lane must be a literal.
+        case 0: return (ints)vdotq_laneq_s32(sums, weights, sixteen, 0);
+        case 1: return (ints)vdotq_laneq_s32(sums, weights, sixteen, 1);
+        case 2: return (ints)vdotq_laneq_s32(sums, weights, sixteen, 2);
+        default: return (ints)vdotq_laneq_s32(sums, weights, sixteen, 3);
+    }
+}
+
+INLINE ints multiply_pairs(shorts a, shorts b) {
+    int16x8_t left = (int16x8_t)a, right = (int16x8_t)b;
+    int32x4_t low = vmull_s16(vget_low_s16(left), vget_low_s16(right));
+    return (ints)vpaddq_s32(low, vmull_high_s16(left, right));
+}
+
+INLINE floats multiply_add(floats a, floats b, floats c) {
+    return (floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}
+
+INLINE words shuffle(words table, words indices) {
+    return (words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
+}
+
+INLINE words repeat16(const void *source) { return load_words(source); }
+
+INLINE words gather(const void *table, int count, words indices) {
+    return gather_by_lane(table, indices);
+}
+
+INLINE void gather_pairs(const void *table, words indices, words out[2]) {
+    const uint32_t *entries = table;
+    words at = indices * 2;
+    uint32x4_t low = vcombine_u32(vld1_u32(entries + at[0]), vld1_u32(entries + at[1]));
+    uint32x4_t high = vcombine_u32(vld1_u32(entries + at[2]), vld1_u32(entries + at[3]));
+    out[0] = (words)vuzp1q_u32(low, high);
+    out[1] = (words)vuzp2q_u32(low, high);
+}
+
+INLINE floats load_halves(const void *source) {
+    return (floats)vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(source)));
+}
+
+INLINE floats low_halves(words lanes) {
+    return (floats)vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32((uint32x4_t)lanes)));
+}
+
+INLINE void load_transposed(const uint8_t *first_row, size_t stride, words out[4]) {
+    uint32x4_t rows[4];
+    UNROLLED for (int i = 0; i < 4; i++) rows[i] = (uint32x4_t)load_words(first_row + i * stride);
+    uint32x4_t a = vzip1q_u32(rows[0], rows[2]), b = vzip1q_u32(rows[1], rows[3]);
+    uint32x4_t c = vzip2q_u32(rows[0], rows[2]), d = vzip2q_u32(rows[1], rows[3]);
+    out[0] = (words)vzip1q_u32(a, b);
+    out[1] = (words)vzip2q_u32(a, b);
+    out[2] = (words)vzip1q_u32(c, d);
+    out[3] = (words)vzip2q_u32(c, d);
+}
+
+#include "kernels.h"
+
+#ifndef __ARM_FEATURE_DOTPROD
+END_TARGET
+#endif
+#endif

@@ -1,0 +1,99 @@
+// Vectors of LANES 32-bit lanes, and the vocabulary that each instruction set supplies for them.
+//
+// A lane is one output row, and holds four of its columns as bytes. So a decoder reads like scalar
+// code for one row, and a product never has to add across lanes.
+//
+// An instruction set's file defines these, includes this file, defines the functions declared
+// below, and then includes kernels.h:
+//
+//   LANES        32-bit lanes in a vector
+//   TILE_INPUTS  input rows that a tile multiplies at once: 2, 4 or 6
+//   FLOAT_ROWS   weight rows that a tile of floats multiplies by 3 inputs
+//   PAIR_SUMS    1 if `dot` keeps two 16-bit sums in each lane, 0 for one of 32 bits
+//   SETTLE       a statement that makes the compiler finish computing a vector there
+//   TABLES       the name of its kernel_tables
+
+typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+typedef int32_t ints __attribute__((vector_size(4 * LANES)));
+typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
+typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
+typedef float floats __attribute__((vector_size(4 * LANES)));
+
+#define VECTOR_BYTES (4 * LANES)
+#define CACHE_LINE 64
+
+// What `dot` takes to mean 0: the scheme's own zero, or another that suits the instruction.
+INLINE int operand_zero(scheme s);
+
+// `partial` plus, in each lane, the product of its four codes and inputs[4 * step ...].
+INLINE ints dot(ints partial, words codes, const int8_t *inputs, int step, scheme s);
+
+// In each lane, the sum of the two products of 16-bit halves.
+INLINE ints multiply_pairs(shorts a, shorts b);
+
+// a * b + c.
+INLINE floats multiply_add(floats a, floats b, floats c);
+
+// Each byte of `indices`, below 16, replaced by that byte of its own 16 bytes of `table`.
+INLINE words shuffle(words table, words indices);
+
+// The 16 bytes at `source`, repeated to fill a vector.
+INLINE words repeat16(const void *source);
+
+// Entries of a table of `count` words, and of a table of pairs of words.
+INLINE words gather(const void *table, int count, words indices);
+INLINE void gather_pairs(const void *table, words indices, words out[2]);
+
+// Float16 values: LANES of them from memory, and one from the low half of each lane.
+INLINE floats load_halves(const void *source);
+INLINE floats low_halves(words lanes);
+
+// 16 bytes from each of LANES rows: out[i] gets word i of every row.
+INLINE void load_transposed(const uint8_t *first_row, size_t stride, words out[4]);
+
+INLINE words load_words(const void *source) {
+    words loaded;
+    memcpy(&loaded, source, sizeof loaded);
+    return loaded;
+}
+
+INLINE int32_t load_int(const void *source) {
+    int32_t loaded;
+    memcpy(&loaded, source, sizeof loaded);
+    return loaded;
+}
+
+INLINE ints splat(int32_t value) { return (ints){0} + value; }
+INLINE floats splat_float(float value) { return value - (floats){0}; }
+INLINE floats to_floats(ints values) { return __builtin_convertvector(values, floats); }
+INLINE words add_to_bytes(words lanes, int value) { return (words)((bytes)lanes + (uint8_t)value); }
+
+// LANES unsigned bytes or 16-bit numbers from memory, one to a lane.
+INLINE words widen_bytes(const void *source) {
+    uint8_t narrow __attribute__((vector_size(LANES)));
+    memcpy(&narrow, source, sizeof narrow);
+    return __builtin_convertvector(narrow, words);
+}
+
+INLINE words widen_shorts(const void *source) {
+    uint16_t narrow __attribute__((vector_size(2 * LANES)));
+    memcpy(&narrow, source, sizeof narrow);
+    return __builtin_convertvector(narrow, words);
+}
+
+// Each lane's 32 bits from `if_set` where `mask` is all ones, and from `otherwise` elsewhere.
+INLINE floats choose(ints mask, floats if_set, floats otherwise) {
+    return (floats)((mask & (ints)if_set) | (~mask & (ints)otherwise));
+}
+
+// Gathers for instruction sets that have nothing better than loading lane by lane.
+INLINE words gather_by_lane(const void *table, words indices) {
+    words entries = {0};
+    UNROLLED for (int lane = 0; lane < LANES; lane++) {
+        entries[lane] = load_int((const uint8_t *)table + 4 * (size_t)indices[lane]);
+    }
+    return entries;
+}
+
+INLINE size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
+INLINE size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
