@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from ...contracts.codec import Codec, CodecKernels
+from ...contracts.codec import Codec, CodecKernels, PageFormat
 from ...hookspecs import hookimpl
-from .blocks import block_format
+from .blocks import LEVELS, BlockFormat, block_format
 from .f16 import F16, F16_KERNELS
 from .floats import BF16Format, F32Format
 
@@ -38,4 +38,12 @@ def bee_kv_codecs() -> list[Codec]:
 
 @hookimpl
 def bee_codec_kernels() -> list[CodecKernels]:
-    return [F16_KERNELS]
+    return [F16_KERNELS, *(CodecKernels(codec.name, "cpu", _load_cpu_kernels) for codec in CODECS)]
+
+
+def _load_cpu_kernels(page_format: PageFormat) -> object:
+    from . import _kernels  # Late: a run with the default cache needs none of them.
+
+    if isinstance(page_format, BlockFormat):
+        return _kernels.kernels("blocks", _kernels.block_context(LEVELS[page_format.name]))
+    return _kernels.kernels("f32" if isinstance(page_format, F32Format) else "bf16")
