@@ -5,6 +5,7 @@ from functools import partial
 import bee_core
 from bee_core.contracts.codec import Codec, CodecKernels
 
+from . import cpu
 from .format import turbo_format
 
 BEE_CONTRACT = 1
@@ -35,4 +36,4 @@ def bee_kv_codecs() -> list[Codec]:
 
 @bee_core.hookimpl
 def bee_codec_kernels() -> list[CodecKernels]:
-    return []
+    return [CodecKernels(name, "cpu", cpu.load) for name in SUMMARIES]

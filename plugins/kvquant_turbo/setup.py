@@ -1,0 +1,17 @@
+"""Build the CPU kernels. Each instruction set's file switches that set on for itself."""
+
+from pathlib import Path
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+NATIVE = Path("bee_kvquant_turbo/native")
+
+kernels = Extension(
+    "bee_kvquant_turbo._cpu",
+    sources=["bee_kvquant_turbo/_cpu.pyx", *sorted(map(str, NATIVE.glob("*.c")))],
+    depends=sorted(map(str, NATIVE.glob("*.h"))),
+    include_dirs=[str(NATIVE)],
+    extra_compile_args=["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno"],
+)
+setup(ext_modules=cythonize([kernels], build_dir="build", language_level=3))
