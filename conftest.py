@@ -1,5 +1,6 @@
 """Fixtures for the tests of core and of every plugin."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -16,3 +17,13 @@ def shared():
     if not (folder / "fixtures").is_dir():
         pytest.skip("golden fixtures are not distributed with Bee; ../shared/fixtures is absent")
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keep the tests out of the user's cache folder, and the user's variables out of the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BEE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        for name in [name for name in os.environ if name.startswith("LLAMA_")]:
+            patch.delenv(name)
+        yield

@@ -1,13 +1,27 @@
-"""Bee: a local LLM engine for GGUF models."""
+"""Bee: a local LLM engine for GGUF models.
+
+Programs start from `Engine`; plugins from `hookimpl` and `bee_core.contracts`.
+"""
 
 from .contracts.errors import BeeError, ConfigError, ContextOverflowError, ModelError, RequestError
+from .engine.engine import Engine, Stream
+from .engine.generation import Generation
+from .engine.prompt import Prompt
+from .engine.results import Piece, Result, Usage
 from .hookspecs import hookimpl
 
 __all__ = [
     "BeeError",
     "ConfigError",
     "ContextOverflowError",
+    "Engine",
+    "Generation",
     "ModelError",
+    "Piece",
+    "Prompt",
     "RequestError",
+    "Result",
+    "Stream",
+    "Usage",
     "hookimpl",
 ]

@@ -23,7 +23,7 @@ class Option:
     group: str = "model"
     # Flags that set a `switch` to False. A switch takes no value on the command line.
     negations: tuple[str, ...] = ()
-    # Variables beside LLAMA_ARG_<LONG_FLAG>, which an engine option reads on the command line.
+    # Variables beside LLAMA_ARG_<LONG_FLAG>, which a command that loads an engine reads.
     variables: tuple[str, ...] = ()
     repeatable: bool = False  # Each use adds to a tuple.
     per_request: bool = False  # `Engine.generate` and its kin take it too.

@@ -82,6 +82,10 @@ class Strategy(Protocol):
         """Continue from a checkpoint whose committed tokens were `tokens`."""
 
 
+def _no_architectures(file: ModelFile) -> Model:
+    raise NotImplementedError("this StrategyContext was made without `describe`")
+
+
 @attrs.frozen(eq=False)
 class StrategyContext:
     """What is known before any weight loads."""
@@ -92,6 +96,8 @@ class StrategyContext:
     limits: Limits  # The target's. `draft_rows` is not final until every strategy has planned.
     # The header of --spec-draft-model if that is a GGUF file; see settings for its path.
     draft_file: ModelFile | None = None
+    # Reads a file as a language model, by the installed architectures.
+    describe: Callable[[ModelFile], Model] = _no_architectures
 
 
 @attrs.frozen(eq=False)

@@ -62,10 +62,12 @@ class PageTable:
         """The deepest draft below index `start` that needs no page with uncommitted tokens."""
         return (start // PAGE_TOKENS + 1) * PAGE_TOKENS + self._cache.tail - 1 - start
 
+    def needed(self, index: int, depth: int = 0) -> int:
+        """Pages that it takes to run the row at `index`, and drafts that deep below it."""
+        return -(-self._due(index, depth) // max(self._layers, 1))
+
     def missing(self, index: int, depth: int = 0) -> int:
-        """Pages to take from the pool before running the row at `index` and drafts below it."""
-        due = self._due(index, depth)
-        return max(0, -(-due // max(self._layers, 1)) - self._count)
+        return max(0, self.needed(index, depth) - self._count)
 
     def reserve(self, index: int, depth: int = 0) -> None:
         for _ in range(self.missing(index, depth)):

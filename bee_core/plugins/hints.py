@@ -33,6 +33,8 @@ def way_out(name: str, known: Iterable[str], installed: Iterable[str] = ()) -> s
     for prefix, folder in PLUGIN_FOLDERS.items():
         if word.startswith(prefix) and folder not in installed:
             package = "bee-" + folder.replace("_", "-")
-            return f"It comes with {package}: run `pip install ./plugins/{folder}` in Bee's checkout."
+            return (
+                f"It comes with {package}: run `pip install ./plugins/{folder}` in Bee's checkout."
+            )
     close = difflib.get_close_matches(name, list(known), n=1, cutoff=0.7)
     return f"Did you mean {close[0]}?" if close else ""

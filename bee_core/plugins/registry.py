@@ -22,11 +22,9 @@ from ..contracts.options import Option, Settings
 from ..contracts.program import Encoding
 from ..contracts.steering import GuardType
 from ..contracts.strategy import ControllerType, StrategyType
-from ..logs import get_logger
 from .hints import way_out
 from .settings import OptionTable
 
-log = get_logger("plugins")
 T = TypeVar("T")
 
 BUILT_INS = (
@@ -86,7 +84,9 @@ class Registry:
         """
         registry = cls()
         for module in BUILT_INS:
-            registry._try_add(module, "built in", functools.partial(importlib.import_module, module))
+            registry._try_add(
+                module, "built in", functools.partial(importlib.import_module, module)
+            )
         entries = importlib.metadata.entry_points(group="bee") if installed else ()
         for entry in sorted(entries, key=lambda entry: entry.name):
             registry._try_add(entry.name, entry.dist.version if entry.dist else "", entry.load)
@@ -99,7 +99,6 @@ class Registry:
             self._add(name, version, load())
         except Exception as fault:  # A plugin may fail in any way; the others must still load.
             reason = f"{type(fault).__name__}: {fault}".splitlines()[0]
-            log.warning(f"Skipped the plugin {name}. {reason}")
             self.plugins.append(Plugin(name, version, fault=reason))
 
     def _add(self, name: str, version: str, plugin: object) -> None:
@@ -121,6 +120,9 @@ class Registry:
         keys = {table: tuple(items) for table, items in offers.items() if items}
         self.plugins.append(Plugin(name, version, keys))
 
+    def skipped(self) -> list[str]:
+        return [f"Skipped the plugin {p.name}. {p.fault}" for p in self.plugins if p.fault]
+
     def settings(self, **options: Any) -> Settings:
         return OptionTable(self.options.values()).resolve(options)
 
@@ -128,8 +130,8 @@ class Registry:
         """`table[name]`, or an error that says what there is and what to install."""
         if name in table:
             return table[name]
-        advice = f"Choose from: {', '.join(table)}. {self.way_out(name, table)}"
-        raise ConfigError(f"Unknown {what} {name!r}. {advice.strip()}")
+        advice = [f"Choose from: {', '.join(table)}.", self.way_out(name, table), *self.skipped()]
+        raise ConfigError(f"Unknown {what} {name!r}. {' '.join(filter(None, advice))}")
 
     def way_out(self, name: str, known: Iterable[str]) -> str:
         loaded = [plugin.name for plugin in self.plugins if not plugin.fault]

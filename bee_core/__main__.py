@@ -1,0 +1,5 @@
+"""`python -m bee_core` is `bee`."""
+
+from .cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,67 @@
+"""The entry point: pick the command, run it, and turn a fault into one line and an exit status."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+import sys
+from collections.abc import Sequence
+
+from ..contracts.commands import Command
+from ..contracts.errors import BeeError, ConfigError
+from ..logs import get_logger
+from ..plugins.registry import Registry
+from . import terminal
+from .arguments import Arguments
+
+log = get_logger("cli")
+
+REFUSED, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    try:
+        return _run(list(sys.argv[1:] if words is None else words))
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:  # As with `bee run | head`. Python would complain again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return PIPE_CLOSED
+    except BeeError as fault:
+        message = str(fault)
+    except MemoryError:
+        message = "Out of memory. Lower --ctx-size, or see `bee plan` for what would fit."
+    except OSError as fault:
+        message = f"{fault.strerror or fault}: {fault.filename}" if fault.filename else str(fault)
+    print(f"error: {' '.join(message.splitlines())}", file=sys.stderr)
+    return REFUSED
+
+
+def _run(words: list[str]) -> int:
+    if words[:1] == ["--version"]:
+        print(f"bee {importlib.metadata.version('bee-core')}")
+        return 0
+    registry = Registry.discover()
+    if not words or words[0] in ("-h", "--help", "help"):
+        print("usage: bee COMMAND [options]\n")
+        for command in registry.commands.values():
+            print(f"  {command.name:<14}{command.summary}")
+        print("\n`bee COMMAND --help` lists a command's options.")
+        return 0
+    command = _find(registry, words)
+    arguments = Arguments(registry, command)
+    settings = arguments.parse(words[len(command.name.split()) :], os.environ)
+    terminal.start(settings)
+    for notice in dict.fromkeys([*registry.skipped(), *arguments.notices]):
+        log.warning(notice)
+    return command.run(settings)
+
+
+def _find(registry: Registry, words: list[str]) -> Command:
+    for name in (" ".join(words[:2]), words[0]):
+        if name in registry.commands:
+            return registry.commands[name]
+    advice = " ".join([registry.way_out(words[0], registry.commands), *registry.skipped()])
+    commands = ", ".join(registry.commands)
+    raise ConfigError(f"Unknown command {words[0]!r:.60}. Bee has: {commands}. {advice}".strip())

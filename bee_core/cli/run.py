@@ -1,0 +1,149 @@
+"""`bee run`: answer one prompt, or chat."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from ..contracts.commands import Command
+from ..contracts.errors import ConfigError, ContextOverflowError, RequestError
+from ..contracts.options import Option, Settings, switch, text
+from ..engine.engine import Engine
+from ..engine.memory_plan import size_text
+from ..engine.prompting import Message, PromptLike
+from ..engine.results import Result
+from ..loading.text_files import read_text
+from ..logs import get_logger
+from . import terminal
+
+log = get_logger("run")
+
+
+def run(settings: Settings) -> int:
+    prompt = _prompt(settings)
+    if prompt is None:
+        if settings["raw"]:
+            raise ConfigError("--raw needs a prompt. Give one with -p or -f.")
+        with Engine(settings) as engine:
+            _chat(engine, settings)
+        return 0
+    if settings["raw"] and (settings["image"] or settings["system_prompt"]):
+        raise ConfigError("--image and --system-prompt need the chat template. Leave out --raw.")
+    # No later prompt could use a checkpoint.
+    with Engine(settings.replace(ctx_checkpoints=0)) as engine:
+        messages = [*_opening(settings), _user(prompt, settings["image"])]
+        _reply(engine, prompt if settings["raw"] else messages, settings)
+    return 0
+
+
+def _prompt(settings: Settings) -> str | None:
+    if settings["file"] is not None and settings["prompt"] is not None:
+        raise ConfigError("-p and -f each give the prompt. Use one of them.")
+    prompt = settings["prompt"] if settings["file"] is None else read_text(settings["file"])
+    if prompt == "":
+        raise ConfigError("The prompt is empty. Give some text, or leave out -p and -f to chat.")
+    return None if prompt is None else str(prompt)
+
+
+def _opening(settings: Settings) -> list[Message]:
+    system = settings["system_prompt"]
+    return [] if system is None else [{"role": "system", "content": system}]
+
+
+def _user(words: str, images: tuple[str, ...]) -> Message:
+    parts: list[dict[str, Any]] = [{"type": "image", "image": path} for path in images]
+    return {"role": "user", "content": [*parts, {"type": "text", "text": words}]}
+
+
+def _reply(engine: Engine, prompt: PromptLike, settings: Settings) -> Result:
+    stream = engine.stream(prompt)
+    for piece in stream:
+        if not settings["json"]:
+            print(piece.text, end="", flush=True)
+    result = stream.result
+    if settings["json"]:
+        fields = ("text", "tokens", "timings", "stop_type", "stop_detail", "reports")
+        terminal.print_json({name: getattr(result, name) for name in fields})
+    elif not result.text.endswith("\n"):
+        print()
+    sys.stdout.flush()
+    if result.stop_detail == "context_full":
+        log.warning(
+            f"The reply stops at the end of the context. Raise --ctx-size above {engine.context_size}."
+        )
+    for report in result.reports.values():
+        if report.get("notice"):
+            log.warning(report["notice"])
+    log.info(_summary(engine, result))
+    return result
+
+
+def _summary(engine: Engine, result: Result) -> str:
+    timings, usage = result.timings, engine.usage()
+    reused = f" (and {timings['cache_n']} reused)" if timings["cache_n"] else ""
+    parts = [
+        f"prompt {timings['prompt_n']} tokens{reused} at {timings['prompt_per_second']:.1f}/s",
+        f"reply {timings['predicted_n']} tokens at {timings['predicted_per_second']:.1f}/s",
+    ]
+    if drafted := timings.get("draft_n"):
+        accepted = timings["draft_n_accepted"]
+        per_step = (timings["predicted_n"] - 1) / timings["verify_steps"]
+        parts.append(
+            f"accepted {accepted} of {drafted} drafts ({accepted / drafted:.0%}), "
+            f"{per_step:.1f} tokens a step"
+        )
+    elif engine.strategies:
+        parts.append("nothing was worth drafting")
+    parts.append(f"cache {size_text(usage.cache_bytes)} of {size_text(usage.cache_capacity_bytes)}")
+    return " | ".join(parts)
+
+
+def _chat(engine: Engine, settings: Settings) -> None:
+    interactive = sys.stdin.isatty()
+    log.info("Type a message. /clear starts over, /image FILE attaches a picture, Ctrl-D leaves.")
+    messages, images = _opening(settings), settings["image"]
+    while (line := _read_line(interactive)) not in (None, "/exit", "/quit"):
+        if line == "/clear":
+            messages, images = _opening(settings), ()
+        elif line and line.startswith("/image "):
+            images = (*images, line.removeprefix("/image ").strip())
+        elif line:
+            turn, images = [*messages, _user(line, images)], ()
+            try:
+                answer = _reply(engine, turn, settings).text
+                messages = [*turn, {"role": "assistant", "content": answer}]
+            except (KeyboardInterrupt, RequestError) as fault:
+                if not interactive:
+                    raise
+                # The conversation stays as it was before this turn.
+                advice = " Or /clear the chat." if isinstance(fault, ContextOverflowError) else ""
+                print(f"\n{fault}{advice}", file=sys.stderr)
+
+
+def _read_line(interactive: bool) -> str | None:
+    """The next message. A line that ends in a backslash goes on in the next."""
+    if interactive:
+        import readline  # noqa: F401 - Importing it gives `input` editing and history.
+    lines: list[str] = []
+    try:
+        while (line := input(("… " if lines else "> ") * interactive).rstrip("\r")).endswith("\\"):
+            lines.append(line[:-1])
+    except EOFError:
+        return "\n".join(lines) or None
+    return "\n".join([*lines, line]).removeprefix("\ufeff").strip()
+
+
+COMMAND = Command(
+    "run",
+    "Answer a prompt, or chat if none is given",
+    run,
+    options=(
+        Option(("--prompt", "-p"), text, None, "the prompt"),
+        Option(("--file", "-f"), text, None, "read the prompt from a file; - is stdin"),
+        Option(("--system-prompt", "-sys", "--system"), text, None, "a system message"),
+        Option(("--raw", "-no-cnv", "--no-conversation"), switch, False, "skip the chat template"),
+        Option(("--image",), text, (), "attach a picture", repeatable=True),
+        terminal.JSON,
+    ),
+    loads_engine=True,
+)

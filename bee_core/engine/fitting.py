@@ -1,0 +1,135 @@
+"""Making a run fit its memory: shrink what the user left unstated, and advise on the rest."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import attrs
+
+from ..contracts.backend import Backend
+from ..contracts.errors import ConfigError
+from ..logs import get_logger
+from .blueprint import Blueprint, Sources
+from .memory_plan import MemoryPlan, Room
+
+log = get_logger("memory")
+
+CONTEXT_STEP = 256
+SHORTEST_CONTEXT = 2048  # Shrinking stops here: less would fail most conversations.
+SMALL_BATCH = 256
+
+
+@attrs.frozen(eq=False)
+class Fitted:
+    blueprint: Blueprint
+    plan: MemoryPlan
+    notes: tuple[str, ...] = ()  # What was shrunk.
+
+
+class Fitter:
+    def __init__(self, sources: Sources, backend: Backend, room: Room, rows: int = 1) -> None:
+        self._sources = sources
+        self._backend = backend
+        self._room = room
+        self._rows = rows
+
+    def fit(self) -> Fitted:
+        """The run as asked for if it fits, or else with unstated sizes shrunk, if that fits."""
+        settings = self._sources.settings
+        asked = self._try()
+        if asked.plan.fits or not settings["fit"]:
+            return asked
+        changes: dict[str, Any] = {}
+        notes = []
+        if not settings["ctx_size"]:
+            changes["ctx_size"] = min(SHORTEST_CONTEXT, asked.blueprint.limits.context)
+        if not self._try(**changes).plan.fits and not settings["ubatch_size"]:
+            changes["ubatch_size"] = SMALL_BATCH
+            notes.append(f"Prompts are read {SMALL_BATCH} tokens at a time, to fit memory.")
+        if not self._try(**changes).plan.fits:
+            return asked
+        if not settings["ctx_size"]:
+            changes["ctx_size"] = self._longest_context(asked, **changes) or changes["ctx_size"]
+            notes.append(
+                f"The context is {changes['ctx_size']} tokens, not the trained "
+                f"{asked.blueprint.limits.context}, to fit memory. A smaller cache type gives more."
+            )
+        return attrs.evolve(self._try(**changes), notes=tuple(notes))
+
+    def fit_or_refuse(self) -> Fitted:
+        fitted = self.fit()
+        for note in fitted.notes:
+            log.warning(note)
+        if not fitted.plan.fits:
+            if fitted.blueprint.settings["fit"]:
+                raise ConfigError(f"{fitted.plan.shortfall()} {self.advice(fitted)}")
+            log.warning(f"{fitted.plan.shortfall()} Loading all the same, as --fit is off.")
+        return fitted
+
+    def advice(self, fitted: Fitted) -> str:
+        if remedies := list(self.remedies(fitted)):
+            return f"It would fit with {', or with '.join(remedies)}."
+        return "Use a smaller model or quantisation, or close other programs."
+
+    def remedies(self, fitted: Fitted) -> Iterator[str]:
+        """Flags that were each tried, and fit."""
+        settings, limits = fitted.blueprint.settings, fitted.blueprint.limits
+        if context := self._longest_context(fitted):
+            yield f"--ctx-size {context}"
+        for name in self._cache_types_by_size(fitted):
+            if self._fits(cache_type_k=name, cache_type_v=name):
+                yield f"--cache-type-k {name} --cache-type-v {name}"
+                break
+        if limits.slots > 1 and self._fits(parallel=1):
+            yield "--parallel 1"
+        if settings["cache_ram"] > 0 and self._fits(cache_ram=0):
+            yield "--cache-ram 0"
+        if not settings["mmap"]:
+            with_mapping = Sources.open(
+                self._sources.registry,
+                settings.replace(mmap=True, hf_repo=None, spec_draft_hf=None),
+            )
+            if Fitter(with_mapping, self._backend, self._room, self._rows)._fits():
+                yield "--mmap"
+        if fitted.plan.total.device > self._room.device:
+            counts = range(1, len(self._sources.model.layer_outputs))
+            # Too few layers on the GPU overflow the host instead, so search on its memory alone.
+            count = _last(
+                counts, lambda n: self._try(gpu_layers=n).plan.total.device <= self._room.device
+            )
+            if count and self._fits(gpu_layers=count):
+                yield f"--gpu-layers {count}"
+
+    def _longest_context(self, asked: Fitted, **changes: Any) -> int | None:
+        contexts = range(CONTEXT_STEP, asked.blueprint.limits.context + 1, CONTEXT_STEP)
+        return _last(contexts, lambda context: self._fits(**{**changes, "ctx_size": context}))
+
+    def _cache_types_by_size(self, fitted: Fitted) -> list[str]:
+        """Largest first: the first that fits loses least."""
+        sizes = {}
+        for layer in fitted.blueprint.program.cache_layers()[:1]:
+            for name, codec in self._sources.registry.codecs.items():
+                try:
+                    sizes[name] = codec.format(layer.head_dim).nbytes
+                except ConfigError:
+                    continue
+        return sorted(sizes, key=sizes.__getitem__, reverse=True)
+
+    def _fits(self, **changes: Any) -> bool:
+        try:
+            return self._try(**changes).plan.fits
+        except ConfigError:  # The backend refuses that variant.
+            return False
+
+    def _try(self, **changes: Any) -> Fitted:
+        settings = self._sources.settings.replace(**changes)
+        blueprint = Blueprint.draw(self._sources, settings, self._backend, self._rows)
+        return Fitted(blueprint, MemoryPlan.of(blueprint, self._room))
+
+
+def _last(values: Sequence[int], holds: Callable[[int], bool]) -> int | None:
+    """The last value for which `holds`, given that it holds for all before it."""
+    count = bisect.bisect_left(values, True, key=lambda value: not holds(value))
+    return values[count - 1] if count else None

@@ -1,0 +1,138 @@
+"""The memory that a blueprint will take at full context, and whether that fits."""
+
+from __future__ import annotations
+
+import math
+
+import attrs
+
+from ..contracts.backend import Backend, Footprint, Memory
+from ..contracts.errors import ConfigError
+from ..contracts.options import Settings
+from ..loading import host_memory
+from .blueprint import Blueprint
+
+MIB = 1 << 20
+# The interpreter with its libraries, and the tokenizer's tables, as measured on Linux.
+PROCESS_BYTES = 60 * MIB
+BYTES_PER_VOCABULARY_ENTRY = 500
+# A request's tokens, keys and coordinates, and the strategies' indexes over them.
+BYTES_PER_CONTEXT_TOKEN = 64
+# Weights read in place need not all be resident, but with less than this share they thrash.
+PAGEABLE_SHARE = 0.2
+MOST_SPARED_FOR_CHECKPOINTS = 8192 * MIB
+
+ITEMS = ("weights", "kv_cache", "recurrent_state", "drafter", "vision", "checkpoints", "scratch")
+
+
+@attrs.frozen
+class Room:
+    """Bytes that a run may take."""
+
+    host: float
+    device: float = math.inf
+
+    @classmethod
+    def here(cls, backend: Backend, settings: Settings) -> Room:
+        probe = backend.probe(settings)
+        if not probe.available:
+            raise ConfigError(f"The {backend.name} backend is not available: {probe.description}")
+        host = host_memory.available_bytes()
+        if backend.discrete:
+            return cls(host, probe.free_bytes)
+        return cls(host, probe.free_bytes or backend.usable_bytes(host_memory.total_bytes()))
+
+    @classmethod
+    def elsewhere(cls, backend: Backend, total: int) -> Room:
+        """On a machine, or a card, with `total` bytes."""
+        return cls(math.inf if backend.discrete else total, backend.usable_bytes(total))
+
+
+@attrs.frozen
+class MemoryPlan:
+    weights: Memory
+    kv_cache: Memory
+    recurrent_state: Memory
+    drafter: Memory
+    vision: Memory
+    scratch: Memory
+    checkpoint_count: int
+    checkpoint_bytes: int  # Of each.
+    pageable: int  # The part of the host's weights that the system may page out.
+    shared: bool  # The device's bytes come out of the host's memory too.
+    room: Room
+
+    @classmethod
+    def of(cls, blueprint: Blueprint, room: Room) -> MemoryPlan:
+        sizes = _footprints(blueprint)
+        model, drafter, vision = (sizes[role] for role in ("model", "drafter", "vision"))
+        sources, limits, settings = blueprint.sources, blueprint.limits, blueprint.settings
+        overhead = PROCESS_BYTES + BYTES_PER_VOCABULARY_ENTRY * len(sources.vocabulary)
+        overhead += BYTES_PER_CONTEXT_TOKEN * limits.context * limits.slots
+        pixels = Memory(sources.media.host_bytes if sources.media else 0)
+        most = settings["ctx_checkpoints"] * limits.slots
+        least = cls(
+            weights=sum((size.weights for size in model), Memory()),
+            kv_cache=sum((size.kv_cache for size in model), Memory()),
+            recurrent_state=sum((size.recurrent_state for size in model), Memory()),
+            drafter=sum((size.total for size in drafter), Memory()),
+            vision=sum((size.total for size in vision), pixels),
+            scratch=sum((size.scratch for size in model), Memory(overhead)),
+            checkpoint_count=min(limits.slots, most),
+            checkpoint_bytes=max(1, sum(size.snapshot for size in model + drafter)),
+            pageable=sum(size.pageable for role in sizes.values() for size in role),
+            shared=not blueprint.backend.discrete,
+            room=room,
+        )
+        allowed = settings["cache_ram"] * MIB
+        if allowed < 0:  # Half of what is left: pageable weights and other programs want some too.
+            allowed = int(
+                min(max(room.host - least.host_bytes, 0) / 2, MOST_SPARED_FOR_CHECKPOINTS)
+            )
+        count = min(most, max(limits.slots, allowed // least.checkpoint_bytes))
+        return attrs.evolve(least, checkpoint_count=count)
+
+    @property
+    def checkpoints(self) -> Memory:
+        return Memory(self.checkpoint_count * self.checkpoint_bytes)
+
+    def items(self) -> dict[str, Memory]:
+        return {name: getattr(self, name) for name in ITEMS}
+
+    @property
+    def total(self) -> Memory:
+        return sum(self.items().values(), Memory())
+
+    @property
+    def host_bytes(self) -> int:
+        return self.total.total if self.shared else self.total.host
+
+    @property
+    def host_needed(self) -> int:
+        return self.host_bytes - int(self.pageable * (1 - PAGEABLE_SHARE))
+
+    @property
+    def fits(self) -> bool:
+        return self.host_needed <= self.room.host and self.total.device <= self.room.device
+
+    def shortfall(self) -> str:
+        on_device = self.total.device > self.room.device
+        needed = self.total.device if on_device else self.host_needed
+        limit = self.room.device if on_device else self.room.host
+        place = "GPU memory" if on_device else "memory"
+        return f"This needs {size_text(needed)} of {place}, and there is {size_text(limit)}."
+
+
+def size_text(nbytes: float) -> str:
+    return f"{nbytes / (1024 * MIB):.2f} GiB" if nbytes >= 1024 * MIB else f"{nbytes / MIB:.1f} MiB"
+
+
+def _footprints(blueprint: Blueprint) -> dict[str, list[Footprint]]:
+    """By role. Programs of one backend are sized together, as they may share weights."""
+    sizes: dict[str, list[Footprint]] = {"model": [], "drafter": [], "vision": []}
+    for backend in dict.fromkeys(part.backend for part in blueprint.parts):
+        parts = [part for part in blueprint.parts if part.backend is backend]
+        footprints = backend.size([part.program for part in parts], blueprint.settings)
+        for part, footprint in zip(parts, footprints, strict=True):
+            sizes[part.role].append(footprint)
+    return sizes

@@ -1,0 +1,74 @@
+"""A prompt as rows: token ids, with pictures spliced in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from ..contracts.arrays import Floats, Ints
+from ..contracts.media import Picture
+
+Keys = NDArray[np.int64]
+
+
+@attrs.define(eq=False)
+class Prompt:
+    tokens: Ints  # -1 where a picture supplies the row.
+    keys: Keys  # What the prompt cache compares: the token, or a negative hash of the picture.
+    coordinates: Ints  # [rows, 3]
+    pictures: tuple[tuple[int, Picture], ...] = ()  # Each with its first row.
+    _embedded: tuple[Picture, Floats] | None = None
+
+    @classmethod
+    def join(cls, parts: Sequence[Sequence[int] | Picture]) -> Prompt:
+        tokens, keys, coordinates, pictures = [], [], [], []
+        row = position = 0
+        for part in parts:
+            ids = np.asarray(part.tokens if isinstance(part, Picture) else part, np.int32)
+            key, offsets = ids.astype(np.int64), text_coordinates(np.arange(len(ids)))
+            if isinstance(part, Picture):
+                pictures.append((row, part))
+                key[ids < 0] = -1 - (int.from_bytes(part.digest[:8]) >> 2)
+                offsets = offsets if part.coordinates is None else part.coordinates
+            tokens.append(ids)
+            keys.append(key)
+            coordinates.append(offsets + position)
+            row += len(ids)
+            position += int(offsets.max(initial=-1)) + 1
+        joined = np.concatenate(coordinates).astype(np.int32)
+        return cls(np.concatenate(tokens), np.concatenate(keys), joined, tuple(pictures))
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def shift(self) -> int:
+        """RoPE position minus cache index, for the tokens that follow the prompt."""
+        return int(self.coordinates.max(initial=-1)) + 1 - len(self)
+
+    def embeddings(self, start: int, stop: int) -> Floats | None:
+        """The pictures' rows in a range. Only the picture in hand is kept encoded."""
+        found = []
+        for first, picture in self.pictures:
+            rows = first + np.flatnonzero(picture.tokens < 0)
+            inside = (rows >= start) & (rows < stop)
+            if inside.any():
+                if self._embedded is None or self._embedded[0] is not picture:
+                    self._embedded = picture, picture.embed()
+                found.append(self._embedded[1][inside])
+                if inside[-1]:
+                    self._embedded = None
+        return np.concatenate(found) if found else None
+
+
+def text_coordinates(positions: NDArray[np.integer]) -> Ints:
+    return np.repeat(positions.astype(np.int32, copy=False), 3).reshape(-1, 3)
+
+
+def shared_length(first: Keys, second: Keys) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length

@@ -1,0 +1,155 @@
+"""From what a caller has (text, token ids or chat messages) to a prompt."""
+
+from __future__ import annotations
+
+import functools
+import os
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from ..contracts.errors import ConfigError, RequestError
+from ..contracts.media import MediaEncoder, Picture
+from ..contracts.model import Vocabulary
+from ..contracts.weights import ModelFile
+from ..loading.text_files import read_text
+from .prompt import Prompt
+
+if TYPE_CHECKING:
+    from ..text.chat_template import ChatTemplate
+
+Message = Mapping[str, Any]
+PromptLike = str | Sequence[int] | Sequence[Message] | Prompt
+
+
+class Prompter:
+    """Safe to use from any thread."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        rows: int,
+        template: Callable[[], ChatTemplate],
+        media: MediaEncoder | None,
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._rows = rows  # Of the embedding table, which may be padded beyond the vocabulary.
+        self._media = media
+        self.template = functools.cache(template)  # Late: a raw prompt never compiles one.
+        # Stands for an image in rendered text. Random, so that no message can forge it.
+        self._marker = f"<image-{secrets.token_hex(8)}>"
+
+    def prompt(self, given: PromptLike, settings: Mapping[str, Any], **chat: Any) -> Prompt:
+        if isinstance(given, Prompt):
+            return given
+        if isinstance(given, str):
+            return self.from_ids(self._vocabulary.encode(given))
+        if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
+            return self._from_messages(cast("Sequence[Message]", given), settings, chat)
+        return self.from_ids(given)
+
+    def from_ids(self, ids: object) -> Prompt:
+        try:
+            tokens = np.asarray(ids)
+        except ValueError:
+            tokens = np.asarray(None)
+        if tokens.shape == (0,):
+            raise RequestError("The prompt is empty. Give it at least one token.")
+        if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
+            raise RequestError("A prompt must be text, a list of token ids or a list of messages.")
+        for token in (tokens.min(), tokens.max()):
+            if not 0 <= token < self._rows:
+                raise RequestError(
+                    f"Token id {token} is not among this model's 0 to {self._rows - 1}."
+                )
+        return Prompt.join([tokens.tolist()])
+
+    def render(self, messages: Sequence[Message], settings: Mapping[str, Any], **chat: Any) -> str:
+        return self._render(messages, settings, chat)[0].replace(self._marker, "<image>")
+
+    def _from_messages(
+        self, messages: Sequence[Message], settings: Mapping[str, Any], chat: Mapping[str, Any]
+    ) -> Prompt:
+        text, images = self._render(messages, settings, chat)
+        if not images:
+            return self.from_ids(self._vocabulary.encode(text))
+        if self._media is None:
+            raise RequestError(
+                "This model was loaded for text only. Pass its projector with --mmproj to use images."
+            )
+        first, *rest = text.split(self._marker)
+        if len(rest) != len(images):
+            raise RequestError("The chat template left out an image. Put images in user messages.")
+        parts: list[Sequence[int] | Picture] = [self._vocabulary.encode(first)]
+        for image, after in zip(images, rest, strict=True):
+            parts.append(self._media.prepare(_image_bytes(image)))
+            parts.append(self._vocabulary.encode(after, add_special=False))
+        return Prompt.join(parts)
+
+    def _render(
+        self, messages: Sequence[Message], settings: Mapping[str, Any], chat: Mapping[str, Any]
+    ) -> tuple[str, list[object]]:
+        images: list[object] = []
+        flat = [self._flatten(message, images) for message in messages]
+        variables = dict(settings["chat_template_kwargs"])
+        if settings["reasoning"] != "auto":
+            variables.setdefault("enable_thinking", settings["reasoning"] == "on")
+        return self.template().render(flat, **{**variables, **chat}), images
+
+    def _flatten(self, message: Message, images: list[object]) -> Message:
+        """Templates for text models expect content as one string, not a list of parts."""
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise RequestError(
+                'Each message needs a role, as in {"role": "user", "content": "Hi"}.'
+            )
+        content = message.get("content")
+        if content is None or isinstance(content, str):
+            return {**message, "content": content or ""}
+        text, after_text = "", False
+        for part in content if isinstance(content, list | tuple) else [content]:
+            match part:
+                case {"type": "text", "text": str(words)}:
+                    text, after_text = text + "\n" * after_text + words, True
+                case {"type": "image", "image": image}:
+                    images.append(image)
+                    text, after_text = text + self._marker, False
+                case _:
+                    raise RequestError(
+                        'A message\'s content must be a string, or a list of {"type": "text", '
+                        '"text": ...} and {"type": "image", "image": bytes or a path}.'
+                    )
+        return {**message, "content": text}
+
+
+def template_loader(settings: Mapping[str, Any]) -> Callable[[ModelFile, Vocabulary], ChatTemplate]:
+    """Read the user's template now, so that a bad path fails early, and compile it when asked."""
+    source = settings["chat_template"]
+    if settings["chat_template_file"]:
+        source = read_text(settings["chat_template_file"])
+    elif source and source != "chatml" and "{" not in source:
+        raise ConfigError(
+            f"--chat-template got {source!r:.60}. Give Jinja source or chatml, or use "
+            "--chat-template-file."
+        )
+
+    def load(file: ModelFile, vocabulary: Vocabulary) -> ChatTemplate:
+        from ..text.chat_template import ChatTemplate  # Late: Jinja is slow to import.
+
+        return ChatTemplate.from_file(file, vocabulary, source)
+
+    return load
+
+
+def _image_bytes(image: object) -> bytes:
+    if isinstance(image, bytes | bytearray | memoryview):
+        return bytes(image)
+    if not isinstance(image, str | os.PathLike):
+        raise RequestError("An image must be a file's bytes or its path.")
+    try:
+        return Path(image).expanduser().read_bytes()
+    except (OSError, ValueError) as fault:
+        reason = getattr(fault, "strerror", fault)
+        raise RequestError(f"Cannot read the image {image}: {reason}. Check the path.") from None

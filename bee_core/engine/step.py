@@ -1,0 +1,138 @@
+"""One step of decoding, for all running sequences: draft, verify, commit."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+import attrs
+
+from ..contracts.batch import Rows, Top
+from ..contracts.strategy import Budget, Committed, DraftRequest, StepReport
+from .drafting import Draft, Drafting
+from .generation import Generation
+from .target import Slot, Target, Verification
+
+
+@attrs.define(eq=False)
+class Job:
+    """A generation that holds a slot."""
+
+    generation: Generation
+    slot: Slot
+    checkpoints: list[int]  # Still to take, ascending.
+    prefill_until: int
+    budget: Budget = Budget(0)  # For the coming step.
+
+    @property
+    def prefilling(self) -> bool:
+        return self.slot.length < self.prefill_until
+
+    def choose_budget(self) -> None:
+        """Ask the controller, within what the reply's length and the window allow."""
+        request, slot = self.generation.request, self.slot
+        limit = request.draft_limit
+        self.budget = Budget(0)
+        if limit.depth:
+            wish = request.controller.budget(limit)
+            room = min(self.generation.remaining - 1, slot.pages.max_depth(slot.length))
+            if (depth := min(wish.depth, limit.depth, room)) > 0:
+                self.budget = Budget(depth, max(0, min(wish.branches, limit.branches)))
+
+
+def decode(jobs: Sequence[Job], target: Target, drafting: Drafting) -> None:
+    """Give each job at least one more token. A fault in a plugin fails its own job alone."""
+    began = time.perf_counter()
+    shortest = [job.generation.request.settings["spec_draft_n_min"] for job in jobs]
+    drafts = drafting.propose([_draft_request(job) for job in jobs], shortest)
+    drafted = time.perf_counter()
+
+    starts = [job.slot.length for job in jobs]
+    trees = [
+        Verification(job.slot, draft.tree, job.generation.shift)
+        for job, draft in zip(jobs, drafts, strict=True)
+    ]
+    logits, taps = target.verify(trees)
+    assert logits is not None
+    shortlist = max(job.generation.shortlist for job in jobs)
+    top = logits.top(shortlist) if shortlist else None
+    paths, kept_rows, rows = [], [], 0
+    for job, draft in zip(jobs, drafts, strict=True):
+        paths.append(_accept(job.generation, draft, drafting.names, logits, top, rows))
+        kept_rows += [rows + node for node in paths[-1]]
+        rows += draft.tree.size
+    target.commit(trees, paths)
+    verified = time.perf_counter()
+
+    if drafting.names:
+        committed = [
+            Committed(job.slot.number, start, job.generation.tokens[start : job.slot.length])
+            for job, start in zip(jobs, starts, strict=True)
+        ]
+        drafting.observe(committed, None if taps is None else taps.take(kept_rows), False)
+    seconds = (drafted - began, verified - drafted, time.perf_counter() - verified)
+    for job, draft, path, start in zip(jobs, drafts, paths, starts, strict=True):
+        _report(job, draft, path, start, len(jobs), rows, seconds)
+
+
+def _draft_request(job: Job) -> DraftRequest:
+    generation = job.generation
+    return DraftRequest(
+        slot=job.slot.number,
+        tokens=generation.tokens,
+        budget=job.budget,
+        min_probability=generation.request.settings["spec_draft_p_min"],
+        temperature=generation.sampler.temperature,
+        seed=generation.seed,
+    )
+
+
+def _accept(
+    generation: Generation, draft: Draft, names: list[str], logits: Rows, top: Top | None, row: int
+) -> list[int]:
+    """Sample as plain decoding would, and go down the tree for as long as it holds the token."""
+    tree, path = draft.tree, [0]
+
+    def source_of(token: int) -> str:
+        child = tree.child(path[-1], token)
+        return names[tree.source(child)] if child > 0 else ""
+
+    generation.error = draft.fault
+    try:
+        while not generation.ending:
+            node = path[-1]
+            token = generation.advance(logits, row + node, top, source_of, draft.sampled.get(node))
+            if token is None or (child := tree.child(node, token)) < 0:
+                break
+            path.append(child)
+    except Exception as fault:
+        generation.error = fault
+    return path
+
+
+def _report(
+    job: Job,
+    draft: Draft,
+    path: list[int],
+    context: int,
+    sequences: int,
+    rows: int,
+    seconds: tuple[float, float, float],
+) -> None:
+    generation, tree = job.generation, draft.tree
+    counters = generation.counters
+    counters.steps += 1
+    counters.drafted += tree.size - 1
+    counters.accepted += len(path) - 1
+    counters.draft_depth = tree.depth
+    if not generation.request.draft_limit.depth or generation.ending:
+        return  # A last step is cut short, and would mislead the controller.
+    off_path = sum(node > draft.main_path for node in path)
+    report = StepReport(
+        job.budget, tree.size - 1, tree.depth, len(path) - 1, off_path, context, sequences, rows,
+        *seconds,
+    )  # fmt: skip
+    try:
+        generation.request.controller.observe(report)
+    except Exception as fault:
+        generation.error = fault
