@@ -67,6 +67,7 @@ def make_program(
     context: int = 1024,
     prefill_rows: int = 512,
     draft_rows: int = 16,
+    registry: Registry | None = None,
 ) -> Program:
     """Graphs on a paged cache of installed codecs or, with `recent`, on a `RecentCache`."""
     graphs = {"main": graphs} if isinstance(graphs, Graph) else graphs
@@ -80,7 +81,7 @@ def make_program(
             return codec
         if backend.name == REFERENCE.name and codec == "f16":
             return Encoding(codec, ExactFormat(layers[0].head_dim))
-        return installed().encoding(codec, layers[0].head_dim, backend.name)
+        return (registry or installed()).encoding(codec, layers[0].head_dim, backend.name)
 
     pages = (slots + 1) * -(-context // PAGE_TOKENS)  # One sequence more, for checkpoints.
     cache = PagedCache(encoding(keys), encoding(values), pages, tail, key_scales)

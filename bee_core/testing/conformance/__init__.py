@@ -1,0 +1,96 @@
+"""Conformance suites for backends and codecs. `bee doctor` runs them, and so can pytest:
+
+    from bee_core.testing.conformance import as_test, codec_checks
+
+    test_conformance = as_test(codec_checks("mine"))
+
+Each function takes an installed name, or the thing itself. `plugins` adds modules that are not
+installed, and other keywords are settings for the backend, such as `threads=2`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ...contracts.backend import Backend
+from ...contracts.codec import Codec
+from ...plugins.registry import Registry
+from ..driver import installed
+from . import format_checks, golden, kernel_checks, model_checks, op_checks, state_checks
+from .check import Check, Outcome, as_test, select
+from .subject import Subject
+
+__all__ = [
+    "Check",
+    "Outcome",
+    "as_test",
+    "backend_checks",
+    "codec_checks",
+    "golden_checks",
+    "select",
+]
+
+
+def backend_checks(
+    backend: str | Backend, *, plugins: Sequence[object] = (), **settings: Any
+) -> list[Check]:
+    """Every op, weight type and cache rule, and the kernels of each codec that it has any for."""
+    subject = _subject(backend, _registry(plugins), settings)
+    groups = (op_checks, state_checks, model_checks)
+    checks = _bind(subject, (check for group in groups for check in group.checks(subject)))
+    for codec, name in subject.registry.kernels:
+        if name == subject.backend.name:
+            checks += _kernel_checks(subject, codec)
+    return checks
+
+
+def codec_checks(
+    codec: str | Codec,
+    *,
+    backends: Sequence[str | Backend] | None = None,
+    plugins: Sequence[object] = (),
+    **settings: Any,
+) -> list[Check]:
+    """Its reference, then its kernels: by default on every backend that it has any for."""
+    registry = _registry(plugins)
+    found = registry.find(registry.codecs, codec, "cache type") if isinstance(codec, str) else codec
+    checks = [
+        Check(f"reference/{found.name}/{name}", partial(check, found))
+        for name, check in format_checks.checks()
+    ]
+    if backends is None:
+        with_kernels = [backend for name, backend in registry.kernels if name == found.name]
+        backends = [name for name in with_kernels if name in registry.backends]
+    for backend in backends:
+        checks += _kernel_checks(_subject(backend, registry, settings), found.name)
+    return checks
+
+
+def golden_checks(
+    backend: str | Backend, folder: Path, *, plugins: Sequence[object] = (), **settings: Any
+) -> list[Check]:
+    """Each model in the folder that has recorded logits: in one pass, in chunks and one by one."""
+    return _bind(_subject(backend, _registry(plugins), settings), golden.checks(folder))
+
+
+def _registry(plugins: Sequence[object]) -> Registry:
+    return Registry.discover(plugins) if plugins else installed()
+
+
+def _subject(backend: str | Backend, registry: Registry, settings: dict[str, Any]) -> Subject:
+    if isinstance(backend, str):
+        backend = registry.find(registry.backends, backend, "backend")
+    return Subject(backend, registry, registry.settings(**settings))
+
+
+def _kernel_checks(subject: Subject, codec: str) -> list[Check]:
+    named = ((f"{codec}/{name}", check) for name, check in kernel_checks.checks(codec))
+    return _bind(subject, named)
+
+
+def _bind(subject: Subject, named: Iterable[tuple[str, Callable[[Subject], None]]]) -> list[Check]:
+    prefix = subject.backend.name
+    return [Check(f"{prefix}/{name}", partial(check, subject)) for name, check in named]
