@@ -2,8 +2,11 @@
 
 from bee_core import hookimpl
 from bee_core.contracts.backend import TAPS
+from bee_core.contracts.commands import Command
 from bee_core.contracts.options import Option, integer
 from bee_core.contracts.strategy import StrategyContext, StrategyPlan, StrategyType
+
+from .train import COMMAND
 
 BEE_CONTRACT = 1
 
@@ -18,6 +21,11 @@ def _implied(context: StrategyContext) -> bool:
     if context.draft_file is None:  # A drafter that is no GGUF file is in z-lab's format.
         return context.settings["spec_draft_model"] is not None
     return context.draft_file.architecture.startswith("dflash")
+
+
+@hookimpl
+def bee_commands() -> list[Command]:
+    return [COMMAND]
 
 
 @hookimpl
