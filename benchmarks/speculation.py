@@ -1,0 +1,239 @@
+"""What speculation is worth on real models, and that it leaves their text alone.
+
+    python benchmarks/speculation.py edit          CopySpec on a file edit, SmolLM2-1.7B
+    python benchmarks/speculation.py draft-model   SmolLM2-135M drafting for 1.7B
+    python benchmarks/speculation.py always-wrong  A slow, useless drafter under `profit`
+    python benchmarks/speculation.py categories --prompts spec-bench.jsonl
+    python benchmarks/speculation.py same-text --prompts spec-bench.jsonl
+
+The plain engine and the speculating one take turns, a few tokens at a time, so that both meet the
+same load and clock speed. Rates are of decoding: the prompt's pass is left out.
+"""
+
+from __future__ import annotations
+
+import argparse
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from bee_core import Engine, hookimpl
+from bee_core.cli.bench_prompts import sample
+from bee_core.contracts.strategy import Budget, DraftRequest, Proposal, StrategyPlan, StrategyType
+from bee_core.loading.hub import fetch_model
+from bee_core.loading.prompt_files import Prompt, read_prompts
+
+SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+TURN = 8  # Tokens, or as many more as a step gave.
+MT_BENCH = {
+    "writing",
+    "roleplay",
+    "reasoning",
+    "math",
+    "coding",
+    "extraction",
+    "stem",
+    "humanities",
+}
+EDIT = '''Rename the variable `items` to `stock` in this file. Reply with the whole file.
+
+```python
+class Inventory:
+    """Counts of the goods in one warehouse."""
+
+    def __init__(self):
+        self.items = {}
+
+    def add(self, name, count=1):
+        if count <= 0:
+            raise ValueError("count must be positive")
+        self.items[name] = self.items.get(name, 0) + count
+
+    def remove(self, name, count=1):
+        if self.items.get(name, 0) < count:
+            raise KeyError(f"not enough {name}")
+        self.items[name] -= count
+        if self.items[name] == 0:
+            del self.items[name]
+
+    def total(self):
+        return sum(self.items.values())
+
+    def report(self):
+        lines = [f"{name}: {count}" for name, count in sorted(self.items.items())]
+        return "\\n".join(lines)
+```'''
+REQUESTS = [
+    Prompt("Write a Python function that merges two sorted lists.", "code"),
+    Prompt("Pens cost $3 and pads $5. What do 4 pens and 6 pads cost? Show each step.", "maths"),
+    Prompt("Describe a walk along the coast in winter.", "prose"),
+]
+
+
+@attrs.define
+class Race:
+    """Totals over some replies."""
+
+    plain_seconds: float = 0.0
+    seconds: float = 0.0
+    tokens: int = 0
+    steps: float = 0
+    drafted: float = 0
+    accepted: float = 0
+    replies: int = 0
+    same: int = 0
+
+    def run(self, plain: Engine, fast: Engine, prompt: str, **options: Any) -> None:
+        chat = [{"role": "user", "content": prompt}]
+        streams = [engine.stream(chat, **options) for engine in (plain, fast)]
+        for stream in streams:
+            next(stream)
+        seconds, taken = [0.0, 0.0], [TURN]
+        while any(taken):
+            taken = []
+            for side, stream in enumerate(streams):
+                began = time.perf_counter()
+                taken.append(sum(next(stream, None) is not None for _ in range(TURN)))
+                seconds[side] += time.perf_counter() - began
+        expected, result = (stream.result for stream in streams)
+        self.plain_seconds += seconds[0]
+        self.seconds += seconds[1]
+        self.tokens += len(result.tokens) - 1
+        self.steps += result.timings["verify_steps"]
+        self.drafted += result.timings.get("draft_n", 0)
+        self.accepted += result.timings.get("draft_n_accepted", 0)
+        self.replies += 1
+        self.same += result.tokens == expected.tokens
+
+    def __str__(self) -> str:
+        return (
+            f"{self.tokens / self.plain_seconds:6.1f} -> {self.tokens / self.seconds:6.1f} tokens/s"
+            f"  {self.plain_seconds / self.seconds:.3f}x  {self.tokens / self.steps:5.2f} tokens/step"
+            f"  accepted {self.accepted:.0f}/{self.drafted:.0f}"
+            f"  same text {self.same}/{self.replies}"
+        )
+
+
+class AlwaysWrong:
+    """A plugin whose every draft takes `seconds` and is rejected."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+
+    @hookimpl
+    def bee_strategies(self) -> list[StrategyType]:
+        plan = StrategyPlan(lambda runner: self, Budget(16))
+        return [StrategyType("always-wrong", "wastes time", lambda context: plan)]
+
+    def propose(self, requests: Sequence[DraftRequest]) -> list[Proposal]:
+        until = time.perf_counter() + self._seconds
+        while time.perf_counter() < until:
+            pass
+        return [Proposal([3] * request.budget.depth) for request in requests]  # A control token.
+
+    def observe(self, *arguments: Any) -> None:
+        pass
+
+    def save(self, slot: int) -> None:
+        pass
+
+    def restore(self, *arguments: Any) -> None:
+        pass
+
+
+class Benchmarks:
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self._arguments = arguments
+
+    def edit(self) -> Iterator[tuple[str, Race]]:
+        prompts = [Prompt(EDIT, "file edit")]
+        yield from self._races(self._large(), prompts, 320, {"spec_type": "copyspec"})
+
+    def draft_model(self) -> Iterator[tuple[str, Race]]:
+        yield from self._races(self._large(), REQUESTS, 96, {"spec_draft_model": self._small()})
+
+    def always_wrong(self) -> Iterator[tuple[str, Race]]:
+        with self._load(self._small()) as engine:
+            step = engine.generate("Once", max_tokens=32).timings["predicted_per_token_ms"] / 1000
+        for cost in (1, 4):
+            wrong = {"plugins": [AlwaysWrong(cost * step)], "spec_type": "always-wrong"}
+            prompts = [Prompt(each.text, f"a draft costs {cost} steps") for each in REQUESTS]
+            yield from self._races(self._small(), prompts, 192, wrong, ignore_eos=True)
+
+    def categories(self) -> Iterator[tuple[str, Race]]:
+        drafter = self._arguments.drafter
+        strategy = {"spec_draft_model": drafter} if drafter else {"spec_type": "copyspec"}
+        yield from self._races(self._small(), sample(self._prompts(), 3), 96, strategy)
+
+    def same_text(self) -> Iterator[tuple[str, Race]]:
+        """Drafts are always on, and a short tail puts encoded pages under most replies."""
+        short = [prompt for prompt in self._prompts() if 300 < len(prompt.text) < 900]
+        prompts = sample([Prompt(prompt.text, "") for prompt in short], 50)
+        strategy = {"spec_type": "copyspec", "spec_dm_adaptive": False}
+        for cache in ("f16", "turbo3"):
+            options = {"cache_type_k": cache, "cache_type_v": cache, "kv_tail_tokens": 16}
+            races = {0.0: Race(), 0.8: Race()}
+            with (
+                self._load(self._small(), **options) as plain,
+                self._load(self._small(), **options, **strategy) as fast,
+            ):
+                for seed, prompt in enumerate(prompts):
+                    for temperature, race in races.items():
+                        race.run(plain, fast, prompt.text, temp=temperature, seed=seed, predict=32)
+            yield from ((f"{cache}, temperature {t}", race) for t, race in races.items())
+
+    def _races(
+        self,
+        model: Path,
+        prompts: Sequence[Prompt],
+        tokens: int,
+        strategy: dict[str, Any],
+        **options: Any,
+    ) -> Iterator[tuple[str, Race]]:
+        races: defaultdict[str, Race] = defaultdict(Race)
+        with self._load(model) as plain, self._load(model, **strategy) as fast:
+            for text, category in prompts:
+                races[category].run(plain, fast, text, temperature=0, max_tokens=tokens, **options)
+        yield from races.items()
+
+    def _load(self, model: Path, **options: Any) -> Engine:
+        threads, backend = self._arguments.threads, self._arguments.backend
+        return Engine.load(model, ctx_size=4096, threads=threads, backend=backend, **options)
+
+    def _prompts(self) -> list[Prompt]:
+        """Spec-Bench counts MT-Bench's eight kinds of question as one category."""
+        if not self._arguments.prompts:
+            raise SystemExit("This benchmark needs --prompts.")
+        prompts = read_prompts(self._arguments.prompts)
+        return [Prompt(text, "mt_bench" if kind in MT_BENCH else kind) for text, kind in prompts]
+
+    def _small(self) -> Path:
+        return Path(self._arguments.small or fetch_model(SMALL))
+
+    def _large(self) -> Path:
+        return Path(self._arguments.large or fetch_model(LARGE))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    names = ["edit", "draft-model", "always-wrong", "categories", "same-text"]
+    parser.add_argument("benchmark", choices=names)
+    parser.add_argument("--small", help=f"a GGUF file in place of {SMALL}")
+    parser.add_argument("--large", help=f"a GGUF file in place of {LARGE}")
+    parser.add_argument("--drafter", help="for `categories`, in place of CopySpec")
+    parser.add_argument("--prompts", help="Spec-Bench's question.jsonl, or the like")
+    parser.add_argument("--threads", type=int, default=-1)
+    parser.add_argument("--backend", default="auto")
+    arguments = parser.parse_args()
+    for label, race in getattr(Benchmarks(arguments), arguments.benchmark.replace("-", "_"))():
+        print(f"{label:26}{race}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
