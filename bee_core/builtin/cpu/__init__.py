@@ -1,1 +1,70 @@
-"""The CPU backend."""
+"""The CPU backend. docs/cpu.md says how it works."""
+
+from collections.abc import Sequence
+
+from ...contracts import ops
+from ...contracts.backend import (
+    EXACT_PREFILL,
+    REFERENCE_CODECS,
+    TAPS,
+    TREES,
+    Backend,
+    Device,
+    Footprint,
+    Probe,
+)
+from ...contracts.options import Option, Settings, choice, switch
+from ...contracts.program import Program
+from ...hookspecs import hookimpl
+from .codec_abi import ISAS
+
+# The rest is imported late, so that a codec plugin can import codec_abi for next to nothing.
+
+
+def _probe(settings: Settings) -> Probe:
+    from .processor import Processor
+
+    return Probe(Processor.choose(settings).description, available=True)
+
+
+def _size(programs: Sequence[Program], settings: Settings) -> list[Footprint]:
+    from .sizing import footprints
+
+    return footprints(programs, settings)
+
+
+def _open(settings: Settings) -> Device:
+    from .device import CpuDevice
+
+    return CpuDevice(settings)
+
+
+@hookimpl
+def bee_backends() -> list[Backend]:
+    from ._weights import WEIGHT_TYPES
+
+    kinds = (ops.Input, ops.Embed, ops.Norm, ops.MatMul, ops.FeedForward, ops.Experts)
+    kinds_with_state = (ops.StoreKeys, ops.Attention, ops.DeltaRule)
+    backend = Backend(
+        name="cpu",
+        priority=0,
+        ops=frozenset(
+            kind.__name__ for kind in (*kinds, *kinds_with_state, ops.Tap, ops.Select, ops.Custom)
+        ),
+        weight_types=WEIGHT_TYPES,
+        features=frozenset({TREES, TAPS, EXACT_PREFILL, REFERENCE_CODECS}),
+        probe=_probe,
+        size=_size,
+        open=_open,
+    )
+    return [backend]
+
+
+@hookimpl
+def bee_options() -> list[Option]:
+    isa_help = "instruction set of the CPU's kernels; auto takes the best there is"
+    profile_help = "log where the CPU backend spent its time, when the model closes"
+    return [
+        Option(("--cpu-isa",), choice("auto", *ISAS), "auto", isa_help, group="compute"),
+        Option(("--cpu-profile",), switch, False, profile_help, group="compute"),
+    ]

@@ -47,6 +47,9 @@ ACCUMULATE = (
 
 MAX_QUERIES = 64  # The largest `count`.
 
+# Not a codec's: `Custom.kernels["cpu"]`. kernel(inputs, out) takes one row of each input.
+CUSTOM_OP = b"void (float const *const *, float *)"
+
 
 @attrs.frozen(eq=False, kw_only=True)
 class PageKernels:
@@ -58,6 +61,10 @@ class PageKernels:
 
     encode: object
     decode: object
+    # Where pages of values are laid out otherwise than pages of keys: `score` sees only keys and
+    # `accumulate` only values.
+    encode_values: object | None = None
+    decode_values: object | None = None
     score: object | None = None
     accumulate: object | None = None
     prepare: object | None = None
@@ -68,4 +75,4 @@ class PageKernels:
 
 @attrs.frozen
 class WindowCopy:
-    """What the f16 codec's `load` returns: its pages are blocks of the exact window, as they are."""
+    """What the f16 codec's `load` returns: its pages are plain copies of the window's blocks."""

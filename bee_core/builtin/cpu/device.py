@@ -1,0 +1,44 @@
+"""The threads and the weights that the CPU's runners share."""
+
+import weakref
+
+from ...contracts.options import Settings
+from ...contracts.program import Program
+from . import _runtime
+from .cache import CacheMemory, CacheShape
+from .compiler import Backing, Compiler
+from .memory import allocate
+from .processor import Processor
+from .runner import CpuRunner
+from .weight_store import WeightStore, matrices
+
+
+class CpuDevice:
+    def __init__(self, settings: Settings) -> None:
+        self._processor = processor = Processor.choose(settings)
+        self._profile = bool(settings.get("cpu_profile"))
+        self._pool = _runtime.Pool(
+            processor.isa, processor.decode_threads, processor.prefill_threads
+        )
+        self._weights = WeightStore(self._pool, processor.isa, bool(settings.get("mlock")))
+        self._runners = weakref.WeakSet[CpuRunner]()
+
+    @property
+    def description(self) -> str:
+        return self._processor.description
+
+    def load(self, program: Program) -> CpuRunner:
+        shape, uses = CacheShape.of(program), matrices(program, self._weights.held)
+        compiler = Compiler(shape, uses, self._processor.isa)
+        cache, values = CacheMemory(shape), allocate(compiler.values_bytes)
+        self._weights.load(uses.values())
+        weights = {matrix: self._weights.held[matrix] for matrix in uses.values()}
+        runner = CpuRunner(self._pool, compiler, Backing(weights, cache, values), self._profile)
+        self._runners.add(runner)
+        return runner
+
+    def close(self) -> None:
+        for runner in list(self._runners):
+            runner.close()
+        self._pool.close()
+        self._weights.held.clear()

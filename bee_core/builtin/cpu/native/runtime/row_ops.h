@@ -1,0 +1,53 @@
+// Ops that treat each row on its own and multiply by no matrix. See contracts/ops.py.
+#ifndef BEE_ROW_OPS_H
+#define BEE_ROW_OPS_H
+
+#include "plan.h"
+#include "weights/weights.h"
+
+// Rows whose token is -1 are left as the caller filled them.
+typedef struct {
+    bee_matrix table;
+    bee_value out;
+} bee_embed;
+
+typedef struct {
+    bee_value x, out;
+    const float *weight, *bias;
+    float epsilon;
+    bool centred;
+} bee_norm;
+
+// For a tap, `out` is wider than `x`.
+typedef struct {
+    bee_value x, out;
+} bee_copy;
+
+// Move the wanted rows to the top.
+typedef struct {
+    bee_value x;
+} bee_compact;
+
+// Each row's rotary cosines, then its sines: computed once for all the layers that share them.
+typedef struct {
+    const float *frequencies;
+    const uint8_t *axes;
+    float magnitude;
+    bee_value out;
+} bee_angles;
+
+// A plugin's op: `kernel` for each row or, without one, `reference` once for them all.
+typedef void bee_custom_kernel(const float *const *inputs, float *out);
+typedef struct {
+    const bee_value *inputs;
+    int input_count;
+    bee_value out;
+    bee_custom_kernel *kernel;
+    void (*reference)(void *context, int rows);
+    void *context;
+} bee_custom;
+
+extern const bee_op_type bee_embed_type, bee_norm_type, bee_copy_type, bee_compact_type,
+    bee_angles_type, bee_custom_type;
+
+#endif
