@@ -30,6 +30,7 @@ class DecoderFile:
         self.kv_heads = file.count("attention.head_count_kv", self.heads)
         self.head_dim = file.count("attention.key_length", self.width // self.heads)
         self.epsilon = file.number("attention.layer_norm_rms_epsilon")
+        self._scale = file.number("attention.scale", 0)
         # Multi-token prediction blocks come last, and play no part in the model's own pass.
         self._blocks = file.count("block_count")
         self.layers = self._blocks - file.count("nextn_predict_layers", 0, minimum=0)
@@ -51,8 +52,14 @@ class DecoderFile:
             raise file.damaged(f"has heads of {self.head_dim} channels, which is out of range")
         if not 0 < self.epsilon < 1:
             raise file.damaged(f"has a norm epsilon of {self.epsilon}, which is out of range")
+        if not 0 <= self._scale <= 1:
+            raise file.damaged(f"has attention.scale = {self._scale}, which is out of range")
         if file.count("attention.value_length", self.head_dim) != self.head_dim:
             raise self.unsupported("keys and values of different sizes")
+        if not file.number("attention.causal", True):
+            raise self.unsupported("bidirectional attention")
+        if file.number("rope.scaling.yarn_log_multiplier", 0):
+            raise self.unsupported("a YaRN magnitude of its own (yarn_log_multiplier)")
 
     def unsupported(self, feature: str) -> ModelError:
         return ModelError(
@@ -103,7 +110,7 @@ class DecoderFile:
             query_norm=self.norm(f"blk.{block}.attn_q_norm", self.head_dim) if head_norms else None,
             key_norm=self.norm(f"blk.{block}.attn_k_norm", self.head_dim) if head_norms else None,
             gated=gated,
-            scale=self.file.number("attention.scale", 0) or None,
+            scale=self._scale or None,
         )
 
     def mlp(self, block: int, suffix: str = "", size_key: str = "feed_forward_length") -> Mlp:

@@ -178,10 +178,17 @@ def _scaling(file: ModelFile, settings: Mapping[str, Any]) -> Scaling:
         if stated > 0:
             return float(stated)
         value = file.number(f"rope.scaling.{name}", default)
+        if value > _LARGEST_FACTOR:
+            raise file.damaged(f"has rope.scaling.{name} = {value}, which is out of range")
         return value if value > 0 else default
 
     factor = _stated_factor(settings) or _header_factor(file)
     method = settings.get("rope_scaling") or _header_method(file)
+    if settings.get("rope_scaling") == "yarn" and factor == 1 and not _stated_factor(settings):
+        raise ConfigError(
+            "--rope-scaling yarn does nothing without a factor, and the model names none. "
+            "Add one, such as --rope-scale 4."
+        )
     extrapolation = settings.get("yarn_ext_factor", -1)
     # Like llama.cpp, leave a header's yarn_attn_factor aside: converters fill it from two
     # settings that mean different things.

@@ -76,6 +76,11 @@ def _blocks(type: str, count: int, scale: float, rng: np.random.Generator) -> By
     else:
         if type == "Q8_0":
             blocks[blocks == 128] = 0  # No quantiser writes -128.
+        # As in real files, a sub-block's minimum is near its scale, or it would be off centre.
+        elif type in ("Q4_K", "Q5_K"):
+            blocks[:, 8:12] = blocks[:, 4:8] ^ (blocks[:, 8:12] & 7)
+        elif type == "Q2_K":
+            blocks[:, :16] = (blocks[:, :16] << 4) ^ (blocks[:, :16] & 0x3F)
         if type in _SIGNED_SCALES:
             scales *= rng.choice([-1, 1], scales.shape)
         at = _SCALE_OFFSETS[type]

@@ -35,7 +35,7 @@ __all__ = [
 
 
 def backend_checks(
-    backend: str | Backend, *, plugins: Sequence[object] = (), **settings: Any
+    backend: str | Backend, /, *, plugins: Sequence[object] = (), **settings: Any
 ) -> list[Check]:
     """Every op, weight type and cache rule, and the kernels of each codec that it has any for."""
     subject = _subject(backend, _registry(plugins), settings)
@@ -49,6 +49,7 @@ def backend_checks(
 
 def codec_checks(
     codec: str | Codec,
+    /,
     *,
     backends: Sequence[str | Backend] | None = None,
     plugins: Sequence[object] = (),
@@ -70,7 +71,7 @@ def codec_checks(
 
 
 def golden_checks(
-    backend: str | Backend, folder: Path, *, plugins: Sequence[object] = (), **settings: Any
+    backend: str | Backend, folder: Path, /, *, plugins: Sequence[object] = (), **settings: Any
 ) -> list[Check]:
     """Each model in the folder that has recorded logits: in one pass, in chunks and one by one."""
     return _bind(_subject(backend, _registry(plugins), settings), golden.checks(folder))

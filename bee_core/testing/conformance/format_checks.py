@@ -10,7 +10,7 @@ import numpy as np
 from ...contracts.arrays import Floats
 from ...contracts.codec import PAGE_TOKENS, SINK_TOKENS, Codec, PageFormat
 from ...contracts.errors import ConfigError
-from ..reference_ops import HALF_MAX, to_half
+from ..reference_ops import HALF_MAX, floats, to_half
 from .subject import normal
 from .tolerances import HALF, expect, expect_finite, rms
 
@@ -100,7 +100,7 @@ def extreme_values(codec: Codec) -> None:
     zeros = _round_trip(page_format, np.zeros_like(values))
     expect(np.abs(zeros).max() < 1e-4, "a page of zeros does not decode to zeros")
     for page in (np.sign(values) * HALF_MAX, np.full_like(values, HALF_MAX), values * 2.0**-24):
-        _round_trip(page_format, to_half(page))
+        _round_trip(page_format, to_half(floats(page)))
 
     usual = rms(_round_trip(page_format, values) - values, None)
     values[5], values[6], values[7, 3] = 0, np.sign(values[6]) * HALF_MAX, -HALF_MAX

@@ -63,10 +63,9 @@ def attention(subject: Subject, keys: str, values: str, head_dim: int) -> None:
     expect_close(got["window"], wanted["window"], HALF, "the exact window")
     for role in ("prefill", "decode"):
         expect_finite(got[role], role)
-        losses = (
-            rms(each[role] - exact[role], None) / rms(exact[role], None) for each in (got, wanted)
-        )
-        _expect_like_reference(*map(float, losses), role)
+        lost, reference = (rms(each[role] - exact[role], None) for each in (got, wanted))
+        signal = rms(exact[role], None)
+        _expect_like_reference(float(lost / signal), float(reference / signal), role)
 
 
 class _Memory:
@@ -75,7 +74,8 @@ class _Memory:
     def __init__(self, tokens: int, head_dim: int) -> None:
         rng = np.random.default_rng(head_dim)
         self.keys = np.sign(normal(rng, tokens, KV_HEADS, head_dim))
-        self.values = normal(rng, tokens, KV_HEADS, head_dim) + normal(rng, KV_HEADS, head_dim) / 2
+        self.values = normal(rng, tokens, KV_HEADS, head_dim)
+        self.values += normal(rng, KV_HEADS, head_dim) / 2
         self.values[:SINK_TOKENS] += 3  # Enough to show in a page's mean, were they not skipped.
 
     def write(self, driver: Driver, stop: int) -> None:

@@ -167,7 +167,8 @@ def embeddings_and_select(subject: Subject) -> None:
     out = graph.logits(x, uniform(rng, 0.5, 1.5, 64), Linear(table))  # One weight in two roles.
 
     def script(driver: Driver, rng: np.random.Generator) -> Mapping[str, Floats]:
-        feed, results = Feed([3, -1, -1, 49, -1, 0]), {}
+        feed = Feed([3, -1, -1, 49, -1, 0])
+        results: dict[str, Floats] = {}
         for role in ("prefill", "decode"):
             some = driver.run(feed, role=role, embeddings=normal(rng, 3, 64), wanted=[1, 3, 4])
             none = driver.run(feed, role=role, embeddings=normal(rng, 3, 64), wanted=[])
@@ -182,7 +183,7 @@ def rows(subject: Subject) -> None:
     """`top` and `take`, on rows as wide as a vocabulary and full of ties."""
     rng, graph = np.random.default_rng(0), GraphBuilder()
     # Rows of the table come through a lookup unchanged.
-    values = np.round(normal(rng, 6, 50_016) * 8) / 2
+    values = np.round(normal(rng, 6, 50_016) * 8) * np.float32(0.5)
     values[1], values[2, -1], values[3] = 0, 99, values[3] - 200
     with subject.drive(
         graph.finish(graph.embed(Weight.from_array("table", values))), prefill_rows=8

@@ -193,7 +193,9 @@ def checks(subject: Subject) -> Iterator[tuple[str, Callable[[Subject], None]]]:
         yield f"attention/{heads}-heads-on-{kv_heads}-of-{size}", shape
     for size in (32, 80, 96):
         yield f"attention/heads-of-{size}", partial(unusual_attention, head_dim=size)
-    norms = {name: uniform(rng, 0.5, 1.5, 128) for name in ("query_norm", "key_norm")}
+    norms: dict[str, Any] = {
+        name: uniform(rng, 0.5, 1.5, 128) for name in ("query_norm", "key_norm")
+    }
     yield "attention/head-norms", partial(attention, head_dim=128, epsilon=0.1, **norms)
     yield "attention/gated", partial(attention, gated=True, rope=make_rope(16, 1e4))
     yield "attention/sliding", partial(attention, window=24)
