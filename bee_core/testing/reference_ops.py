@@ -28,7 +28,7 @@ def to_half(x: Floats) -> Floats:
     return floats(np.clip(np.nan_to_num(x, nan=0.0), -HALF_MAX, HALF_MAX).astype(np.float16))
 
 
-def multiply(x: Floats, matrix: Floats) -> Floats:
+def multiply(x: Floats, matrix: np.ndarray) -> Floats:
     """x @ matrix.T, as one matrix-vector product for each row."""
     return floats((matrix @ x[..., None])[..., 0])
 
@@ -83,7 +83,8 @@ def experts(op: ops.Experts, x: Floats, values: Values) -> Floats:
     def values_of(expert: int) -> Values:
         return lambda bank: values(bank)[expert]
 
-    logits = multiply(x, values(op.router))
+    # In float64, so that equal rows of the router tie whatever order BLAS sums them in.
+    logits = multiply(x, values(op.router).astype(np.float64))
     chosen = np.argsort(-logits, axis=1, kind="stable")[:, : op.top_k]
     shares = softmax(np.take_along_axis(logits, chosen, axis=1))
     outputs = np.zeros((*chosen.shape, op.out.width), np.float32)
