@@ -1,4 +1,4 @@
-"""llama.cpp's flags that Bee has no use for. Each is reported or refused; none passes in silence."""
+"""llama.cpp's flags that Bee has no use for. Each is reported or refused, never ignored."""
 
 from __future__ import annotations
 

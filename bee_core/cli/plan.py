@@ -94,9 +94,7 @@ def _print(fitted: Fitted, advice: str) -> None:
     if plan.shared and plan.total.device:
         print("The device shares the host's memory, so both columns count against the host's.")
     if plan.pageable:
-        print(
-            f"{size_text(plan.pageable)} of the weights is read in place and need not stay resident."
-        )
+        print(f"{size_text(plan.pageable)} of the weights is read in place, and may be paged out.")
     print(
         *fitted.notes,
         "It fits." if plan.fits else f"It does not fit. {plan.shortfall()} {advice}",

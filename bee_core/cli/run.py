@@ -68,9 +68,7 @@ def _reply(engine: Engine, prompt: PromptLike, settings: Settings) -> Result:
         print()
     sys.stdout.flush()
     if result.stop_detail == "context_full":
-        log.warning(
-            f"The reply stops at the end of the context. Raise --ctx-size above {engine.context_size}."
-        )
+        log.warning(f"The reply filled the context of {engine.context_size}. Raise --ctx-size.")
     for report in result.reports.values():
         if report.get("notice"):
             log.warning(report["notice"])

@@ -110,9 +110,7 @@ def _warn_of_risks(blueprint: Blueprint) -> None:
         if caution := sources.registry.codecs[encoding.codec].caution:
             log.warning(f"{encoding.codec}: {caution}")
         if encoding.kernels is None:
-            log.warning(
-                f"{encoding.codec} has no {blueprint.backend.name} kernels: it runs through NumPy, slowly."
-            )
+            log.warning(f"{encoding.codec} has no kernels here, so it runs through NumPy, slowly.")
     if blueprint.limits.context > sources.model.trained_context:
         log.warning(
             f"The context of {blueprint.limits.context} tokens is beyond the trained "

@@ -148,12 +148,16 @@ class Engine:
         chat = {"tools": tools, "add_generation_prompt": add_generation_prompt}
         return self._open().prompter.prompt(prompt, self._resolve(options), **chat)
 
-    def logits(self, prompt: PromptLike) -> Floats:
-        """Float32 [tokens, vocabulary]: what follows each token, through the chosen cache."""
+    def logits(self, prompt: PromptLike, first: int = 0) -> Floats:
+        """Float32 [tokens, vocabulary]: what follows each token, through the chosen cache.
+
+        The rows before `first` are left out, which saves their memory and some of their time.
+        """
         rows = self.prepare(prompt)
         if len(rows) > self.context_size:
             raise ContextOverflowError(len(rows), self.context_size)
-        logits = np.empty((len(rows), self.vocabulary_size), np.float32)
+        count = max(0, len(rows) - _count("first", first))
+        logits = np.empty((count, self.vocabulary_size), np.float32)
         with self._turns.take():
             self._open().scheduler.score(rows, logits)
         return logits

@@ -83,7 +83,7 @@ COMPUTE = (
     _compute(("--gpu-layers", "-ngl", "--n-gpu-layers"), _layers, "auto",
              "layers on the GPU, the rest on the CPU: N, auto or all"),
     _compute(("--threads", "-t"), _threads, -1, "CPU threads; -1 uses the cores allowed"),
-    _compute(("--threads-batch", "-tb"), _threads, -1, "CPU threads in prefill; -1 is as --threads"),
+    _compute(("--threads-batch", "-tb"), _threads, -1, "threads in prefill; -1 is as --threads"),
     _compute(("--batch-size", "-b"), integer(1), 2048, "upper bound on --ubatch-size"),
     _compute(("--ubatch-size", "-ub"), integer(0, 65536), 0,
              "prompt tokens in one pass; 0 suits the backend"),

@@ -78,7 +78,7 @@ class Prompter:
             return self.from_ids(self._vocabulary.encode(text))
         if self._media is None:
             raise RequestError(
-                "This model was loaded for text only. Pass its projector with --mmproj to use images."
+                "This model takes text only. For images, load its projector with --mmproj."
             )
         first, *rest = text.split(self._marker)
         if len(rest) != len(images):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -63,23 +64,23 @@ class Scheduler:
                 decode(decoding, self._target, self._drafting)
 
     def score(self, prompt: Prompt, logits: Floats) -> None:
-        """Fill in the logits of every row of a prompt, as soon as a slot and pages come free."""
+        """Fill in the logits of a prompt's last rows, as soon as a slot and pages come free."""
         self._retire()
         limits = self._target.limits
         while len(self.jobs) == limits.slots or not (
             slot := self._slots.acquire(prompt.keys, prompt.tokens, reuse=False)
         ):
             self.step()
+        first = len(prompt) - len(logits)
+        scored_rows = min(limits.wanted_rows, limits.prefill_rows)
+        edges = [*range(0, first, limits.prefill_rows), *range(first, len(prompt), scored_rows)]
         try:
-            rows = min(limits.wanted_rows, limits.prefill_rows)
-            for start in range(0, len(prompt), rows):
-                span = slice(start, start + rows)
-                tokens, embeddings = prompt.tokens[span], prompt.embeddings(start, span.stop)
-                output = self._target.prefill(
-                    slot, tokens, len(tokens), prompt.coordinates[span], embeddings
-                )
-                assert output.result is not None
-                logits[span] = output.result.numpy()
+            for start, stop in itertools.pairwise([*edges, len(prompt)]):
+                wanted = stop - start if start >= first else 0
+                rows = prompt.coordinates[start:stop], prompt.embeddings(start, stop)
+                result = self._target.prefill(slot, prompt.tokens[start:stop], wanted, *rows).result
+                if wanted and result is not None:
+                    logits[start - first : stop - first] = result.numpy()
         finally:
             self._slots.release(slot, None)
 

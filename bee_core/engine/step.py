@@ -13,6 +13,8 @@ from .drafting import Draft, Drafting
 from .generation import Generation
 from .target import Slot, Target, Verification
 
+PLAIN = Budget(0)
+
 
 @attrs.define(eq=False)
 class Job:
@@ -22,7 +24,7 @@ class Job:
     slot: Slot
     checkpoints: list[int]  # Still to take, ascending.
     prefill_until: int
-    budget: Budget = Budget(0)  # For the coming step.
+    budget: Budget = PLAIN  # For the coming step.
 
     @property
     def prefilling(self) -> bool:
@@ -32,7 +34,7 @@ class Job:
         """Ask the controller, within what the reply's length and the window allow."""
         request, slot = self.generation.request, self.slot
         limit = request.draft_limit
-        self.budget = Budget(0)
+        self.budget = PLAIN
         if limit.depth:
             wish = request.controller.budget(limit)
             room = min(self.generation.remaining - 1, slot.pages.max_depth(slot.length))

@@ -1,0 +1,110 @@
+"""Fitting memory and splitting layers, on a pretend card that computes as the CPU does."""
+
+from types import SimpleNamespace
+
+import attrs
+import numpy as np
+import pytest
+
+from bee_core import ConfigError, hookimpl
+from bee_core.contracts.backend import REFERENCE_CODECS, Footprint, Memory, Probe
+from bee_core.loading.host_memory import cgroup_limits
+from bee_core.plugins.registry import Registry
+
+REGISTRY = Registry.discover(installed=False)
+CPU = REGISTRY.backends["cpu"]
+MIB = 1 << 20
+
+
+def card(free_bytes=1024 * MIB, available=True, codecs=("f16", "q8_0", "q4_0"), **declared):
+    """Each cached token takes 1 KiB of it in f16, each layer 1 MiB, and nothing else any."""
+
+    def size(programs, settings):
+        return [
+            Footprint(
+                weights=Memory(device=MIB * len(program.cache_layers())),
+                kv_cache=Memory(device=program.cache.pages * program.page_bytes()),
+                recurrent_state=Memory(),
+                scratch=Memory(),
+                snapshot=MIB,
+            )
+            for program in programs
+        ]
+
+    opened = []
+    backend = attrs.evolve(
+        CPU, name="card", priority=1000, discrete=True, size=size,
+        probe=lambda settings: Probe("no driver", available, free_bytes),
+        open=lambda settings: opened.append(True) or CPU.open(settings),
+        **{"features": CPU.features - {REFERENCE_CODECS}, **declared},
+    )  # fmt: skip
+    kernels = [attrs.evolve(REGISTRY.kernels[name, "cpu"], backend="card") for name in codecs]
+    return SimpleNamespace(
+        bee_backends=hookimpl(lambda: [backend]),
+        bee_codec_kernels=hookimpl(lambda: kernels),
+        opened=opened,
+    )
+
+
+def test_an_unstated_context_shrinks_and_says_so(load, caplog):
+    engine = load(plugins=[card(5 * MIB)], backend="auto", ctx_size=None)
+    # 3 MiB holds 24 pages; with the exact window that makes 3,328 tokens.
+    assert engine.context_size == 3328
+    assert "3328 tokens, not the trained 4096" in caplog.text
+
+
+def test_a_stated_context_is_refused_with_settings_that_fit(load):
+    plugin = card(5 * MIB)
+    advice = r"5.8 MiB of GPU.*5.0 MiB.*--ctx-size 3328.*--cache-type-k q8_0.*--gpu-layers 1"
+    with pytest.raises(ConfigError, match=advice):
+        load(plugins=[plugin], backend="card", ctx_size=4096)
+    assert not plugin.opened
+    for remedy in ({"cache_type_k": "q8_0", "cache_type_v": "q8_0"}, {"gpu_layers": 1}):
+        assert load(plugins=[plugin], backend="card", ctx_size=4096, **remedy).plan.fits
+    assert not load(plugins=[plugin], backend="card", ctx_size=4096, fit=False).plan.fits
+
+
+def test_refusals_come_before_the_device_opens(load):
+    plugin = card()
+    with pytest.raises(ConfigError, match=r"q5_0.*card.*q8_0.*--backend cpu"):
+        load(plugins=[plugin], backend="card", cache_type_v="q5_0")
+    assert not plugin.opened
+    with pytest.raises(ConfigError, match=r"weight type F16.*card.*--backend cpu"):
+        load(plugins=[card(weight_types=frozenset({"F32"}))], backend="card")
+    with pytest.raises(ConfigError, match=r"DeltaRule.*card.*--backend cpu"):
+        load("qwen35", [card(ops=CPU.ops - {"DeltaRule"})], backend="card")
+
+
+def test_a_missing_card_is_refused_by_name_and_passed_over_by_auto(load, caplog):
+    with pytest.raises(ConfigError, match=r"card.*no driver"):
+        load(plugins=[card(available=False)], backend="card")
+    assert (
+        load(plugins=[card(available=False)], backend="auto", gpu_layers=9).plan.total.device == 0
+    )
+    assert "Not using card: no driver" in caplog.text
+
+
+@pytest.mark.parametrize("gpu_layers", [1, 2, 3])
+def test_a_split_model_computes_the_same(load, oracle, prompt, gpu_layers):
+    options = {"cache_type_k": "q4_0", "cache_type_v": "q8_0", "spec_dm_adaptive": False}
+    split = {"backend": "card", "gpu_layers": gpu_layers, **options}
+    ids, request = prompt(370), {"max_tokens": 40, "temperature": 0}
+    logits = load("qwen35", [card()], **split).logits(ids)  # First, so that it measures key scales.
+    whole = load("qwen35", **options)
+    np.testing.assert_array_equal(logits, whole.logits(ids))
+    expected = whole.generate(ids, **request).tokens
+    drafters = [oracle([ids + expected], taps=(0, 3)) for _ in range(2)]
+    engine = load("qwen35", [card(), drafters[0]], **split)
+    assert engine.generate(ids, **request).tokens == expected
+    load("qwen35", drafters[1:], **options).generate(ids, **request)
+    np.testing.assert_array_equal(*(each.guesser.taps[0][:400] for each in drafters))
+    again = engine.generate(ids, **request)
+    assert (again.tokens, again.timings["prompt_n"]) == (expected, 1)
+
+
+def test_container_limits_are_read_from_every_level(tmp_path):
+    files = {"a/memory.max": "800", "a/b/memory.max": "max", "memory/c/memory.limit_in_bytes": "70"}
+    for name, text in {**files, "membership": "0::/a/b\n4:memory:/c\n3:cpu:/d\n"}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n" * (name != "membership"))
+    assert cgroup_limits(tmp_path, tmp_path / "membership") == [800, 70]
