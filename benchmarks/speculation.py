@@ -28,7 +28,7 @@ from bee_core.loading.hub import fetch_model
 from bee_core.loading.prompt_files import Prompt, read_prompts
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-TURN = 8  # Tokens, or as many more as a step gave.
+TURN = 8  # Tokens.
 MT_BENCH = {
     "writing",
     "roleplay",
@@ -112,7 +112,8 @@ class Race:
     def __str__(self) -> str:
         return (
             f"{self.tokens / self.plain_seconds:6.1f} -> {self.tokens / self.seconds:6.1f} tokens/s"
-            f"  {self.plain_seconds / self.seconds:.3f}x  {self.tokens / self.steps:5.2f} tokens/step"
+            f"  {self.plain_seconds / self.seconds:.3f}x"
+            f"  {self.tokens / self.steps:5.2f} tokens/step"
             f"  accepted {self.accepted:.0f}/{self.drafted:.0f}"
             f"  same text {self.same}/{self.replies}"
         )

@@ -31,8 +31,9 @@ BRIEFLY = {"conversations": 4, "steps": 2, "length": 64, "block_size": 4, "devic
 
 
 @pytest.fixture(autouse=True)
-def one_thread():
+def one_seeded_thread():
     torch.set_num_threads(1)
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="module")
@@ -61,11 +62,11 @@ def test_the_target_in_pytorch_gives_the_references_logits(architecture):
 
 def test_batched_greedy_answers_are_the_targets_own():
     """Conversations follow one another in a row, around the ring of keys."""
-    model, network = tiny_model("qwen3", can_end=True), Network(CPU)
+    model, network = tiny_model("qwen3", can_end=True, seed=1), Network(CPU)
     vocabulary, steps = Tokenizer(model.file), itertools.count()
     author = Author(vocabulary, ChatTemplate.from_file(model.file, vocabulary), ["Mine?"], 64)
     sampler, scripts = Sampler(model, network, 4, 64), author.scripts(0, np.random.default_rng(0))
-    written = list(author.write(sampler, 4, scripts, lambda: next(steps) < 330))
+    written = list(author.write(sampler, 4, scripts, lambda: next(steps) < 200))
     assert sum(each.greedy for each in written[4:]) >= 2
     for tokens, answer, greedy in written:
         assert vocabulary.decode(tokens[:answer].tolist(), special=True).endswith("assistant\n")

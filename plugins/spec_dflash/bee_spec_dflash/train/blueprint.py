@@ -52,13 +52,13 @@ def blank(
 
     # What a layer adds starts small beside the embedding, so that the anchor is not drowned.
     quiet = float(target.embedding.slice_rows(0, 256).floats().std()) / (2 * layers) ** 0.5
-    arrays = {
+    arrays: dict[str, np.ndarray] = {
         "fc": matrix(width, len(taps) * width),
         "enc.output_norm": np.ones(width),
         "output_norm": final_norm.floats(),
     }
     for number in range(layers):
-        layer = {
+        layer: dict[str, np.ndarray] = {
             "attn_norm": np.ones(width),
             "attn_q": matrix(attention.q.width, width),
             "attn_k": matrix(attention.k.width, width),

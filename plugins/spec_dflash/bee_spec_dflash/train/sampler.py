@@ -80,7 +80,6 @@ class Sampler:
         )
         return attended.reshape(q.shape)
 
-    @torch.no_grad()
     def _step(self) -> None:
         network = self._network
         ages = (self._place - torch.arange(self._length, device=network.device)) % self._length

@@ -69,7 +69,6 @@ class Student:
         # Taps are divided by their size in each channel; `weights` folds that into the fusion.
         self.tap_sizes = torch.ones(len(self.drafter.taps) * target.width, device=network.device)
 
-    @torch.no_grad()
     def lesson(self, conversations: Sequence[Conversation]) -> Lesson:
         length = max(len(each.tokens) for each in conversations)
         tokens = np.zeros((len(conversations), length + -length % 16), np.int64)
@@ -129,12 +128,12 @@ class Student:
         losses = -(logits.log_softmax(-1, torch.float32).gather(-1, ids[rows]) * chances).sum(-1)
         return (losses * self._on_device((weights / weights.sum()).astype(np.float32))).sum()
 
-    @torch.no_grad()
     def acceptance(self, conversation: Conversation) -> tuple[int, int]:
         """The tokens and the verify steps that greedy drafts would take to give this answer."""
         tokens, lesson, drafts = conversation.tokens, self.lesson([conversation]), []
         for anchors in torch.arange(conversation.answer, len(tokens) - 1).split(ANCHORS):
-            logits = self.logits(lesson, anchors[None].to(self._network.device))
+            with torch.no_grad():
+                logits = self.logits(lesson, anchors[None].to(self._network.device))
             drafts += logits[0].argmax(-1).tolist()
         ids = self.drafter.token_ids
         anchor, steps = conversation.answer, 0
