@@ -4,6 +4,7 @@ Files for one instruction set switch it on themselves, so all of them take the s
 a single build runs on every CPU of its architecture.
 """
 
+import os
 from pathlib import Path
 
 from Cython.Build import cythonize
@@ -27,7 +28,10 @@ def extension(module: Path) -> Extension:
 
 def build(modules: list[Path]) -> None:
     extensions = [extension(module) for module in modules]
-    setup(ext_modules=cythonize(extensions, build_dir="build", compiler_directives=DIRECTIVES))
+    setup(
+        ext_modules=cythonize(extensions, build_dir="build", compiler_directives=DIRECTIVES),
+        options={"build_ext": {"parallel": os.cpu_count()}},
+    )
 
 
 if __name__ == "__main__":

@@ -14,6 +14,10 @@ from .model import Vocabulary
 class Constraint(Protocol):
     """Limits the next token, as a grammar does."""
 
+    @property
+    def active(self) -> bool:
+        """False while `restrict` would do nothing, which spares a copy of the row of logits."""
+
     def restrict(self, logits: Floats) -> None:
         """Set the logit of every forbidden token to -inf, in place."""
 

@@ -120,13 +120,14 @@ class Generation:
     ) -> int | None:
         """Choose and emit the token that follows `row`; None if a guard stops the reply instead.
 
-        `top` has at least `shortlist` columns, for every row of `logits`.
+        `top` holds the largest values of every row of `logits`, if the caller has them.
         """
-        whole = None if self.shortlist else logits.take([row]).numpy()[0]
+        count = self.shortlist
+        listed = top is not None and 0 < count <= top.ids.shape[1]
+        whole = None if listed else logits.take([row]).numpy()[0]
         if not self._forced:
             if whole is None:
                 assert top is not None
-                count = self.shortlist
                 candidates = Candidates(top.ids[row, :count], top.values[row, :count])
             else:
                 candidates = self.sampler.candidates(whole, self.tokens)

@@ -59,9 +59,13 @@ class Sampler:
         dry = settings["dry_multiplier"] and settings["dry_penalty_last_n"]
         self._dry = _Dry(settings, vocabulary) if dry else None
         self._count = 1 if not self.temperature else min(max(settings["top_k"], 0) or width, width)
-        edits = self._bias or self._penalised or self._dry or constraint
-        # How many of the largest raw logits decide the token; 0 if it takes the whole row.
-        self.shortlist = self._count if not edits and self._count <= MOST_FROM_DEVICE else 0
+        self._edits = bool(self._bias or self._penalised or self._dry)
+
+    @property
+    def shortlist(self) -> int:
+        """How many of the largest raw logits decide the next token; 0 if it takes the whole row."""
+        edits = self._edits or (self._constraint and self._constraint.active)
+        return 0 if edits or self._count > MOST_FROM_DEVICE else self._count
 
     def candidates(self, logits: Floats, history: Ints) -> Candidates:
         """Edit a whole row of logits, and keep the top k."""

@@ -93,6 +93,8 @@ def test_sampled_drafts_keep_the_targets_distribution(load, strategy):
     engine = load(plugins=[plugin], **FIXED)
 
     class NineToOne:
+        active = True
+
         def restrict(self, logits):
             logits[:] = -np.inf
             logits[[65, 66]] = np.log([0.9, 0.1])

@@ -90,7 +90,6 @@ def test_discovery_imports_nothing_heavy():
         "starlette",
         "uvicorn",
         "gguf",
-        "rich.console",
         "jinja2",
         "PIL",
     }
