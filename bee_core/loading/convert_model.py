@@ -5,22 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import gguf
 import numpy as np
 
 from ..contracts.errors import ModelError
 from ..contracts.weights import Weight
+from ..logs import get_logger
 from .gguf_header import damaged
 from .safetensors_file import read_json
 
+log = get_logger("loading")
+
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
-_YARN_KEYS = {
-    "attention_factor": "yarn_attn_factor",
-    "beta_fast": "yarn_beta_fast",
-    "beta_slow": "yarn_beta_slow",
-}
 
 
 class Tensor(NamedTuple):
@@ -102,11 +100,19 @@ class Config:
             writer.add_rope_scaling_type(gguf.RopeScalingType(self._rope_type))
             writer.add_rope_scaling_factor(self._number("factor"))
         if self._rope_type == "yarn":
-            writer.add_rope_scaling_orig_ctx_len(self._original_context())
-            for key, name in _YARN_KEYS.items():
-                if key in self._values:
-                    name = f"{self.architecture}.rope.scaling.{name}"
-                    writer.add_float32(name, self._number(key))
+            self._write_yarn_keys(writer)
+
+    def _write_yarn_keys(self, writer: gguf.GGUFWriter) -> None:
+        writer.add_rope_scaling_orig_ctx_len(self._original_context())
+        writer.add_rope_scaling_yarn_beta_fast(self._number("beta_fast", 32))
+        writer.add_rope_scaling_yarn_beta_slow(self._number("beta_slow", 1))
+        usual = 1 + 0.1 * math.log(max(self._number("factor"), 1))
+        ratio = self._number("attention_factor", usual) / usual
+        if not math.isclose(ratio, 1, rel_tol=1e-3):
+            log.warning(
+                "Engines ignore a GGUF's own YaRN attention factor. "
+                f"Run this model with --yarn-attn-factor {ratio:.4f}."
+            )
 
     def _original_context(self) -> int:
         return self._count("original_max_position_embeddings", self._context)

@@ -10,8 +10,8 @@ import gguf
 from gguf import TokenType
 
 from ..contracts.errors import ModelError
-from .pretokenizers import GPT2_WORDS, PRETOKENIZERS, SINGLE_DIGITS
 from .gguf_header import damaged
+from .pretokenizers import GPT2_WORDS, PRETOKENIZERS, SINGLE_DIGITS
 from .safetensors_file import read_json
 
 _LOOKS_LIKE_CONTROL = re.compile(r"<[|｜].*[|｜]>")  # Some models forget to mark these special.
@@ -67,7 +67,7 @@ def _write_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
     writer.add_token_list([token.text.encode() for token in padded])
     writer.add_token_types([token.type for token in padded])
     if not byte_level:
-        writer.add_token_scores([token.score for token in padded])
+        writer.add_token_scores([float(token.score) for token in padded])
     _keep_second_end_token(special, folder, size)
     special.add_to_gguf(writer, quiet=True)
 

@@ -94,11 +94,11 @@ def _sibling_parts(path: Path, count: int) -> list[Path]:
 
 
 def _check_split(parts: dict[Path, _Part]) -> None:
-    tensors = sum(len(part.weights) for part in parts.values())
     for number, (path, part) in enumerate(parts.items()):
-        if (
-            _split_number(path, part, "split.no", -1) != number
-            or _split_number(path, part, "split.count", 1) != len(parts)
-            or _split_number(path, part, "split.tensors.count", tensors) != tensors
-        ):
+        place = _split_number(path, part, "split.no", -1)
+        if (place, _split_number(path, part, "split.count", 1)) != (number, len(parts)):
             raise damaged(path, "does not belong with the other parts of its name")
+    found = sum(len(part.weights) for part in parts.values())
+    for path, part in parts.items():
+        if (stated := _split_number(path, part, "split.tensors.count", found)) != found:
+            raise damaged(path, f"and its other parts hold {found} tensors, not {stated}")

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import HfApi, constants, errors
+from huggingface_hub.utils.tqdm import tqdm
 
 from .. import progress
 from ..contracts.errors import ModelError
@@ -28,7 +28,7 @@ class Repository:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._api = huggingface_hub.HfApi(library_name="bee")
+        self._api = HfApi(library_name="bee")
         self._offline: Path | None = None
         with self._explained():
             try:
@@ -63,7 +63,7 @@ class Repository:
         return Path(path)
 
     def _snapshot(self) -> Path | None:
-        folder = Path(huggingface_hub.constants.HF_HUB_CACHE)
+        folder = Path(constants.HF_HUB_CACHE)
         snapshots = folder.glob(f"models--{self.name.replace('/', '--')}/snapshots/*")
         return max(snapshots, key=lambda path: path.stat().st_mtime, default=None)
 
@@ -109,7 +109,7 @@ def _stays_inside(name: str) -> bool:
 def _bar_class(label: str, stack: contextlib.ExitStack) -> type:
     """A silent tqdm, which is what the hub reports to, that moves Bee's bar instead."""
 
-    class Bar(huggingface_hub.utils.tqdm):  # type: ignore[misc,name-defined]
+    class Bar(tqdm):
         def __init__(self, *, total: int | None = None, initial: int = 0, **_: Any) -> None:
             super().__init__(total=total, disable=True)
             self._advance: Callable[[float], None] = lambda amount: None

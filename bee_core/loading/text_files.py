@@ -66,7 +66,7 @@ def _not_text(name: str) -> RequestError:
 
 
 def _wide_encoding(data: bytes) -> str | None:
-    """Unmarked UTF-16 or UTF-32: the reading that is clean text and has the most ASCII in it."""
+    """Unmarked UTF-16 or UTF-32: the clean reading with the most white space, then ASCII."""
     scores = {}
     for _, encoding in _MARKS[:-1]:
         try:
@@ -74,9 +74,11 @@ def _wide_encoding(data: bytes) -> str | None:
         except UnicodeDecodeError:
             continue
         if not _CONTROLS.search(text):
-            scores[encoding] = len(text.encode("ascii", "ignore")) / len(text)
+            plain = text.encode("ascii", "ignore")
+            scores[encoding] = (sum(map(plain.count, b" \r\n")), len(plain))
     best = max(scores, key=scores.__getitem__, default=None)
-    return best if best and scores[best] and data.count(0) * 200 > len(data) else None
+    # A stray NUL in narrow text also reads as wide text, but without its spaces.
+    return best if best and scores[best][1] and data.count(0) >= data.count(b" ") // 2 else None
 
 
 def _looks_western(data: bytes) -> bool:

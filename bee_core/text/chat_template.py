@@ -22,7 +22,7 @@ CHATML = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
-_MAX_SOURCE_LENGTH = 1 << 17  # Real templates stay under 30,000 characters.
+_MAX_SOURCE_LENGTH = 1 << 18  # Most templates have under 20,000 characters.
 _WAY_OUT = "Pass another with --chat-template-file."
 
 

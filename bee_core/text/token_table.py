@@ -20,7 +20,8 @@ _END_MARKERS = (
 )  # fmt: skip
 # These could be ordinary text, so they count only where the file marks them as control tokens.
 _PLAIN_END_MARKERS = (
-    "</s>", "<eos>", "<EOT>", "[EOT]", "[EOS]", "<fim_pad>", "<fim-pad>", "<fim-repo>", "<reponame>",
+    "</s>", "<eos>", "<EOT>", "[EOT]", "[EOS]",
+    "<fim_pad>", "<fim-pad>", "<fim-repo>", "<reponame>",
 )  # fmt: skip
 _END_ROLES = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 

@@ -1,0 +1,190 @@
+"""The real hub client, against a stand-in for Hugging Face on the loopback interface."""
+
+import hashlib
+import http.server
+import json
+import subprocess
+import sys
+import threading
+import urllib.parse
+
+import numpy as np
+import pytest
+from huggingface_hub import constants, file_download
+
+from bee_core import ConfigError, ModelError, progress
+from bee_core.loading.gguf_file import open_gguf
+from bee_core.loading.hub import fetch_drafter, fetch_model
+
+REPO, COMMIT = "owner/tiny", "c" * 40
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, urllib.parse.unquote(self.path)
+        name = path.partition(f"/resolve/{COMMIT}/")[2]
+        status, headers = hub.refusal or (200, {})
+        if name:
+            body = hub.files[name]
+        else:
+            siblings = [{"rfilename": file} for file in hub.files]
+            body = json.dumps({"id": REPO, "sha": COMMIT, "siblings": siblings}).encode()
+        headers |= {"Content-Length": len(body), "X-Repo-Commit": COMMIT}
+        headers |= {"ETag": hashlib.sha256(body).hexdigest()}
+        self.send_response(status)
+        for key, value in headers.items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command == "GET":
+            hub.served.append(name)
+            self.wfile.write(body[: len(body) // 2] if name and hub.hangs_up else body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.files, server.served, server.refusal, server.hangs_up = {}, [], None, False
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    for name, value in {
+        "ENDPOINT": endpoint,
+        "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "hub"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setenv("BEE_CACHE", str(tmp_path / "bee"))
+    monkeypatch.setenv("HF_ENDPOINT", endpoint)
+    monkeypatch.setattr(progress, "_enabled", False)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture
+def model(tmp_path, write_gguf):
+    return write_gguf(tmp_path / "model.gguf", {"t": np.ones((300, 1024), np.float32)}).read_bytes()
+
+
+def files_of(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("names", "quant", "chosen"),
+    [
+        ("m-Q2_K m-Q8_0 m.q4_k_m", "", "m.q4_k_m"),
+        ("m-Q2_K m-Q8_0", ":latest", "m-Q8_0"),
+        ("a.mmproj-Q8_0 imatrix z-Q5_K_S", "", "z-Q5_K_S"),
+        ("m-BF16 mmproj-F16 z-F16", ":f16", "z-F16"),
+        ("m-Q2_K_L m-UD-Q2_K_XL z-Q2_K", ":Q2_K", "z-Q2_K"),
+        ("m-Q2_K m-UD-Q2_K_XL", ":UD-Q2_K_XL", "m-UD-Q2_K_XL"),
+        ("dflash-m-Q4_K_M m-Q8_0", "", "m-Q8_0"),
+    ],
+)
+def test_chooses_as_llama_cpp_does(hub, model, names, quant, chosen):
+    hub.files = {f"{name}.gguf": model for name in names.split()}
+    assert fetch_model(REPO + quant).name == f"{chosen}.gguf"
+    assert hub.served == ["", f"{chosen}.gguf"]
+
+
+def test_a_named_file_and_an_absent_one(hub, model):
+    hub.files = dict.fromkeys(["m-Q8_0.gguf", "m-IQ3_XXS.gguf", "mmproj-F16.gguf"], model)
+    assert fetch_model(f"hf.co/{REPO}", "m-IQ3_XXS.gguf").name == "m-IQ3_XXS.gguf"
+    with pytest.raises(ModelError, match=r"no F16. Choose from IQ3_XXS, Q8_0\.$"):
+        fetch_model(f"{REPO}:f16")
+    with pytest.raises(ModelError, match=r"other\.gguf"):
+        fetch_model(REPO, "other.gguf")
+
+
+def test_all_parts_are_fetched_and_a_lost_one_again(hub, tmp_path, write_gguf):
+    (folder := tmp_path / "parts").mkdir()
+    tensors = {name: np.ones(32, np.float32) for name in "abc"}
+    write_gguf(folder / "m-Q8_0.gguf", tensors, split_max_tensors=1)
+    hub.files = {f"Q8_0/{name}": content for name, content in files_of(folder).items()}
+    fetch_model(REPO).with_name("m-Q8_0-00003-of-00003.gguf").unlink()
+    assert list(open_gguf(fetch_model(REPO)).weights) == ["a", "b", "c"]
+
+
+def test_safetensors_are_converted_once_for_each_type(hub, checkpoint, tmp_path, capfd):
+    hub.files = files_of(checkpoint(shards=2)[0]) | {"pytorch_model.bin": b"large"}
+    for quant, kind in (("", "Q8_0"), (":f16", "F16")):
+        path = fetch_model(REPO + quant)
+        assert path.is_relative_to(tmp_path / "bee")
+        assert open_gguf(path).weights["blk.0.ffn_up.weight"].type == kind
+    written = path.stat().st_mtime_ns
+    assert fetch_drafter(f"{REPO}:F16").stat().st_mtime_ns == written
+    assert sorted(filter(None, hub.served)) == sorted(hub.files.keys() - {"pytorch_model.bin"})
+    assert capfd.readouterr() == ("", "")
+
+
+def test_an_unknown_architecture_is_refused_before_its_weights(hub, checkpoint):
+    hub.files = files_of(checkpoint("mamba")[0])
+    with pytest.raises(ModelError, match="mamba"):
+        fetch_model(REPO)
+    assert hub.served == ["", "config.json"]
+
+
+def test_a_drafter_is_its_gguf_or_its_folder(hub, checkpoint, model):
+    hub.files = files_of(checkpoint("qwen3", architectures=["DFlashDraftModel"])[0])
+    assert sorted(files_of(fetch_drafter(REPO))) == ["config.json", "model.safetensors"]
+    hub.files = dict.fromkeys(["a-Q8_0.gguf", "dflash-a-Q8_0.gguf"], model)
+    assert fetch_drafter(f"{REPO}:Q8_0").name == "dflash-a-Q8_0.gguf"
+
+
+def test_a_warm_start_needs_no_network_and_no_slow_import(hub, model):
+    hub.files = {"m.gguf": model}
+    path = fetch_model(REPO)
+    hub.served.clear()
+    script = (
+        "import sys; from bee_core.loading.hub import fetch_model;"
+        f"print(fetch_model({REPO!r}), *{{'huggingface_hub', 'gguf'}} & sys.modules.keys())"
+    )
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
+    assert (printed.strip(), hub.served) == (str(path), [])
+
+
+def test_a_broken_download_is_not_kept(hub, model, tmp_path, monkeypatch, capsys):
+    hub.files, hub.hangs_up = {"m.gguf": model}, True
+    monkeypatch.setattr(file_download.time, "sleep", lambda seconds: None)
+    with pytest.raises(ModelError, match=r"\ACannot download[^\n]*\Z"):
+        fetch_model(REPO)
+    assert not list((tmp_path / "hub").rglob("*.gguf"))
+    hub.hangs_up = False
+    capsys.readouterr()
+    progress.enable()
+    assert fetch_model(REPO).read_bytes() == model
+    assert capsys.readouterr().err == "Downloading m.gguf\n"
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "cause"),
+    [(404, "RepoNotFound", "not found"), (403, "GatedRepo", "gated.*HF_TOKEN"), (503, "", "503")],
+)
+def test_refusals_are_one_line(hub, status, code, cause):
+    hub.refusal = status, {"X-Error-Code": code}
+    with pytest.raises(ModelError, match=rf"\A.*{REPO}.*{cause}.*\Z"):
+        fetch_model(REPO)
+
+
+def test_offline_serves_what_is_on_disk(hub, checkpoint, monkeypatch):
+    hub.files = files_of(checkpoint()[0])
+    fetch_model(REPO)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert fetch_model(f"{REPO}:bf16").name == "tiny-BF16.gguf"
+    with pytest.raises(ModelError, match="HF_HUB_OFFLINE"):
+        fetch_model("owner/other")
+
+
+@pytest.mark.parametrize("spec", ["", "name", "../up/x", "a/b/c", "a/b:", "a/b:../x", "a/b c"])
+def test_malformed_names_never_reach_the_network(hub, spec):
+    with pytest.raises(ConfigError, match="OWNER/NAME"):
+        fetch_model(spec)
+    assert not hub.served

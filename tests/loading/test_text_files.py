@@ -1,0 +1,61 @@
+import io
+import logging
+import random
+import sys
+
+import pytest
+
+from bee_core import RequestError
+from bee_core.loading.text_files import read_text
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(data):
+        (tmp_path / "prompt.txt").write_bytes(data)
+        return read_text(tmp_path / "prompt.txt")
+
+    return read
+
+
+@pytest.mark.parametrize("text", ["Hi\n", "Привет, мир\n", "一二三\n", "naïve 😀\n\n\tcode\n", ""])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_every_way_of_saving_gives_the_same_text(read, text, encoding):
+    for mark in ("", "\ufeff"):
+        for ending in ("\n", "\r\n", "\r"):
+            assert read((mark + text.replace("\n", ending)).encode(encoding)) == text
+
+
+def test_windows_1252_is_read_and_announced(read, caplog):
+    with caplog.at_level(logging.WARNING, "bee"):
+        assert read("“Größe”: 5 €".encode("cp1252")) == "“Größe”: 5 €"
+    assert "Windows-1252" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary"),
+        (bytes(64), "binary"),
+        (b"some text with\0\0 a hole in it", "binary"),
+        (random.Random(0).randbytes(4096), "binary"),
+        ("one\nПривет".encode("cp1251"), "UTF-8 on line 2"),
+        ("é\n\n".encode() + b"\xe9", "UTF-8 on line 3"),
+        ("cut".encode("utf-16")[:-1], "UTF-16"),
+    ],
+    ids=range(7),
+)
+def test_what_cannot_be_read_is_named(read, data, cause):
+    with pytest.raises(RequestError, match=f"prompt.txt.*{cause}"):
+        read(data)
+
+
+def test_missing_files_and_folders(tmp_path):
+    for path in (tmp_path / "absent.txt", tmp_path):
+        with pytest.raises(RequestError, match=path.name):
+            read_text(path)
+
+
+def test_a_dash_is_standard_input(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("é\r\n".encode("utf-16"))))
+    assert read_text("-") == "é\n"
