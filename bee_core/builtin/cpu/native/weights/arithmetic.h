@@ -14,8 +14,13 @@ INLINE int group_steps(scheme s) { return s.group / 4; }
 INLINE int factor_count(scheme s) { return s.block > s.group ? group_count(s) : 0; }
 INLINE int min_pair_count(scheme s) { return s.mins ? (group_count(s) + 1) / 2 : 0; }
 
+// Two products of full unsigned bytes overflow 16 bits, so such codes and their inputs are widened.
+INLINE bool is_wide(scheme s) { return PAIR_SUMS && operand_zero(s) == 128; }
+INLINE bool sums_in_pairs(scheme s) { return PAIR_SUMS && !is_wide(s); }
+INLINE int value_bytes(scheme s) { return is_wide(s) ? 2 : 1; }
+
 INLINE int run_steps(scheme s) {
-    int safe = PAIR_SUMS ? INT16_MAX / (2 * s.peak * INPUT_PEAK) : 8;
+    int safe = sums_in_pairs(s) ? INT16_MAX / (2 * s.peak * INPUT_PEAK) : 8;
     int steps = safe >= 8 ? 8 : safe >= 4 ? 4 : safe >= 2 ? 2 : 1;
     return steps < group_steps(s) ? steps : group_steps(s);
 }
@@ -23,7 +28,7 @@ INLINE int run_steps(scheme s) {
 INLINE int start_count(scheme s) { return operand_zero(s) ? s.block / 4 / run_steps(s) : 0; }
 
 INLINE size_t input_block_bytes(scheme s) {
-    return s.block + 4 * (1 + start_count(s) + min_pair_count(s));
+    return s.block * value_bytes(s) + 4 * (1 + start_count(s) * value_bytes(s) + min_pair_count(s));
 }
 
 // An odd number of cache lines, so that the rows of a tile fall into different cache sets.
@@ -33,30 +38,31 @@ INLINE size_t input_row_bytes(scheme s, size_t columns) {
 
 INLINE floats input_scale(const int8_t *input, scheme s) {
     float scale;
-    memcpy(&scale, input + s.block, sizeof scale);
+    memcpy(&scale, input + s.block * value_bytes(s), sizeof scale);
     return splat_float(scale);
 }
 
 // A start or a pair of sums.
 INLINE ints input_extra(const int8_t *input, int index, scheme s) {
-    return splat(load_int(input + s.block + 4 + 4 * index));
+    return splat(load_int(input + s.block * value_bytes(s) + 4 + 4 * index));
 }
 
 INLINE words as_operand(words codes, scheme s) {
     return add_to_bytes(codes, operand_zero(s) - s.zero);
 }
 
-INLINE ints as_factor(ints factor) {
-    return PAIR_SUMS ? (ints)arrange_bytes((words)factor, 0x01000100) : factor;
+INLINE ints as_factor(ints factor, scheme s) {
+    bool doubled = sums_in_pairs(s) && factor_count(s);
+    return doubled ? (ints)arrange_bytes((words)factor, 0x01000100) : factor;
 }
 
-INLINE ints start_run(const int8_t *input, int run, scheme s) {
-    return start_count(s) ? input_extra(input, run, s) : splat(0);
+INLINE run_sums start_run(const int8_t *input, int run, scheme s) {
+    return (run_sums)(start_count(s) ? input_extra(input, run, s) : splat(0));
 }
 
 // A finished run times its group's `as_factor`, which is ignored in a scheme without factors.
-INLINE ints weigh_run(ints partial, ints factor, scheme s) {
-    if (!PAIR_SUMS) return factor_count(s) ? partial * factor : partial;
+INLINE ints weigh_run(run_sums partial, ints factor, scheme s) {
+    if (!sums_in_pairs(s)) return factor_count(s) ? (ints)partial * factor : (ints)partial;
     return multiply_pairs((shorts)partial, (shorts)(factor_count(s) ? factor : splat(0x00010001)));
 }
 
@@ -71,53 +77,4 @@ INLINE floats add_block(floats total, ints product, floats scale, ints min_produ
     floats block = to_floats(product) * scale;
     if (s.mins) block = multiply_add(to_floats(min_product), -min_scale, block);
     return multiply_add(block, input_scale(input, s), total);
-}
-
-// Round one block of inputs. A NaN or an infinity among them ends up in the scale, and so in every
-// output.
-INLINE void round_block(const float *restrict values, int8_t *restrict input, scheme s) {
-    int32_t peak_bits = 0;
-    ROLLED for (int i = 0; i < s.block; i++) {
-        int32_t magnitude = load_int(values + i) & INT32_MAX;
-        peak_bits = magnitude > peak_bits ? magnitude : peak_bits;
-    }
-    float peak;
-    memcpy(&peak, &peak_bits, sizeof peak);
-    float scale = peak / INPUT_PEAK, inverse = peak > 1e-35f ? INPUT_PEAK / peak : 0;
-    ROLLED for (int i = 0; i < s.block; i++) {
-        float shifted = values[i] * inverse + 0x1.8p23f;  // Leaves the integer in the low bits.
-        input[i] = (int8_t)load_int(&shifted);
-    }
-    memcpy(input + s.block, &scale, sizeof scale);
-}
-
-// Add up the block's inputs for its starts or its mins.
-INLINE void sum_block(int8_t *input, scheme s) {
-    typedef int16_t pair __attribute__((vector_size(4)));
-    int16_t twos[128];
-    ROLLED for (int i = 0; i < s.block / 2; i++) twos[i] = input[2 * i] + input[2 * i + 1];
-
-    int8_t *extras = input + s.block + 4;
-    int steps = s.mins ? group_steps(s) : run_steps(s);
-    if (s.mins) memset(extras, 0, 4 * min_pair_count(s));
-    ROLLED for (int i = 0; i < s.block / 4 / steps; i++) {
-        pair sums = {0};
-        EACH(step, steps) sums += (pair)load_int(twos + 2 * (i * steps + step));
-        int16_t sum = sums[0] + sums[1];
-        int32_t start = PAIR_SUMS ? (int32_t)(sums * (int16_t)-operand_zero(s))
-                                  : sum * -operand_zero(s);
-        if (s.mins) {
-            memcpy(extras + 2 * i, &sum, sizeof sum);
-        } else {
-            memcpy(extras + 4 * i, &start, sizeof start);
-        }
-    }
-}
-
-INLINE void prepare_row(const float *row, size_t columns, int8_t *input, scheme s) {
-    for (size_t column = 0; column < columns; column += s.block) {
-        round_block(row + column, input, s);
-        if (s.mins || start_count(s)) sum_block(input, s);
-        input += input_block_bytes(s);
-    }
 }

@@ -15,19 +15,15 @@ BEGIN_TARGET("avx2,fma,f16c")
 #define TILE_INPUTS 4
 #define FLOAT_ROWS 4
 #define PAIR_SUMS 1
-#define SETTLE(vector) __asm__ volatile("" : "+x"(vector))
+#define SETTLE(vector) __asm__ volatile("" : : "x"(vector))
 #define TABLES bee_weights_avx2
 #include "vectors.h"
 
-INLINE int operand_zero(scheme s) { return s.zero; }
+INLINE int operand_zero(scheme s) { return s.peak > 64 ? 128 : s.zero; }
 
-INLINE ints dot(ints partial, words codes, const int8_t *inputs, int step, scheme s) {
-    __m256i weights = (__m256i)codes, four = _mm256_set1_epi32(load_int(inputs + 4 * step));
-    if (s.peak > 64) {  // Offset to unsigned, a pair would saturate: move the signs to the inputs.
-        four = _mm256_sign_epi8(four, weights);
-        weights = _mm256_abs_epi8(weights);
-    }
-    partial = (ints)_mm256_add_epi16((__m256i)partial, _mm256_maddubs_epi16(weights, four));
+INLINE run_sums dot(run_sums partial, words codes, const int8_t *inputs, int step, scheme s) {
+    __m256i four = _mm256_set1_epi32(load_int(inputs + 4 * step));
+    partial += (shorts)_mm256_maddubs_epi16((__m256i)codes, four);
     SETTLE(partial);
     return partial;
 }
@@ -46,44 +42,61 @@ INLINE words repeat16(const void *source) {
     return (words)_mm256_broadcastsi128_si256(_mm_loadu_si128(source));
 }
 
-// The gather instruction is slow on many CPUs. A broadcast from memory and a blend are not.
-INLINE __m256i entry(const void *table, uint64_t index) {
-    return _mm256_set1_epi32(load_int((const uint32_t *)table + index));
+// The gather instruction is slow on many CPUs. Inserting from memory, lane by lane, is not.
+INLINE void insert_entry(__m128 halves[2], int lane, const void *table, size_t index) {
+    typedef float entry __attribute__((may_alias));
+    float found = ((const entry *)table)[index];
+    if (lane % 4 == 0) {
+        halves[lane / 4] = _mm_set_ss(found);
+    } else {
+        halves[lane / 4][lane % 4] = found;
+    }
+    SETTLE(halves[lane / 4]);
 }
 
-INLINE __m256i two_entries(const void *table, uint64_t indices) {
-    return _mm256_blend_epi32(entry(table, (uint32_t)indices), entry(table, indices >> 32), 0xaa);
-}
-
-// Quarter i of the result is that of `parts[i]`.
-INLINE __m256i join_quarters(__m256i a, __m256i b, __m256i c, __m256i d) {
-    return _mm256_blend_epi32(_mm256_blend_epi32(a, b, 0xcc), _mm256_blend_epi32(c, d, 0xcc), 0xf0);
-}
+// Indices reach the integer registers through memory: extracting lanes costs more.
+typedef union {
+    words vector;
+    uint32_t lanes[LANES];
+} spilled;
 
 INLINE words gather(const void *table, int count, words indices) {
-    uint64_t two[4];
-    memcpy(two, &indices, sizeof two);
-    __asm__("" : "+m"(two));  // Through memory: extracting lanes costs more.
-    return (words)join_quarters(two_entries(table, two[0]), two_entries(table, two[1]),
-                                two_entries(table, two[2]), two_entries(table, two[3]));
+    spilled at = {indices};
+    __asm__("" : "+m"(at));
+    __m128 halves[2];
+    EACH(lane, LANES) insert_entry(halves, lane, table, at.lanes[lane]);
+    return (words)_mm256_set_m128(halves[1], halves[0]);
 }
 
-INLINE __m256i pair_entry(const void *table, uint32_t index) {
-    return _mm256_broadcastq_epi64(_mm_loadl_epi64((const void *)((const uint64_t *)table + index)));
+// Loads set the pace, so each brings two indices, which x86 can take from a register by name.
+INLINE void gather_bytes(const void *table, const uint8_t *indices, words out[4]) {
+    EACH(pair, 2) {
+        __m128 first[2], second[2];
+        EACH(lane, LANES) {
+            uint16_t two;
+            memcpy(&two, indices + 4 * lane + 2 * pair, sizeof two);
+            size_t low, high;
+            __asm__("movzbl %b2, %k0; movzbl %h2, %k1" : "=&r"(low), "=Q"(high) : "Q"((uint32_t)two));
+            insert_entry(first, lane, table, low);
+            insert_entry(second, lane, table, high);
+        }
+        out[2 * pair] = (words)_mm256_set_m128(first[1], first[0]);
+        out[2 * pair + 1] = (words)_mm256_set_m128(second[1], second[0]);
+    }
+}
+
+INLINE __m128 two_pairs(const uint64_t *table, const uint32_t at[2]) {
+    __m128 first = (__m128)_mm_loadl_epi64((const void *)(table + at[0]));
+    return _mm_loadh_pi(first, (const void *)(table + at[1]));
 }
 
 INLINE void gather_pairs(const void *table, words indices, words out[2]) {
-    uint32_t at[8];
-    memcpy(at, &indices, sizeof at);
+    spilled at = {indices};
     __asm__("" : "+m"(at));
-    __m256 parts[2];
-    UNROLLED for (int i = 0; i < 2; i++) {
-        parts[i] = (__m256)join_quarters(
-            pair_entry(table, at[2 * i]), pair_entry(table, at[2 * i + 1]),
-            pair_entry(table, at[2 * i + 4]), pair_entry(table, at[2 * i + 5]));
-    }
-    out[0] = (words)_mm256_shuffle_ps(parts[0], parts[1], 0x88);
-    out[1] = (words)_mm256_shuffle_ps(parts[0], parts[1], 0xdd);
+    __m256 a = _mm256_set_m128(two_pairs(table, at.lanes + 4), two_pairs(table, at.lanes));
+    __m256 b = _mm256_set_m128(two_pairs(table, at.lanes + 6), two_pairs(table, at.lanes + 2));
+    out[0] = (words)_mm256_shuffle_ps(a, b, 0x88);
+    out[1] = (words)_mm256_shuffle_ps(a, b, 0xdd);
 }
 
 INLINE floats load_halves(const void *source) { return _mm256_cvtph_ps(_mm_loadu_si128(source)); }

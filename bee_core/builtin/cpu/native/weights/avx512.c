@@ -15,7 +15,7 @@
 #else
 #include <immintrin.h>
 BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
-#define SETTLE(vector) __asm__ volatile("" : "+v"(vector))
+#define SETTLE(vector) __asm__ volatile("" : : "v"(vector))
 #endif
 
 #define LANES 16
@@ -27,7 +27,7 @@ BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 
 INLINE int operand_zero(scheme s) { return s.peak > 64 ? 128 : s.zero; }
 
-INLINE ints dot(ints partial, words codes, const int8_t *inputs, int step, scheme s) {
+INLINE run_sums dot(run_sums partial, words codes, const int8_t *inputs, int step, scheme s) {
     __m512i four = _mm512_set1_epi32(load_int(inputs + 4 * step));
     partial = (ints)_mm512_dpbusd_epi32((__m512i)partial, (__m512i)codes, four);
     SETTLE(partial);
@@ -62,6 +62,10 @@ INLINE words gather(const void *table, int count, words indices) {
         }
     }
     return (words)found[0];
+}
+
+INLINE void gather_bytes(const void *table, const uint8_t *indices, words out[4]) {
+    EACH(i, 4) out[i] = gather(table, 256, load_words(indices) >> 8 * i);  // Higher bits are ignored.
 }
 
 #ifdef BEE_SIMDE  // It lacks these instructions at full width.

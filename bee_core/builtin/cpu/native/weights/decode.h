@@ -10,19 +10,9 @@ typedef struct {
     floats scale, min_scale;
 } group;
 
-typedef void decoder(const uint8_t *block, int g, group *out);
+typedef void decoder(panel block, int g, group *out);
 
-#define DECODER(name) INLINE void decode_##name(const uint8_t *block, int g, group *out)
-#define EACH(i, count) UNROLLED for (int i = 0; i < (count); i++)
-
-INLINE words word(const uint8_t *block, int index) {
-    return load_words(block + index * VECTOR_BYTES);
-}
-
-// The float16 that a block has besides its `count` words.
-INLINE floats odd_half(const uint8_t *block, int count) {
-    return load_halves(block + count * VECTOR_BYTES);
-}
+#define DECODER(name) INLINE void decode_##name(panel block, int g, group *out)
 
 // `width` bits of each lane, from bit `from`.
 INLINE words lane_bits(words lanes, int from, int width) {
@@ -52,7 +42,7 @@ INLINE words bit_masks(words lanes, int step) {
 }
 
 // The commonest order of 4-bit codes: the low halves of `count` words, then their high halves.
-INLINE words nibbles(const uint8_t *block, int first_word, int count, int step) {
+INLINE words nibbles(panel block, int first_word, int count, int step) {
     return byte_bits(word(block, first_word + step % count), step / count % 2 * 4, 4);
 }
 

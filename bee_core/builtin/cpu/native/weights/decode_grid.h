@@ -23,15 +23,16 @@ INLINE ints odd_factor(words lanes, int from, int width) {
 }
 
 // Index `point` of a block that stores a byte for each, from word 0.
-INLINE words index_byte(const uint8_t *block, int first_point, int point) {
+INLINE words index_byte(panel block, int first_point, int point) {
     return lane_bits(word(block, first_point / 4 + point / 4), point % 4 * 8, 8);
 }
 
 DECODER(iq3_xxs) {
     words signs_and_factor = word(block, 16 + g), signs = expand_signs(signs_and_factor);
-    EACH(i, 8) {
-        words point = gather(bee_codebooks[TYPE_IQ3_XXS], 256, index_byte(block, 8 * g, i));
-        out->codes[i] = with_signs(point, signs, i, 32);
+    EACH(half, 2) {
+        words points[4];
+        gather_bytes(bee_codebooks[TYPE_IQ3_XXS], word_address(block, 2 * g + half), points);
+        EACH(i, 4) out->codes[4 * half + i] = with_signs(points[i], signs, 4 * half + i, 32);
     }
     out->factor = odd_factor(signs_and_factor, 28, 4);
     out->scale = odd_half(block, 24) * 0.5f;  // A quarter, but the codebook is halved.

@@ -6,12 +6,12 @@ INLINE void two_scales(words halves, group *out) {
 }
 
 // 2-bit codes come 128 columns to 8 words, the first 32 columns in each byte's lowest bits.
-INLINE words two_bits(const uint8_t *block, int first_word, int step, int to) {
+INLINE words two_bits(panel block, int first_word, int step, int to) {
     return move_bits(word(block, first_word + step / 32 * 8 + step % 8), step / 8 % 4 * 2, 2, to);
 }
 
 // 1-bit codes come 256 columns to 8 words, in the same way.
-INLINE words one_bit(const uint8_t *block, int first_word, int step, int to) {
+INLINE words one_bit(panel block, int first_word, int step, int to) {
     return move_bits(word(block, first_word + step % 8), step / 8, 1, to);
 }
 
@@ -35,13 +35,13 @@ DECODER(q3_k) {
 
 // Words 1 and 2 hold the first four factors and mins. The other four have their low nibbles in
 // word 3 and their top two bits above the first four.
-INLINE ints six_bits(const uint8_t *block, int which, int g) {
+INLINE ints six_bits(panel block, int which, int g) {
     words first = word(block, 1 + which);
     words last = byte_bits(word(block, 3), 4 * which, 4) | move_bits(first, 6, 2, 4);
     return (ints)lane_bits(g < 4 ? first : last, g % 4 * 8, 6);
 }
 
-INLINE void factors_and_mins(const uint8_t *block, int g, group *out) {
+INLINE void factors_and_mins(panel block, int g, group *out) {
     out->factor = six_bits(block, 0, g);
     out->min = six_bits(block, 1, g);
     two_scales(word(block, 0), out);

@@ -6,7 +6,7 @@ DECODER(q4_0) {
 }
 
 // Word 0 holds the scale, then an offset that is added to every weight.
-INLINE void scale_and_offset(const uint8_t *block, group *out) {
+INLINE void scale_and_offset(panel block, group *out) {
     out->scale = low_halves(word(block, 0));
     out->min_scale = -low_halves(word(block, 0) >> 16);
     out->min = splat(1);
@@ -18,7 +18,7 @@ DECODER(q4_1) {
 }
 
 // A word of 32 fifth bits, then four words of nibbles.
-INLINE words five_bits(const uint8_t *block, int first_word, int step) {
+INLINE words five_bits(panel block, int first_word, int step) {
     words fifth = bit_masks(word(block, first_word), step) & 0x10101010;
     return nibbles(block, first_word + 1, 4, step) | fifth;
 }
@@ -62,7 +62,7 @@ DECODER(iq4_nl) {
 // The codebook holds doubled values, so a scale byte e means 2 ** (e - 128).
 DECODER(mxfp4) {
     EACH(i, 8) out->codes[i] = look_up(TYPE_MXFP4, nibbles(block, 0, 4, i), 16);
-    ints exponent = (ints)widen_bytes(block + 4 * VECTOR_BYTES);
+    ints exponent = (ints)odd_byte(block, 4);
     floats subnormal = (floats)((exponent + 1) << 21);
     out->scale = choose(exponent < 2, subnormal, (floats)((exponent - 1) << 23));
 }

@@ -1,12 +1,16 @@
 // Builds one instruction set's kernels from the templates, and lists them in TABLES.
 
+#include "panels.h"
+
 #include "decode.h"
 #include "decode_grid.h"
 #include "decode_large.h"
 #include "decode_small.h"
 
 #include "arithmetic.h"
-#include "panels.h"
+#include "wide.h"
+
+#include "inputs.h"
 #include "tiles.h"
 
 #include "floats.h"
@@ -46,7 +50,7 @@ BEE_SCHEMES(DEFINE_SCHEME)
 
 #define DEFINE_QUANTISED(id, name, scheme, columns, bytes, first_word, level)                \
     static inline void name##_single(const single_job *job) {                                \
-        multiply_single(job, bytes, decode_##name, scheme(), EFFORT(level));                 \
+        multiply_single(*job, bytes, decode_##name, scheme(), EFFORT(level));                \
     }                                                                                        \
     static void name##_unpack(const uint8_t *tile, size_t blocks, term *terms) {             \
         block_shape shape = {columns, bytes, first_word};                                    \

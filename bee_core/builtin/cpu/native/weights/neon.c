@@ -19,13 +19,13 @@ BEGIN_TARGET("arch=armv8.2-a+dotprod")
 #define TILE_INPUTS 6
 #define FLOAT_ROWS 8
 #define PAIR_SUMS 0
-#define SETTLE(vector) __asm__ volatile("" : "+w"(vector))
+#define SETTLE(vector) __asm__ volatile("" : : "w"(vector))
 #define TABLES bee_weights_neon
 #include "vectors.h"
 
 INLINE int operand_zero(scheme s) { return 0; }
 
-INLINE ints dot(ints partial, words codes, const int8_t *inputs, int step, scheme s) {
+INLINE run_sums dot(run_sums partial, words codes, const int8_t *inputs, int step, scheme s) {
     int32x4_t sums = (int32x4_t)partial;
     int8x16_t weights = (int8x16_t)codes, sixteen = vld1q_s8(inputs + step / 4 * 16);
     switch (step % 4) {  // The lane must be a literal.
@@ -54,6 +54,10 @@ INLINE words repeat16(const void *source) { return load_words(source); }
 
 INLINE words gather(const void *table, int count, words indices) {
     return gather_by_lane(table, indices);
+}
+
+INLINE void gather_bytes(const void *table, const uint8_t *indices, words out[4]) {
+    gather_bytes_by_lane(table, indices, out);
 }
 
 INLINE void gather_pairs(const void *table, words indices, words out[2]) {

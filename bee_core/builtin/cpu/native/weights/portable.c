@@ -13,17 +13,15 @@
 #define MOST_EFFORT RARE
 #include "vectors.h"
 
-typedef uint16_t unsigned_shorts __attribute__((vector_size(VECTOR_BYTES)));
-
 INLINE int operand_zero(scheme s) { return 0; }
 
 INLINE shorts even_bytes(shorts pairs) { return (shorts)((unsigned_shorts)pairs << 8) >> 8; }
 INLINE ints even_shorts(shorts pairs) { return (ints)((words)pairs << 16) >> 16; }
 
-INLINE ints dot(ints partial, words codes, const int8_t *inputs, int step, scheme s) {
+INLINE run_sums dot(run_sums partial, words codes, const int8_t *inputs, int step, scheme s) {
     shorts weights = (shorts)codes, four = (shorts)splat(load_int(inputs + 4 * step));
     shorts products = even_bytes(weights) * even_bytes(four) + (weights >> 8) * (four >> 8);
-    return (ints)((shorts)partial + products);
+    return partial + products;
 }
 
 INLINE ints multiply_pairs(shorts a, shorts b) {
@@ -44,6 +42,10 @@ INLINE words repeat16(const void *source) { return load_words(source); }
 
 INLINE words gather(const void *table, int count, words indices) {
     return gather_by_lane(table, indices);
+}
+
+INLINE void gather_bytes(const void *table, const uint8_t *indices, words out[4]) {
+    gather_bytes_by_lane(table, indices, out);
 }
 
 INLINE void gather_pairs(const void *table, words indices, words out[2]) {

@@ -4,8 +4,9 @@
 #define CHUNK_COLUMNS (LANES > 8 ? 512 : 1024)
 // Inputs that pass over the weights together. They should stay in the second-level cache.
 #define BATCH_INPUTS 96
-#define STREAMS 2
-#define PREFETCH_BYTES 1024
+#ifndef TUNEA
+#define TUNEA 4
+#endif
 
 typedef void tile_kernel(tile_job *job);
 
@@ -78,7 +79,7 @@ static const int8_t *input_at(const layout *m, const int8_t *input, size_t block
 
 INLINE void store_tile(const floats totals[PANELS], size_t row, size_t end, float *out) {
     if (row + TILE_ROWS <= end) {
-        memcpy(out + row, totals, TILE_ROWS * sizeof(float));
+        EACH(p, PANELS) store_words(out + row + p * LANES, (words)totals[p]);
     } else {
         memcpy(out + row, totals, (end - row) * sizeof(float));
     }
@@ -88,12 +89,14 @@ INLINE void store_tile(const floats totals[PANELS], size_t row, size_t end, floa
 static void one_input_packed(const layout *m, size_t begin, size_t end, const int8_t *input,
                              float *out, workspace *work) {
     size_t stretch = round_up(end - begin, STREAMS * TILE_ROWS) / STREAMS;
+    // Prefetching too far ahead is slower, but decoders skip about within a block.
+    ptrdiff_t lead = 320 + TILE_ROWS * m->type->shape.bytes * TUNEA / 8;
     for (size_t row = begin; row < begin + stretch; row += TILE_ROWS) {
         const uint8_t *weights = position(m, row, 0);
         size_t tiles = (end - row + stretch - 1) / stretch;
         memset(work->totals, 0, STREAMS * sizeof *work->totals);
         m->type->single(&(single_job){weights, tiles, stretch * m->row_bytes, m->blocks,
-                                      weights + PREFETCH_BYTES, input, work->totals});
+                                      lead, input, work->totals});
         for (size_t i = 0; i < tiles; i++) store_tile(work->totals[i], row + i * stretch, end, out);
     }
 }
@@ -107,8 +110,9 @@ static void one_input_in_place(const layout *m, size_t begin, size_t end, const 
         for (size_t block = 0; block < m->blocks; block += chunk) {
             size_t blocks = smaller(chunk, m->blocks - block);
             const uint8_t *weights = packed_chunk(m, row, block, blocks, work);
-            m->type->single(&(single_job){weights, 1, 0, blocks, position(m, row + TILE_ROWS, block),
-                                          input_at(m, input, block), work->totals});
+            ptrdiff_t lead = (intptr_t)position(m, row + TILE_ROWS, block) - (intptr_t)weights;
+            m->type->single(&(single_job){weights, 1, 0, blocks, lead, input_at(m, input, block),
+                                          work->totals});
         }
         store_tile(work->totals[0], row, end, out);
     }
@@ -118,7 +122,7 @@ static void one_input_in_place(const layout *m, size_t begin, size_t end, const 
 static void multiply_tile(const layout *m, size_t row, const int8_t *inputs, size_t input_stride,
                           size_t count, workspace *work) {
     const quantised_type *type = m->type;
-    size_t chunk = CHUNK_COLUMNS / type->shape.columns;
+    size_t chunk = CHUNK_COLUMNS / value_bytes(*type->scheme) / type->shape.columns;
     size_t calls = (count + TILE_INPUTS - 1) / TILE_INPUTS;
     // All the calls on one chunk together prefetch one chunk.
     size_t prefetches =
@@ -182,6 +186,7 @@ static void read_lane(const term *terms, size_t row, scheme s, float *out) {
         int min = s.mins ? (int16_t)(terms[min_term(s, g / 2)][p][lane] >> g % 2 * 16) : 0;
         for (int step = g * group_steps(s); step < (g + 1) * group_steps(s); step++) {
             uint32_t codes = terms[code_term(s, step)][p][lane];
+            if (is_wide(s)) codes |= terms[code_term(s, step) + 1][p][lane] << 8;
             EACH(i, 4) {
                 int8_t value = (int8_t)((codes >> 8 * i) - operand_zero(s));
                 *out++ = scale * factor * value - min_scale * min;
@@ -194,7 +199,7 @@ static void quantised_read_row(const bee_matrix *matrix, size_t row, float *out)
     layout m = describe(matrix);
     block_shape shape = m.type->shape;
     scheme s = *m.type->scheme;
-    term terms[MAX_TERMS(256)];
+    term terms[MAX_TERMS(2 * 256)];
     uint8_t copies[TILE_ROWS * MAX_BLOCK_BYTES];
     for (size_t block = 0; block < m.blocks; block++) {
         if (m.in_place) {  // Fill a tile with this row, so as to touch no other.

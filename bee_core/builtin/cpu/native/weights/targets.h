@@ -30,10 +30,11 @@
 #else
 #define BEGIN_TARGET(features) PRAGMA(GCC push_options) PRAGMA(GCC target(features))
 #define END_TARGET PRAGMA(GCC pop_options)
-#define UNROLLED PRAGMA(GCC unroll 16)
+#define UNROLLED PRAGMA(GCC unroll 32)
 #define ROLLED PRAGMA(GCC unroll 1)
 #endif
 
+#define EACH(i, count) UNROLLED for (int i = 0; i < (count); i++)
 #define INLINE static inline __attribute__((always_inline))
 
 #endif

@@ -7,13 +7,22 @@
 // Keep the compiler from regrouping sums or hoisting loads: either costs it the registers.
 #define SETTLE_POINTER(pointer) __asm__("" : "+r"(pointer))
 
+#ifndef STREAMS
+#define STREAMS 4
+#endif
+
 // An unpacked block is a list of terms, each with a vector for every panel.
 typedef words term[PANELS];
 
 enum { SCALE_TERM, MIN_SCALE_TERM };
 INLINE int factor_term(scheme s, int g) { return 1 + s.mins + g; }
 INLINE int min_term(scheme s, int pair) { return factor_term(s, factor_count(s)) + pair; }
-INLINE int code_term(scheme s, int step) { return min_term(s, min_pair_count(s)) + step; }
+INLINE int cross_term(scheme s, int g) { return min_term(s, min_pair_count(s)) + g; }
+
+INLINE int code_term(scheme s, int step) {
+    return cross_term(s, is_wide(s) ? group_count(s) : 0) + step * value_bytes(s);
+}
+
 INLINE int term_count(scheme s) { return code_term(s, s.block / 4); }
 
 // Weights to fetch from memory meanwhile: each prefetch moves on by `stride` bytes.
@@ -22,89 +31,127 @@ typedef struct {
     size_t stride;
 } lookahead;
 
-typedef struct {
-    ints product, min_product;
-} block_sums;
-
-INLINE void multiply_group(const uint8_t *panel, int g, const int8_t *input, block_sums *sums,
-                           decoder decode, scheme s) {
-    group decoded = {0};
-    SETTLE_POINTER(panel);
-    decode(panel, g, &decoded);
-    int runs = group_steps(s) / run_steps(s);
-    EACH(run, runs) {
-        ints partial = start_run(input, g * runs + run, s);
-        EACH(i, run_steps(s)) {
-            int step = run * run_steps(s) + i;
-            words codes = as_operand(decoded.codes[step], s);
-            partial = dot(partial, codes, input + g * s.group, step, s);
-        }
-        sums->product += weigh_run(partial, as_factor(decoded.factor), s);
-    }
-    if (s.mins) sums->min_product += weigh_mins(decoded.min << g % 2 * 16, input, g / 2, s);
-}
-
-INLINE floats multiply_panel(floats total, const uint8_t *panel, const int8_t *input,
-                             decoder decode, scheme s, effort level) {
-    block_sums sums = {0};
-    if (level == TUNED) {
-        EACH(g, group_count(s)) multiply_group(panel, g, input, &sums, decode, s);
-    } else {
-        ROLLED for (int g = 0; g < group_count(s); g++) {
-            multiply_group(panel, g, input, &sums, decode, s);
-        }
-    }
-    group first = {0};
-    decode(panel, 0, &first);
-    return add_block(total, sums.product, first.scale, sums.min_product, first.min_scale, input, s);
-}
-
 // Several tiles times one input. The tiles are `spacing` bytes apart and are read side by side,
 // because a core draws more from memory through several streams than through one.
 typedef struct {
     const uint8_t *weights;
     size_t tiles, spacing, blocks;
-    const uint8_t *ahead;  // Prefetched at the pace at which `weights` is read.
+    ptrdiff_t lead;  // How far from `weights` to prefetch.
     const int8_t *input;
-    floats (*totals)[PANELS];  // Added to.
+    floats (*totals)[PANELS];  // For each tile; added to.
 } single_job;
 
-INLINE void multiply_single(const single_job *job, size_t block_bytes, decoder decode, scheme s,
-                            effort level) {
-    const size_t panel_bytes = LANES * block_bytes, spacing = job->spacing, tiles = job->tiles;
-    const uint8_t *weights = job->weights, *ahead = job->ahead;
-    const int8_t *input = job->input;
-    floats(*totals)[PANELS] = job->totals;
-    for (size_t block = job->blocks; block > 0; block--) {
-        for (size_t tile = 0; tile < tiles; tile++) {
-            ROLLED for (int p = 0; p < PANELS; p++) {
-                size_t offset = tile * spacing + p * panel_bytes;
-                for (size_t line = 0; line < panel_bytes; line += CACHE_LINE) {
-                    __builtin_prefetch(ahead + offset + line);
-                }
-                SETTLE_POINTER(input);
-                totals[tile][p] =
-                    multiply_panel(totals[tile][p], weights + offset, input, decode, s, level);
+// Panels that go together share their loads of inputs, but need the registers for their codes.
+INLINE void multiply_group(panel first, int panels, int g, const int8_t *input, ints products[],
+                           decoder decode, scheme s) {
+    group decoded[PANELS] = {0};
+    EACH(p, panels) decode((panel){first.block, first.index + p}, g, &decoded[p]);
+    const int8_t *values = input + g * s.group * value_bytes(s);
+    int runs = group_steps(s) / run_steps(s);
+    EACH(run, runs) {
+        run_sums partial[PANELS];
+        EACH(p, panels) partial[p] = start_run(input, g * runs + run, s);
+        EACH(i, run_steps(s)) EACH(p, panels) {
+            int step = run * run_steps(s) + i;
+            words codes = as_operand(decoded[p].codes[step], s);
+            partial[p] = is_wide(s) ? wide_dot(partial[p], codes, values, step, s)
+                                    : dot(partial[p], codes, values, step, s);
+        }
+        EACH(p, panels) {
+            products[p] += weigh_run(partial[p], as_factor(decoded[p].factor, s), s);
+            SETTLE(products[p]);
+        }
+    }
+}
+
+INLINE floats finish_panel(floats total, ints product, panel block, const int8_t *input,
+                           decoder decode, scheme s) {
+    group decoded = {0};
+    ints min_product = {0};
+    EACH(pair, min_pair_count(s)) {
+        ints two_mins = {0};
+        EACH(i, (int)smaller(group_count(s), 2)) {
+            decode(block, 2 * pair + i, &decoded);
+            two_mins |= decoded.min << 16 * i;
+        }
+        min_product += weigh_mins(two_mins, input, pair, s);
+    }
+    decode(block, 0, &decoded);
+    return add_block(total, product, decoded.scale, min_product, decoded.min_scale, input, s);
+}
+
+// A slice is the 32 columns that one tile advances before the next has its turn.
+INLINE void multiply_slice(const single_job *job, int slice, ints products[][PANELS],
+                           size_t block_bytes, decoder decode, scheme s, effort level) {
+    const int slices = s.block / 32, groups = 32 / s.group, together = level == TUNED ? PANELS : 1;
+    const size_t slice_bytes = TILE_ROWS * block_bytes / slices;
+    const uint8_t *block = job->weights;
+    size_t tile = 0;
+    ROLLED do {
+        const int8_t *input = job->input;
+        SETTLE_POINTER(input);
+        EACH(line, (int)round_up(slice_bytes, CACHE_LINE) / CACHE_LINE) {
+            __builtin_prefetch(block + job->lead + slice * slice_bytes + line * CACHE_LINE);
+        }
+        ints sums[PANELS];
+        EACH(p, PANELS) sums[p] = slice ? products[tile][p] : splat(0);
+        EACH(g, groups) EACH(part, PANELS / together) {
+            panel first = {block, part * together};
+            multiply_group(first, together, slice * groups + g, input, sums + first.index, decode, s);
+        }
+        EACH(p, PANELS) {
+            if (slice < slices - 1) {
+                products[tile][p] = sums[p];
+            } else {
+                floats *total = &job->totals[tile][p];
+                *total = finish_panel(*total, sums[p], (panel){block, p}, input, decode, s);
             }
         }
-        weights += PANELS * panel_bytes;
-        ahead += PANELS * panel_bytes;
-        input += input_block_bytes(s);
+        block += job->spacing;
+    } while (++tile < job->tiles);
+}
+
+INLINE void multiply_single(single_job job, size_t block_bytes, decoder decode, scheme s,
+                            effort level) {
+    for (; job.blocks > 0; job.blocks--) {
+        ints products[STREAMS][PANELS];
+        if (level == TUNED) {
+            EACH(slice, s.block / 32) {
+                multiply_slice(&job, slice, products, block_bytes, decode, s, level);
+            }
+        } else {
+            ROLLED for (int slice = 0; slice < s.block / 32; slice++) {
+                multiply_slice(&job, slice, products, block_bytes, decode, s, level);
+            }
+        }
+        job.weights += TILE_ROWS * block_bytes;
+        job.input += input_block_bytes(s);
     }
 }
 
 // A block in the file may span several of the scheme's.
-INLINE void unpack_group(const uint8_t *panel, int file_group, int p, term *restrict terms,
-                         decoder decode, scheme s) {
+INLINE void unpack_group(panel block, int file_group, term *restrict terms, decoder decode,
+                         scheme s) {
     group decoded = {0};
-    SETTLE_POINTER(panel);
-    decode(panel, file_group, &decoded);
-    int g = file_group % group_count(s);
+    decode(block, file_group, &decoded);
+    int g = file_group % group_count(s), p = block.index;
     terms += file_group / group_count(s) * term_count(s);
+    ints crossed = {0};
     EACH(i, group_steps(s)) {
-        terms[code_term(s, g * group_steps(s) + i)][p] = as_operand(decoded.codes[i], s);
+        term *step = terms + code_term(s, g * group_steps(s) + i);
+        words codes = as_operand(decoded.codes[i], s);
+        if (is_wide(s)) {
+            wide_step halves = widen_codes(codes);
+            step[0][p] = (words)halves.even;
+            step[1][p] = (words)halves.odd;
+            crossed += multiply_pairs(halves.even, halves.odd);
+            SETTLE(crossed);
+        } else {
+            step[0][p] = codes;
+        }
     }
-    if (factor_count(s)) terms[factor_term(s, g)][p] = (words)as_factor(decoded.factor);
+    if (is_wide(s)) terms[cross_term(s, g)][p] = (words)crossed;
+    if (factor_count(s)) terms[factor_term(s, g)][p] = (words)as_factor(decoded.factor, s);
     if (s.mins) {
         words *pair = &terms[min_term(s, g / 2)][p];
         *pair = g % 2 ? *pair | (words)decoded.min << 16 : (words)decoded.min;
@@ -113,17 +160,22 @@ INLINE void unpack_group(const uint8_t *panel, int file_group, int p, term *rest
     if (g == 0 && s.mins) terms[MIN_SCALE_TERM][p] = (words)decoded.min_scale;
 }
 
-INLINE void unpack_blocks(const uint8_t *panel, size_t blocks, term *restrict terms,
-                          block_shape shape, decoder decode, scheme s, effort level) {
+INLINE void unpack_groups(const uint8_t *block, int g, term *terms, decoder decode, scheme s) {
+    SETTLE_POINTER(block);
+    EACH(p, PANELS) unpack_group((panel){block, p}, g, terms, decode, s);
+}
+
+INLINE void unpack_blocks(const uint8_t *block, size_t blocks, term *terms, block_shape shape,
+                          decoder decode, scheme s, effort level) {
     int groups = shape.columns / s.group;
-    for (; blocks > 0; blocks--, terms += shape.columns / s.block * term_count(s)) {
-        ROLLED for (int p = 0; p < PANELS; p++, panel += LANES * shape.bytes) {
-            if (level == TUNED) {
-                EACH(g, groups) unpack_group(panel, g, p, terms, decode, s);
-            } else {
-                ROLLED for (int g = 0; g < groups; g++) unpack_group(panel, g, p, terms, decode, s);
-            }
+    for (; blocks > 0; blocks--) {
+        if (level == TUNED) {
+            EACH(g, groups) unpack_groups(block, g, terms, decode, s);
+        } else {
+            ROLLED for (int g = 0; g < groups; g++) unpack_groups(block, g, terms, decode, s);
         }
+        block += TILE_ROWS * shape.bytes;
+        terms += shape.columns / s.block * term_count(s);
     }
 }
 
@@ -148,7 +200,7 @@ INLINE void multiply_unpacked_group(const term *terms, int g, const int8_t *cons
     int runs = group_steps(s) / run_steps(s);
     const term *codes = terms + code_term(s, g * group_steps(s));
     EACH(run, runs) {
-        ints partial[TILE_INPUTS][PANELS];
+        run_sums partial[TILE_INPUTS][PANELS];
         EACH(i, count) EACH(p, PANELS) partial[i][p] = start_run(inputs[i], g * runs + run, s);
         EACH(j, run_steps(s)) EACH(i, count) EACH(p, PANELS) {
             int step = run * run_steps(s) + j;
@@ -158,6 +210,23 @@ INLINE void multiply_unpacked_group(const term *terms, int g, const int8_t *cons
                 SETTLE(products[i][p]);
             }
         }
+    }
+}
+
+INLINE void multiply_wide_group(const term *terms, int g, const int8_t *const inputs[],
+                                ints products[][PANELS], int count, scheme s) {
+    const term *codes = terms + code_term(s, g * group_steps(s));
+    ints partial[TILE_INPUTS][PANELS];
+    EACH(i, count) EACH(p, PANELS) {
+        partial[i][p] = crossed_start(inputs[i], g, s) - (ints)terms[cross_term(s, g)][p];
+    }
+    EACH(step, group_steps(s)) EACH(i, count) EACH(p, PANELS) {
+        wide_step weights = {(shorts)codes[2 * step][p], (shorts)codes[2 * step + 1][p]};
+        partial[i][p] += crossed_dot(weights, wide_inputs(inputs[i] + 2 * g * s.group, step));
+        SETTLE(partial[i][p]);
+    }
+    EACH(i, count) EACH(p, PANELS) {
+        products[i][p] += weigh_run((run_sums)partial[i][p], (ints)terms[factor_term(s, g)][p], s);
     }
 }
 
@@ -175,7 +244,11 @@ INLINE void multiply_unpacked(tile_job *job, int count, scheme s) {
                 __builtin_prefetch(ahead.next, 0, 2);
                 ahead.next += ahead.stride;
             }
-            multiply_unpacked_group(terms, g, inputs, products, count, s);
+            if (is_wide(s)) {
+                multiply_wide_group(terms, g, inputs, products, count, s);
+            } else {
+                multiply_unpacked_group(terms, g, inputs, products, count, s);
+            }
         }
         EACH(i, count) {
             EACH(p, PANELS) {

@@ -16,17 +16,24 @@
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
+typedef uint16_t unsigned_shorts __attribute__((vector_size(4 * LANES)));
 typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
 typedef float floats __attribute__((vector_size(4 * LANES)));
 
 #define VECTOR_BYTES (4 * LANES)
 #define CACHE_LINE 64
 
+#if PAIR_SUMS
+typedef shorts run_sums;
+#else
+typedef ints run_sums;
+#endif
+
 // What `dot` takes to mean 0: the scheme's own zero, or another that suits the instruction.
 INLINE int operand_zero(scheme s);
 
 // `partial` plus, in each lane, the product of its four codes and inputs[4 * step ...].
-INLINE ints dot(ints partial, words codes, const int8_t *inputs, int step, scheme s);
+INLINE run_sums dot(run_sums partial, words codes, const int8_t *inputs, int step, scheme s);
 
 // In each lane, the sum of the two products of 16-bit halves.
 INLINE ints multiply_pairs(shorts a, shorts b);
@@ -44,6 +51,9 @@ INLINE words repeat16(const void *source);
 INLINE words gather(const void *table, int count, words indices);
 INLINE void gather_pairs(const void *table, words indices, words out[2]);
 
+// Entries of a table of 256 words, by a vector in memory: out[i] by byte i of each lane.
+INLINE void gather_bytes(const void *table, const uint8_t *indices, words out[4]);
+
 // Float16 values: LANES of them from memory, and one from the low half of each lane.
 INLINE floats load_halves(const void *source);
 INLINE floats low_halves(words lanes);
@@ -51,11 +61,10 @@ INLINE floats low_halves(words lanes);
 // 16 bytes from each of LANES rows: out[i] gets word i of every row.
 INLINE void load_transposed(const uint8_t *first_row, size_t stride, words out[4]);
 
-INLINE words load_words(const void *source) {
-    words loaded;
-    memcpy(&loaded, source, sizeof loaded);
-    return loaded;
-}
+// Not memcpy, which some compilers split into 16-byte moves.
+typedef words loose_words __attribute__((aligned(1), may_alias));
+INLINE words load_words(const void *source) { return *(const loose_words *)source; }
+INLINE void store_words(void *target, words lanes) { *(loose_words *)target = lanes; }
 
 INLINE int32_t load_int(const void *source) {
     int32_t loaded;
@@ -93,6 +102,14 @@ INLINE words gather_by_lane(const void *table, words indices) {
         entries[lane] = load_int((const uint8_t *)table + 4 * (size_t)indices[lane]);
     }
     return entries;
+}
+
+INLINE void gather_bytes_by_lane(const void *table, const uint8_t *indices, words out[4]) {
+    EACH(i, 4) {
+        words entries = {0};
+        EACH(lane, LANES) entries[lane] = load_int((const uint32_t *)table + indices[4 * lane + i]);
+        out[i] = entries;
+    }
 }
 
 INLINE size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
