@@ -16,7 +16,8 @@ from typing import Any, Literal, NamedTuple
 import attrs
 import numpy as np
 
-from ..contracts.arrays import Bytes, Floats, Ints
+from ..builtin.codecs.f16 import F16Format
+from ..contracts.arrays import Floats, Ints
 from ..contracts.backend import Backend, Runner, Snapshot
 from ..contracts.batch import Batch, Output, Rows, Segment
 from ..contracts.codec import PAGE_TOKENS
@@ -25,7 +26,6 @@ from ..contracts.options import Settings
 from ..contracts.program import Encoding, Limits, PagedCache, Program, RecentCache
 from ..host_rows import HostRows
 from ..plugins.registry import Registry
-from .reference import REFERENCE
 from .reference_rules import depths
 
 Tokens = Sequence[int] | Ints
@@ -36,22 +36,7 @@ def installed() -> Registry:
     return Registry.discover()
 
 
-@attrs.frozen
-class ExactFormat:
-    """Plain float16 pages, so that the reference needs no codec."""
-
-    head_dim: int
-    basis: None = None
-
-    @property
-    def nbytes(self) -> int:
-        return PAGE_TOKENS * self.head_dim * 2
-
-    def encode(self, values: Floats, skip: int) -> Bytes:
-        return values.astype(np.float16).view(np.uint8).reshape(-1)
-
-    def decode(self, page: Bytes) -> Floats:
-        return page.view(np.float16).reshape(PAGE_TOKENS, -1).astype(np.float32)
+ExactFormat = F16Format
 
 
 def make_program(
@@ -79,8 +64,6 @@ def make_program(
     def encoding(codec: str | Encoding) -> Encoding:
         if isinstance(codec, Encoding):
             return codec
-        if backend.name == REFERENCE.name and codec == "f16":
-            return Encoding(codec, ExactFormat(layers[0].head_dim))
         return (registry or installed()).encoding(codec, layers[0].head_dim, backend.name)
 
     pages = (slots + 1) * -(-context // PAGE_TOKENS)  # One sequence more, for checkpoints.
@@ -98,8 +81,7 @@ def drive(
     **options: Any,
 ) -> Iterator[Driver]:
     """Open a device and load the graphs on it. The options are those of `make_program`."""
-    if settings is None:
-        settings = Settings({}) if backend.name == REFERENCE.name else installed().settings()
+    settings = installed().settings() if settings is None else settings
     program = make_program(backend, graphs, **options)
     with (
         contextlib.closing(backend.open(settings)) as device,

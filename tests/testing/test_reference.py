@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from bee_core.contracts.codec import PAGE_TOKENS
-from bee_core.testing.conformance import golden_checks
+from bee_core.testing.conformance import golden_checks, select
 from bee_core.testing.driver import Feed, drive
 from bee_core.testing.reference import REFERENCE
 from bee_core.testing.reference_rules import ContractError
@@ -16,7 +16,7 @@ TOKENS = np.random.default_rng(0).integers(0, 256, 300)
 
 
 def test_golden_logits(shared):
-    checks = golden_checks(REFERENCE, shared / "fixtures")
+    checks = select(golden_checks(REFERENCE, shared / "fixtures"), "qwen")
     assert len(checks) == 6
     for check in checks:
         check.run()

@@ -73,8 +73,9 @@ def codec_checks(
 def golden_checks(
     backend: str | Backend, folder: Path, /, *, plugins: Sequence[object] = (), **settings: Any
 ) -> list[Check]:
-    """Each model in the folder that has recorded logits: in one pass, in chunks and one by one."""
-    return _bind(_subject(backend, _registry(plugins), settings), golden.checks(folder))
+    """The folder's recorded logits and quantised blocks."""
+    subject = _subject(backend, _registry(plugins), settings)
+    return _bind(subject, golden.checks(subject, folder))
 
 
 def _registry(plugins: Sequence[object]) -> Registry:

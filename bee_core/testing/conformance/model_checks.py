@@ -127,6 +127,21 @@ def sequences(subject: Subject, name: str) -> None:
             positions = {slot: at + count for slot, at in positions.items()}
 
 
+def isolation(subject: Subject, name: str) -> None:
+    """Rows of NaN and infinity harm neither their neighbours nor the slot's next sequence."""
+    with _story(subject, name, 6) as story:
+        driver = story.driver
+        wild = np.zeros((3, driver.program.graphs["main"].ops[0].writes()[0].width), np.float32)
+        wild[0], wild[1, ::2], wild[2, 1] = np.nan, np.inf, -1e38
+        story.go_to(0)
+        feeds = (Feed([-1, 5, -1, -1], slot=1), Feed(story.tokens[:3]))
+        got = driver.run(*feeds, embeddings=wild).result
+        expect_identical(got[4:], story.logits[:3], "beside non-finite rows")
+        driver.reset(1)
+        driver.prefill(_tokens(PROMPT), slot=1)
+        story.expect_next(0, "the same prompt in a slot that held non-finite rows", slot=1)
+
+
 def checkpoints(subject: Subject, name: str) -> None:
     with _story(subject, name) as story:
         driver = story.driver
@@ -140,9 +155,6 @@ def checkpoints(subject: Subject, name: str) -> None:
             for slot in (1, 0):
                 driver.restore(checkpoint, slot)
                 story.expect_next(position, f"restored at {PROMPT + position} into {slot}", slot)
-        driver.reset(1)
-        driver.prefill(_tokens(PROMPT), slot=1)
-        story.expect_next(0, "the same prompt in a slot that was used before", slot=1)
 
 
 def prefill(subject: Subject, name: str) -> None:
@@ -159,6 +171,6 @@ def prefill(subject: Subject, name: str) -> None:
 def checks(subject: Subject) -> Iterator[tuple[str, Callable[[Subject], None]]]:
     for name in ARCHITECTURES:
         yield f"models/{name}", partial(architecture, name=name)
-    for check in (chains, trees, sequences, checkpoints, prefill):
+    for check in (chains, trees, sequences, isolation, checkpoints, prefill):
         for name in MODELS:
             yield f"invariance/{check.__name__}-{name}", partial(check, name=name)

@@ -20,7 +20,7 @@ from ...models.builder import ExpertsBlock, GraphBuilder
 from ...plugins.negotiation import HOST
 from ..driver import Driver, Feed
 from ..random_weights import FLOAT_TYPES, WEIGHT_TYPES, block_size, random_weight
-from .check import may_refuse
+from .check import NotApplicableError, may_refuse
 from .graphs import uniform
 from .subject import Script, Subject, blank, normal
 from .tolerances import HALF, INT8, INT8_TWICE, expect, expect_close, expect_identical
@@ -57,6 +57,8 @@ def _row_wise(x: Floats, counts: tuple[int, ...] = (1, 5, 37), **others: Floats)
 
 def weight_type(subject: Subject, type: str) -> None:
     """Products on an odd number of blocks and outputs, at every batch size; then a lookup."""
+    if type not in WEIGHT_TYPES:
+        raise NotApplicableError(f"the gguf package has no reference for {type}")
     rng, graph = np.random.default_rng(0), GraphBuilder()
     width = 768 if block_size(type) > 64 else 576
     linear = _linear(rng, type, 83, width)
@@ -75,9 +77,10 @@ def weight_type(subject: Subject, type: str) -> None:
 def odd_shapes(subject: Subject, type: str, outputs: int, width: int) -> None:
     rng, graph = np.random.default_rng(0), GraphBuilder()
     x = graph.input("x", width)
-    # An offset keeps the outputs from zero, where a single number has no relative error.
     out = graph.linear(x, _linear(rng, type, outputs, width), graph.input("offset", outputs))
-    script = _row_wise(normal(rng, 40, width), offset=np.full((40, outputs), 6, np.float32))
+    # A few numbers may all be near zero, where a relative error means nothing.
+    offset = np.full((40, outputs), 6 if outputs < 16 else 0, np.float32)
+    script = _row_wise(normal(rng, 40, width), offset=offset)
     with may_refuse():
         subject.compare(graph.finish(out), script, HALF if type in FLOAT_TYPES else INT8, **LIMITS)
 
@@ -241,9 +244,8 @@ def custom(subject: Subject) -> None:
 
 
 def checks(subject: Subject) -> Iterator[tuple[str, Callable[[Subject], None]]]:
-    for type in WEIGHT_TYPES:
-        if type in subject.backend.weight_types:
-            yield f"weights/{type}", partial(weight_type, type=type)
+    for type in sorted(subject.backend.weight_types):
+        yield f"weights/{type}", partial(weight_type, type=type)
     for type, outputs, width in (
         ("F32", 1, 64),
         ("F32", 33, 7),
@@ -251,7 +253,8 @@ def checks(subject: Subject) -> Iterator[tuple[str, Callable[[Subject], None]]]:
         ("BF16", 70, 72),
         ("Q8_0", 1, 32),
         ("Q4_0", 1031, 96),
-        ("Q4_K", 17, 4352),
+        ("Q4_K", 49, 17408),
+        ("Q6_K", 4100, 512),
     ):
         shape = partial(odd_shapes, type=type, outputs=outputs, width=width)
         yield f"shapes/{type}-{outputs}x{width}", shape

@@ -9,13 +9,14 @@ from typing import Any
 import attrs
 import numpy as np
 
+from ...builtin.codecs.f16 import F16Format
 from ...contracts.arrays import Bytes, Floats
 from ...contracts.backend import REFERENCE_CODECS, TREES
 from ...contracts.codec import PAGE_TOKENS, Hadamard
 from ...contracts.program import Encoding
 from ...models.rope import Scaling, make_rope
 from ...page_parts import seeded_hadamard
-from ..driver import Driver, ExactFormat, Feed
+from ..driver import Driver, Feed
 from .check import may_refuse
 from .graphs import attention_graphs, delta_rule_graph, random_inputs, run_random, uniform
 from .subject import Subject, blank, chain, random_tree
@@ -79,10 +80,10 @@ class _MarkedFormat:
     nbytes: int = PAGE_TOKENS * 64 * 2
 
     def encode(self, values: Floats, skip: int) -> Bytes:
-        return ExactFormat(self.head_dim).encode(values * (0.5 if skip else 0.75), skip)
+        return F16Format(self.head_dim).encode(values * (0.5 if skip else 0.75), skip)
 
     def decode(self, page: Bytes) -> Floats:
-        return ExactFormat(self.head_dim).decode(page)
+        return F16Format(self.head_dim).decode(page)
 
 
 def reference_codec(subject: Subject, tail: int) -> None:
