@@ -28,12 +28,17 @@ class PromptCache:
     def __init__(self, target: Target, drafting: Drafting, capacity: int) -> None:
         self._target = target
         self._drafting = drafting
-        self.capacity = capacity
+        self._capacity = capacity
         self._checkpoints: list[Checkpoint] = []  # Least recently used first.
         self._latest: dict[int, Checkpoint] = {}
 
     def __len__(self) -> int:
         return len(self._checkpoints)
+
+    @property
+    def room(self) -> int:
+        """Checkpoints that one prompt can leave without displacing another slot's latest."""
+        return max(0, self._capacity - len(self._target.slots) + 1)
 
     def best(self, keys: Keys) -> Checkpoint | None:
         """The longest checkpoint from which `keys` goes on, with at least one token to run."""
@@ -49,7 +54,7 @@ class PromptCache:
         checkpoint = next(known, None)
         if checkpoint is None:
             self._latest.pop(slot.number, None)
-            while len(self) >= self.capacity:  # Before the copy, so the plan holds at the peak.
+            while len(self) >= self._capacity:  # Before the copy, so the plan holds at the peak.
                 self.evict()
             state = self._target.runner.save(slot.number, slot.length)
             pages = slot.pages.settled(slot.length)

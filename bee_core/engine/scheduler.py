@@ -16,7 +16,7 @@ from .generation import Generation
 from .prompt import Prompt
 from .prompt_cache import checkpoint_places
 from .slots import Slots
-from .step import Job, decode
+from .step import PLAIN, Job, decode
 from .target import Target
 
 log = get_logger("engine")
@@ -146,11 +146,10 @@ class Scheduler:
             return Job(generation, slot, [], generation.size - 1)
         generation.counters.cached, generation.counters.evaluated = slot.length, 0
         places = []
-        if reuse and self._slots.checkpoints.capacity:
+        if reuse and (room := self._slots.checkpoints.room):
             every = settings["checkpoint_every_n_tokens"]
-            places = checkpoint_places(
-                generation.tokens, slot.length, shared, self._end_tokens, every
-            )
+            ends = self._end_tokens
+            places = checkpoint_places(generation.tokens, slot.length, shared, ends, every)[-room:]
         return Job(generation, slot, places, generation.size)
 
     def _prefill(self, job: Job, shared: bool) -> None:
@@ -190,10 +189,12 @@ class Scheduler:
                 job.generation.error = fault
                 self._release(job)
         for job in decoding:
-            while job in self.jobs and not self._slots.reserve(
-                job.slot, job.slot.length, job.budget.depth
-            ):
-                self._set_aside(self.jobs[-1])
+            slot = job.slot
+            while job in self.jobs and not self._slots.reserve(slot, slot.length, job.budget.depth):
+                if job.budget.depth:  # A draft is not worth another request's pages.
+                    job.budget = PLAIN
+                else:
+                    self._set_aside(self.jobs[-1])
         return [job for job in decoding if job in self.jobs]
 
     def _set_aside(self, job: Job) -> None:
