@@ -73,7 +73,7 @@ class Config:
 
     def _number(self, key: str, default: float | None = None) -> float:
         value = self._values.get(key, default)
-        if type(value) not in (int, float) or not 0 < value < 1e30:
+        if not isinstance(value, int | float) or not 0 < value < 1e30:
             raise damaged(self._path, f"has {value!r:.40} where {key} needs a positive number")
         return float(value)
 

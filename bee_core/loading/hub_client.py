@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub import HfApi, constants, errors
+from huggingface_hub import HfApi, constants, errors, hf_hub_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from .. import progress
@@ -28,12 +28,11 @@ class Repository:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._api = HfApi(library_name="bee")
         self._offline: Path | None = None
         with self._explained():
             try:
                 # One revision throughout, so that parts and shards belong together.
-                info = self._api.model_info(name, timeout=_LISTING_SECONDS)
+                info = HfApi().model_info(name, timeout=_LISTING_SECONDS)
                 self._revision, files = info.sha, [file.rfilename for file in info.siblings or ()]
             except Exception as error:
                 self._offline = None if _status(error) in (401, 403, 404) else self._snapshot()
@@ -57,9 +56,7 @@ class Repository:
     def _download(self, name: str) -> Path:
         with contextlib.ExitStack() as stack:
             bar: Any = _bar_class(f"Downloading {PurePosixPath(name).name}", stack)
-            path = self._api.hf_hub_download(
-                self.name, name, revision=self._revision, tqdm_class=bar
-            )
+            path = hf_hub_download(self.name, name, revision=self._revision, tqdm_class=bar)
         return Path(path)
 
     def _snapshot(self) -> Path | None:
@@ -111,7 +108,7 @@ def _bar_class(label: str, stack: contextlib.ExitStack) -> type:
 
     class Bar(tqdm):
         def __init__(self, *, total: int | None = None, initial: int = 0, **_: Any) -> None:
-            super().__init__(total=total, disable=True)
+            super().__init__(total=total, disable=True)  # type: ignore[no-untyped-call]
             self._advance: Callable[[float], None] = lambda amount: None
             if total is None or total >= _SMALLEST_SHOWN:
                 self._advance = stack.enter_context(progress.bar(label, total, in_bytes=True))

@@ -43,14 +43,14 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 def _decode(data: bytes, name: str) -> str:
     encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data:
+    if encoding is None and b"\0" in data and not _has_stray_nuls(data):
         encoding = _wide_encoding(data)
         if encoding is None:
             raise _not_text(name)
     try:
         return data.decode(encoding or "utf-8")
     except UnicodeDecodeError as error:
-        if encoding is None and _CONTROLS.search(data[:4096].decode("latin-1")):
+        if encoding is None and _has_controls(data):
             raise _not_text(name) from None
         if encoding is None and _looks_western(data):
             log.warning(f"{name} is not UTF-8, so it was read as Windows-1252.")
@@ -59,6 +59,17 @@ def _decode(data: bytes, name: str) -> str:
         raise RequestError(
             f"{name} is not valid {error.encoding.upper()} on line {line}. Save it as UTF-8."
         ) from None
+
+
+def _has_controls(data: bytes) -> bool:
+    return _CONTROLS.search(data[:4096].decode("latin-1")) is not None
+
+
+def _has_stray_nuls(data: bytes) -> bool:
+    """A crash or a terminal can leave a few in a log that is otherwise clean UTF-8."""
+    rest = data.replace(b"\0", b"")
+    clean = not _has_controls(rest) and "\ufffd" not in rest.decode(errors="replace")
+    return clean and data.count(0) * 10 < len(data)
 
 
 def _not_text(name: str) -> RequestError:
@@ -77,8 +88,7 @@ def _wide_encoding(data: bytes) -> str | None:
             plain = text.encode("ascii", "ignore")
             scores[encoding] = (sum(map(plain.count, b" \r\n")), len(plain))
     best = max(scores, key=scores.__getitem__, default=None)
-    # A stray NUL in narrow text also reads as wide text, but without its spaces.
-    return best if best and scores[best][1] and data.count(0) >= data.count(b" ") // 2 else None
+    return best if best and scores[best][1] else None
 
 
 def _looks_western(data: bytes) -> bool:

@@ -52,7 +52,9 @@ class ByteLevel:
     def encode(self, text: str) -> list[int]:
         words = [unicodedata.normalize("NFC", text) if self._composes else text]
         for pattern in self._patterns:
-            words = [part for word in words for part in pattern.split(word) if part]
+            # Not concurrent: winning the GIL back after every match would be slow in a server.
+            parts = (pattern.split(word, concurrent=False) for word in words)
+            words = [word for part in parts for word in part if word]
         encode_word = functools.cache(self._encode_word)
         return [token for word in words for token in encode_word(word)]
 

@@ -95,7 +95,7 @@ class _Environment(sandbox.ImmutableSandboxedEnvironment):
         )
 
     @staticmethod
-    def concat(parts: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(parts: Iterable[str]) -> str:
         """Join the output of the template, a macro or a block."""
         budget, kept, length = _budget.get(), [], 0
         for part in parts:
@@ -203,7 +203,8 @@ def _environment() -> _Environment:
     environment.filters = {name: _metered(name, function) for name, function in allowed.items()}
     environment.filters["paced"] = lambda items: _budget.get().paced(items)
     environment.filters["charged"] = lambda value: _budget.get().charge(value)
-    environment.tests = {name: _metered(name, test) for name, test in environment.tests.items()}
+    tests: dict[str, Any] = environment.tests
+    environment.tests = {name: _metered(name, test) for name, test in tests.items()}
     environment.globals = {
         "dict": dict,
         "range": sandbox.safe_range,

@@ -26,6 +26,11 @@ def test_every_way_of_saving_gives_the_same_text(read, text, encoding):
             assert read((mark + text.replace("\n", ending)).encode(encoding)) == text
 
 
+@pytest.mark.parametrize("text", ["some text with\0\0 a hole in it", "a-log-line\0\n"])
+def test_a_stray_nul_is_not_taken_for_utf_16(read, text):
+    assert read(text.encode()) == text
+
+
 def test_windows_1252_is_read_and_announced(read, caplog):
     with caplog.at_level(logging.WARNING, "bee"):
         assert read("“Größe”: 5 €".encode("cp1252")) == "“Größe”: 5 €"
@@ -37,13 +42,12 @@ def test_windows_1252_is_read_and_announced(read, caplog):
     [
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary"),
         (bytes(64), "binary"),
-        (b"some text with\0\0 a hole in it", "binary"),
         (random.Random(0).randbytes(4096), "binary"),
         ("one\nПривет".encode("cp1251"), "UTF-8 on line 2"),
         ("é\n\n".encode() + b"\xe9", "UTF-8 on line 3"),
         ("cut".encode("utf-16")[:-1], "UTF-16"),
     ],
-    ids=range(7),
+    ids=range(6),
 )
 def test_what_cannot_be_read_is_named(read, data, cause):
     with pytest.raises(RequestError, match=f"prompt.txt.*{cause}"):

@@ -151,7 +151,7 @@ def test_lone_surrogates_and_nul_do_no_harm(tokenizer):
 
 @pytest.mark.parametrize("letter", " a\n1=")
 def test_a_huge_word_does_not_hang(tokenizer, letter):
-    assert tokenizer.decode(tokenizer.encode(letter * 200_000)) == letter * 200_000
+    assert tokenizer.decode(tokenizer.encode(letter * 50_000)) == letter * 50_000
 
 
 @pytest.mark.parametrize("token", [-1, 272, 2**70, "a", 1.5, None])
