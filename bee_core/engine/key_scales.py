@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import os
 from importlib.resources import files
 from pathlib import Path
 
@@ -20,11 +19,13 @@ from ..contracts.arrays import Floats
 from ..contracts.backend import Device
 from ..contracts.batch import Batch, Segment
 from ..contracts.codec import PAGE_TOKENS, SINK_TOKENS
+from ..contracts.errors import BeeError
 from ..contracts.model import Model, Vocabulary
 from ..contracts.ops import Attention, Graph, Op, Rope, Tap
 from ..contracts.program import Encoding, Limits, PagedCache, Program
 from ..contracts.weights import Weight
 from ..loading.cache import cache_folder
+from ..loading.whole_files import replacing
 from ..logs import get_logger
 
 log = get_logger("key_scales")
@@ -164,12 +165,8 @@ def _read(path: Path | None, shape: tuple[int, ...]) -> np.ndarray | None:
 def _write(path: Path | None, steps: np.ndarray) -> None:
     if path is None:
         return
-    partial = path.with_suffix(f".{os.getpid()}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(_checksum(steps.tobytes()) + steps.tobytes())
-        partial.replace(path)
-    except OSError as fault:
-        log.info(f"Key scales will be measured again at the next start: {fault}")
-        with contextlib.suppress(OSError):
-            partial.unlink()
+        with replacing(path) as partial:
+            partial.write_bytes(_checksum(steps.tobytes()) + steps.tobytes())
+    except BeeError as fault:
+        log.info(f"Key scales will be measured again at the next start. {fault}")

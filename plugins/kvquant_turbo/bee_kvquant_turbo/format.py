@@ -73,7 +73,7 @@ class TurboFormat:
 
 def turbo_format(name: str, head_dim: int) -> TurboFormat:
     if head_dim % 64 or not 0 < head_dim <= LARGEST_HEAD:
-        way_out = "f16" if head_dim % 32 else "q4_0"
+        way_out = "f16" if head_dim % 32 or head_dim > LARGEST_HEAD else "q4_0"
         raise ConfigError(
             f"The cache type {name} needs a head size that is a multiple of 64, up to "
             f"{LARGEST_HEAD}; this model's is {head_dim}. Use {way_out} instead."

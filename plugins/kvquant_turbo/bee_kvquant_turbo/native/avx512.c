@@ -33,7 +33,12 @@ INLINE ints dot8(ints sums, words u0, words s0, words u1, words s1) {
 }
 
 INLINE floats load_halves(const uint16_t *halves) {
-    return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)halves));
+#if defined(BEE_SIMDE)  // It lacks the full-width conversion.
+    __m256 parts[2] = {_mm256_cvtph_ps(AT(__m128i, halves)), _mm256_cvtph_ps(AT(__m128i, halves + 8))};
+    return AT(floats, parts);
+#else
+    return _mm512_cvtph_ps(AT(__m256i, halves));
+#endif
 }
 
 INLINE floats multiply_add(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
