@@ -16,7 +16,6 @@ from typing import Any, Literal, NamedTuple
 import attrs
 import numpy as np
 
-from ..builtin.codecs.f16 import F16Format
 from ..contracts.arrays import Floats, Ints
 from ..contracts.backend import Backend, Runner, Snapshot
 from ..contracts.batch import Batch, Output, Rows, Segment
@@ -34,9 +33,6 @@ Tokens = Sequence[int] | Ints
 @functools.cache
 def installed() -> Registry:
     return Registry.discover()
-
-
-ExactFormat = F16Format
 
 
 def make_program(
