@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Iterator
+import mmap
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -78,6 +79,17 @@ def _mlp_weights(mlp: ops.Mlp) -> list[Weight]:
     return [linear.weight for linear in (mlp.gate, mlp.up, mlp.down) if linear]
 
 
+def _page_in(arrays: Sequence[Bytes]) -> None:
+    """Read mapped bytes now if they can all stay, so that no reply waits for the disk."""
+    import psutil  # Late: dense models never come here.
+
+    from ...loading.host_memory import available_bytes
+
+    if sum(map(len, arrays)) + psutil.Process().memory_info().rss < available_bytes():
+        for array in arrays:
+            array[:: mmap.PAGESIZE].max()
+
+
 class WeightStore:
     def __init__(self, pool: _runtime.Pool, isa: str, lock: bool) -> None:
         self.held: dict[Matrix, Bytes] = {}
@@ -88,6 +100,7 @@ class WeightStore:
     def load(self, wanted: Iterable[Matrix]) -> None:
         """Bring in the matrices not yet held. They follow each other in memory as they run."""
         sizes = {each: each.packed_bytes(self._isa) for each in wanted if each not in self.held}
+        experts = [matrix for matrix in sizes if matrix.in_place and matrix.count > 1]
         room = allocate(sum(map(aligned, sizes.values())))
         for matrix, size in sizes.items():
             if size:
@@ -95,6 +108,8 @@ class WeightStore:
                 room = room[aligned(size) :]
             else:
                 self.held[matrix] = np.require(matrix.weight.bytes(), requirements="CA")
+        if experts:
+            _page_in([self.held[matrix].reshape(-1) for matrix in experts])
 
     def _pack(self, matrix: Matrix, packed: Bytes) -> Bytes:
         weight, kernels = matrix.weight, matrix.kernels(self._isa)

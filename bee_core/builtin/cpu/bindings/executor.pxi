@@ -49,7 +49,8 @@ cdef class Executor:
         self.plan, self.borrowed, self.prefill = plan, [], batch.role == "prefill"
         self.batch.rows = self.batch.segment_count = self.batch.wanted_rows = 0
         segments = batch.segments
-        _require(0 < len(segments) <= (1 if self.prefill else self.slots), "too many segments or none")
+        most = 1 if self.prefill else self.slots
+        _require(0 < len(segments) <= most, "too many segments or none")
         for segment in segments:
             self.add_segment(segment)
 

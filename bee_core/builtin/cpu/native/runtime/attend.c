@@ -127,12 +127,17 @@ static void multiply_tree(const reading *r, bee_side side) {
     }
 }
 
+static bool holds_branches(const reading *r) {
+    const bee_segment *segment = r->tile->lane.segment;
+    return segment->branches && r->block * BEE_PAGE + r->end > segment->start;
+}
+
 static void multiply(const reading *r, bee_side side) {
     const bee_tile *tile = r->tile;
     const bee_codec *codec = &tile->lane.cache->codecs[side];
     if (r->from_page && codec->encode) {
         (side == BEE_KEYS ? score_encoded : accumulate_encoded)(r, codec);
-    } else if (tile->tree && r->block * BEE_PAGE + r->end > tile->lane.segment->start) {
+    } else if (tile->causal && holds_branches(r)) {
         multiply_tree(r, side);
     } else {
         multiply_halves(r, side, r->block, r->begin, r->end, tile->scores);
@@ -157,6 +162,20 @@ static void mask(const reading *r, int begin, int end) {
     }
 }
 
+// Queries that look both ways read a tree's rows where they are stored, but a sliding window still
+// goes by each row's cache index.
+static void mask_shallow_rows(const reading *r) {
+    const bee_tile *tile = r->tile;
+    const bee_segment *segment = tile->lane.segment;
+    const int first_row = r->block * BEE_PAGE - segment->start;
+    for (int token = bee_max(-first_row, 0); token < r->end; token++) {
+        const int index = segment->start + tile->depths[first_row + token];
+        for (int q = 0; q < tile->count; q++) {
+            if (index < tile->views[q].begin) tile->scores[q * BEE_PAGE + token] = -INFINITY;
+        }
+    }
+}
+
 static void read_block(const bee_tile *tile, int block, bool from_page, bee_partial partial) {
     reading r = {tile, partial, block, from_page, 0, BEE_PAGE, tile->lane.cache->head_dim};
     if (!from_page) {
@@ -167,6 +186,7 @@ static void read_block(const bee_tile *tile, int block, bool from_page, bee_part
     const int end = bee_parts(r.end, BEE_KEY_GROUP) * BEE_KEY_GROUP;
     multiply(&r, BEE_KEYS);
     mask(&r, begin, end);
+    if (!tile->causal && holds_branches(&r)) mask_shallow_rows(&r);
     tile->floats->weigh(tile->scores, begin, end, tile->count, partial.softmax, partial.sums,
                         r.head_dim);
     multiply(&r, BEE_VALUES);

@@ -26,7 +26,7 @@ typedef struct {
     const float *queries;  // [count][head_dim], scaled for a softmax in base 2.
     const void *prepared;  // The same for the key codec's `score`.
     const int32_t *depths;  // Of the segment's rows.
-    bool tree;              // Each query sees only its ancestors among the segment's rows.
+    bool causal;
     bee_view views[BEE_TILE_QUERIES];
     bee_view any, all;  // The union of the views, and their intersection.
 

@@ -177,7 +177,7 @@ static void describe_tile(const layout *l, const tile_range *range, int head, be
     tile->prepared = tile->queries;
     if (codec->prepare) tile->prepared = l->prepared + number * codec->query_bytes;
     tile->depths = l->step->batch->depths + segment->first_row;
-    tile->tree = segment->branches && op->causal;
+    tile->causal = op->causal;
     for (int q = 0; q < range->count; q++) {
         const int row = l->first_row + (range->first + q) / op->group;
         const bee_view view = tile->views[q] = view_of(l, segment, row - segment->first_row);

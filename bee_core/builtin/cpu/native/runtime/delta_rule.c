@@ -3,6 +3,9 @@
 #include <math.h>
 #include <string.h>
 
+// Committed rows go through all of a head's strips this many at a time, while they are in cache.
+enum { ROWS_TOGETHER = 32 };
+
 typedef struct {
     float decay, beta;
     float overlap;  // key . query
@@ -128,11 +131,11 @@ static const float *state_after(const recurrence *r, workspace *w, int row) {
 
 // Both products are taken with the state before the row, so a leaf never has to update it:
 // o = decay * S.T q + (k . q) * change. The output replaces the value.
-static void run_strip(const recurrence *r, workspace *w, int column) {
+static void run_strip(const recurrence *r, workspace *w, int column, int begin, int end) {
     const bee_segment *segment = r->segment;
     const int width = bee_min(r->values.width - column, BEE_STRIP);
     w->held = -1;
-    for (int row = 0; row < segment->count; row++) {
+    for (int row = begin; row < end; row++) {
         const float *state = segment->parents ? state_after(r, w, segment->parents[row]) : r->state;
         float by_key[BEE_STRIP], by_query[BEE_STRIP];
         r->floats->recall(state, bee_row(r->keys, row), bee_row(r->queries, row), r->keys.width,
@@ -151,34 +154,42 @@ static void run_strip(const recurrence *r, workspace *w, int column) {
 
 static float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
-static void run_head(const layout *l, const bee_segment *segment, int head, workspace *w) {
+static void run_rows(const layout *l, recurrence *r, workspace *w, int head, int begin, int end) {
     const bee_delta_rule *op = l->op;
-    const bee_floats *floats = l->step->floats;
-    recurrence r = {
-        .floats = floats,
-        .segment = segment,
-        .queries = mixed_head(l, head % op->key_heads, segment),
-        .keys = mixed_head(l, op->key_heads + head % op->key_heads, segment),
-        .values = mixed_head(l, 2 * op->key_heads + head, segment),
-    };
-    for (int row = 0; row < segment->count; row++) {
-        const float alpha = bee_row(l->alpha, segment->first_row + row)[head];
-        const float beta = bee_row(l->beta, segment->first_row + row)[head];
+    const int first_row = r->segment->first_row;
+    for (int row = begin; row < end; row++) {
+        const float alpha = bee_row(l->alpha, first_row + row)[head];
+        const float beta = bee_row(l->beta, first_row + row)[head];
         w->gates[row] = (gates){
             .decay = expf(op->decay[head] * softplus(alpha + op->alpha_bias[head])),
             .beta = 1 / (1 + expf(-beta)),
-            .overlap = floats->dot(bee_row(r.keys, row), bee_row(r.queries, row), op->key_dim),
+            .overlap = r->floats->dot(bee_row(r->keys, row), bee_row(r->queries, row), op->key_dim),
         };
     }
     for (int strip = 0; strip < strips(op); strip++) {
-        r.state = strip_of(op, segment->slot, head, strip);
-        run_strip(&r, w, strip * BEE_STRIP);
+        r->state = strip_of(op, r->segment->slot, head, strip);
+        run_strip(r, w, strip * BEE_STRIP, begin, end);
     }
-    for (int row = 0; l->outputs && row < segment->count; row++) {
-        const float *z = bee_row(op->z, segment->first_row + row) + head * op->value_dim;
-        float *out = bee_row(op->out, segment->first_row + row) + head * op->value_dim;
-        floats->norm(bee_row(r.values, row), op->norm, op->epsilon, false, out, op->value_dim);
-        floats->activate(BEE_SILU, z, out, out, op->value_dim);
+    for (int row = begin; l->outputs && row < end; row++) {
+        const float *z = bee_row(op->z, first_row + row) + head * op->value_dim;
+        float *out = bee_row(op->out, first_row + row) + head * op->value_dim;
+        r->floats->norm(bee_row(r->values, row), op->norm, op->epsilon, false, out, op->value_dim);
+        r->floats->activate(BEE_SILU, z, out, out, op->value_dim);
+    }
+}
+
+static void run_head(const layout *l, const bee_segment *segment, int head, workspace *w) {
+    const int key_heads = l->op->key_heads;
+    recurrence r = {
+        .floats = l->step->floats,
+        .segment = segment,
+        .queries = mixed_head(l, head % key_heads, segment),
+        .keys = mixed_head(l, key_heads + head % key_heads, segment),
+        .values = mixed_head(l, 2 * key_heads + head, segment),
+    };
+    const int together = segment->parents ? segment->count : ROWS_TOGETHER;
+    for (int row = 0; row < segment->count; row += together) {
+        run_rows(l, &r, w, head, row, bee_min(row + together, segment->count));
     }
 }
 

@@ -7,6 +7,8 @@
 
 enum { TILE_QUERIES = 6, TILE_VECTORS = 8, CACHE_LINE = 64 };
 
+_Static_assert(WIDE * LANES % BEE_KEY_GROUP == 0, "A tile must hold whole groups of keys.");
+
 typedef enum { KEYS, VALUES, FLOAT_VALUES } block_kind;
 
 typedef struct {

@@ -3,7 +3,7 @@
 //
 //   TABLE        the name of its bee_floats
 //   LANES        floats in a vector
-//   WIDE         vectors in a row of a six-query tile: 2 with 16 registers, 4 with 32
+//   WIDE         vectors in a row of a six-query tile, as registers allow
 //   vec, ivec    vectors of floats and of uint32, with the compiler's own operators
 //   splat, fused (a * b + c), larger, smaller, swap (lane i takes lane i ^ distance),
 //   load_halves, store_halves

@@ -3,7 +3,7 @@
 
 #define TABLE bee_floats_portable
 #define LANES 4
-#define WIDE 2
+#define WIDE 4
 
 typedef float vec __attribute__((vector_size(16)));
 typedef uint32_t ivec __attribute__((vector_size(16)));
