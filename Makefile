@@ -53,6 +53,7 @@ clean:
 .venv/installed: .venv/tools pyproject.toml setup.py $(PLUGINS:=/pyproject.toml) $(NATIVE)
 	@echo "Building Bee. The kernels take a few minutes to compile."
 	$(EDITABLE) -e . $(foreach plugin,$(PLUGINS),-e '$(plugin)$(EXTRAS_$(plugin))')
+	$(BIN)/python -m compileall -q bee_core $(wildcard plugins/*/bee_*/)
 	touch $@
 
 .venv/developing: .venv/installed requirements-dev.txt

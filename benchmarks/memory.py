@@ -66,9 +66,7 @@ def main() -> None:
         plan, peak = engine.plan, peak_bytes()
     planned = plan.total.total
     beyond = peak - model.stat().st_size - plan.kv_cache.total - plan.recurrent_state.total
-    print(
-        f"{model.name}: peak {peak / MIB:.0f} MiB, plan {planned / MIB:.0f} MiB ({peak / planned:.3f})"
-    )
+    print(f"peak {peak / MIB:.0f} MiB, plan {planned / MIB:.0f} MiB ({peak / planned:.3f})")
     print(f"beyond the file and the cache: {beyond / 1e6:.0f} MB")
     if resident:
         quarters = [f"{resident[turns * n // 4 - 1] / MIB:.1f}" for n in range(1, 5)]
