@@ -8,11 +8,13 @@ is what draws the budget deeper when everything is being accepted.
 
 from __future__ import annotations
 
+import copy
 from math import log2
 
 from bee_core.contracts.strategy import StepReport
 
 PRIOR = 0.5  # The weight of a guess, in drafts.
+INHERITED = 3.0  # The same, of the last request.
 
 
 class Rate:
@@ -60,6 +62,13 @@ class Acceptance:
         """Trust the past less: the text has changed, or may have."""
         for rate in (*self._offered, *self._accepted, self._per_token):
             rate.add(0, 0, keep)
+
+    def heir(self) -> Acceptance:
+        """A copy for the next request, which its first few drafts can outweigh."""
+        heir = copy.deepcopy(self)
+        if self._accepted:
+            heir.fade(INHERITED / max(self._accepted[0].trials, INHERITED))
+        return heir
 
     def by_depth(self, deepest: int) -> list[tuple[float, float]]:
         """For each depth from 1, the chance that it is drafted and the tokens that it adds."""

@@ -21,7 +21,8 @@ from .costs import Costs
 from .tuning import Tuning
 
 PLAIN = Budget(0)
-MOST_SAVINGS = 6.0  # Plain steps that the account can hold against a bad patch.
+MOST_SAVINGS = 12.0  # Plain steps that the account can hold against a bad patch.
+MOST_CARRIED = 1.0  # Of those, what a new request may spend without having earned it.
 MOST_WAIT = 2048  # Steps: one stall must not stop probing for good.
 STALENESS = 0.99  # What a plain step leaves of the weight of earlier drafts.
 CONTEXT_RANGE = 4096  # Costs are learnt apart for each doubling of the context from here.
@@ -30,11 +31,13 @@ log = get_logger("profit")
 
 
 class Experience:
-    """What the requests of one engine share: the device's costs, and the debt of their probes."""
+    """What the requests of one engine share: costs, the account, and how drafts last fared."""
 
     def __init__(self, tuning: Tuning) -> None:
         self.tuning = tuning
         self.balance = 0.0  # In plain steps.
+        self.acceptance = Acceptance(tuning.profit_ewma_alpha)
+        self.promising = sys.maxsize  # No probe need go deeper.
         self._costs: defaultdict[tuple[int, int], Costs] = defaultdict(
             lambda: Costs(tuning.profit_min_samples)
         )
@@ -61,7 +64,6 @@ class Profit:
         self._limit = PLAIN
         self._budget = PLAIN  # Plain while drafting is off.
         self._probe = 0  # The depth of a probe that is due at once, debt or none.
-        self._promising = sys.maxsize  # No probe need go deeper.
         self._wait = 0  # Steps before the next probe.
         self._poor = 0  # Verdicts in a row that drafting does not pay.
         self._steps = 0
@@ -82,11 +84,11 @@ class Profit:
             depth, branches = self._budget
             if not tuning.explores(self._steps) or self._experience.balance <= 0:
                 return self._budget
-            if limit.branches and self._steps // tuning.explore_interval % 2:
-                return Budget(depth, 2 * branches + 2)
-            return Budget(depth + 1 + depth // 2, branches)
+            trials = [Budget(depth + 1, branches), Budget(depth + 1 + depth // 2, branches)]
+            trials += [Budget(depth, 2 * branches + 2)] * (branches < limit.branches)
+            return trials[self._steps // tuning.explore_interval % len(trials)]
         if self._probe or (self._wait <= 0 and self._experience.balance >= 0):
-            depth = self._probe or min(tuning.probe_depth(limit.depth), self._promising)
+            depth = self._probe or min(tuning.probe_depth(limit.depth), self._experience.promising)
             return Budget(depth, depth)
         return PLAIN
 
@@ -97,6 +99,9 @@ class Profit:
         return 0 < self._tuning.profit_baseline_interval <= self._drafting_run
 
     def observe(self, report: StepReport) -> None:
+        if self._costs is None:  # The first step. `__init__` may have run on another thread.
+            self._acceptance = self._experience.acceptance.heir()
+            self._experience.balance = min(self._experience.balance, MOST_CARRIED)
         costs = self._costs = self._experience.costs(report)
         drafting = costs.learn(report, resumed=self._plain_run > 0)
         self._experience.book(self._tuning.profit_allowance / report.sequences)
@@ -118,6 +123,8 @@ class Profit:
         tuning = self._tuning
         depths = self._acceptance.by_depth(self._limit.depth)
         best = self._choose(report.budget, depths, costs)
+        self._experience.acceptance = self._acceptance
+        self._experience.promising = max(2, best.budget.depth)
         self._probe = 0
         if best.speed_up >= 1 + tuning.profit_min * depths[0][0]:
             if not self._budget.depth:
@@ -130,7 +137,7 @@ class Profit:
             return
         if self._budget.depth:
             log.debug("drafting stopped: it does not pay", speed_up=round(best.speed_up, 2))
-        self._budget, self._promising = PLAIN, max(2, best.budget.depth)
+        self._budget = PLAIN
         if report.accepted == report.budget.depth < self._limit.depth:
             self._probe = 2 * report.accepted  # A costly drafter may pay only at a greater depth.
         elif saved < 0:

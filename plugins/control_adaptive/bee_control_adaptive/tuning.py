@@ -30,7 +30,7 @@ OPTIONS = (
     _option("profit-min-samples", integer(1, 64), 3, "profit: timings before a cost is trusted"),
     _option("profit-warmup", integer(0), 0, "profit: plain steps timed first (0: min-samples)"),
     _option("profit-baseline-interval", integer(0), 1024, "profit: steps between plain timings"),
-    _option("profit-allowance", real(0.001, 1), 0.015, "profit: share of time that probes lose"),
+    _option("profit-allowance", real(0.001, 1), 0.01, "profit: share of time that probes lose"),
 )
 
 

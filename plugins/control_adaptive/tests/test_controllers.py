@@ -112,6 +112,19 @@ def test_drafting_resumes_when_the_text_turns_predictable(name, device):
     assert min(after) >= 3
 
 
+def test_a_request_does_not_squander_what_the_last_one_saved():
+    new = controllers("profit")
+    simulate(new(), Drafter(lambda position: 0.95, per_token=0.2), "cpu")
+    assert simulate(new(), Drafter(lambda position: 0.0, per_token=0.2), "cpu", 150)[0] >= 0.95
+
+
+def test_one_miss_does_not_stop_a_request_whose_forerunners_paid():
+    new = controllers("profit")
+    simulate(new(), Drafter(lambda position: 0.9, per_token=0.2), "cpu")
+    late_start = Drafter(lambda position: 0.9 * (position > 1), per_token=0.2)
+    assert simulate(new(), late_start, "cpu", tokens=60)[0] > 1.5
+
+
 def test_a_drafter_that_pays_only_at_full_depth_is_found():
     drafter = Drafter(lambda position: 1.0, per_call=7.0)
     assert simulate(controllers("profit")(), drafter, "gpu")[0] > 1.9
