@@ -122,6 +122,18 @@ def test_training_raises_acceptance_in_the_engine(target, tmp_path, capsys):
     assert open_gguf(output).weights["blk.0.ffn_up.weight"].type == "Q5_0"
 
 
+def test_the_whole_run_works_in_a_gpus_precision(target, tmp_path, monkeypatch):
+    def in_bfloat16(device):
+        network = Network(device)
+        network.dtype = torch.bfloat16
+        return network
+
+    monkeypatch.setattr(job, "Network", in_bfloat16)
+    assert job.train(settings(target, tmp_path / "drafter.gguf"))["steps"] == 2
+    weights = open_gguf(tmp_path / "drafter.gguf").weights.values()
+    assert all(np.isfinite(weight.floats()).all() for weight in weights)
+
+
 def test_an_interrupted_run_goes_on_where_it_was(target, tmp_path, monkeypatch):
     output, step, taken = tmp_path / "drafter.gguf", fitting.Fitting._step, []
 

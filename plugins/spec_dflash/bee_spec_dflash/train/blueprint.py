@@ -19,6 +19,7 @@ from ..dialects import ARCHITECTURE, MASK_KEY, default_taps
 
 MOST_TAPS = 5
 SMALL_VOCABULARY = 16384
+FIRST_LOGITS = 2.5  # Their deviation before training.
 FUSION = "fc.weight"
 
 
@@ -42,7 +43,6 @@ def blank(
     """Layers like the target's own, with random weights."""
     attention = next(op for op in target.graph.ops if isinstance(op, ops.Attention))
     mlp = next(op.mlp for op in target.graph.ops if isinstance(op, ops.FeedForward))
-    final_norm = [op.weight for op in target.graph.ops if isinstance(op, ops.Norm)][-1]
     width, hidden, head = target.width, mlp.up.weight.rows, attention.head_dim
     layers = layers or min(5, max(2, len(target.layer_outputs) // 7))
     taps, rng = choose_taps(target), np.random.default_rng(seed)
@@ -51,11 +51,11 @@ def blank(
         return rng.standard_normal((rows, columns), np.float32) * np.float32(gain / columns**0.5)
 
     # What a layer adds starts small beside the embedding, so that the anchor is not drowned.
-    quiet = float(target.embedding.slice_rows(0, 256).floats().std()) / (2 * layers) ** 0.5
+    quiet = _deviation(target.embedding) / (2 * layers) ** 0.5
     arrays: dict[str, np.ndarray] = {
         "fc": matrix(width, len(taps) * width),
         "enc.output_norm": np.ones(width),
-        "output_norm": final_norm.floats(),
+        "output_norm": np.full(width, FIRST_LOGITS / (_deviation(target.head) * width**0.5)),
     }
     for number in range(layers):
         layer: dict[str, np.ndarray] = {
@@ -98,11 +98,17 @@ def blank(
     return ModelFile(Path("the new drafter"), metadata, {each.name: each for each in weights})
 
 
+def _deviation(table: Weight) -> float:
+    return float(table.slice_rows(0, min(table.rows, 1024)).floats().std())
+
+
 def _naming(target: Model) -> dict[str, Any]:
     """What ties a drafter to its target. Any token can be the mask; a rare one is best."""
     source = target.file.metadata
     names = {key: source.get(key) for key in ("tokenizer.ggml.tokens", "tokenizer.ggml.token_type")}
-    controls = np.flatnonzero(np.asarray(names["tokenizer.ggml.token_type"]) == 3)
+    controls = np.flatnonzero(
+        np.asarray(names["tokenizer.ggml.token_type"]) == gguf.TokenType.CONTROL
+    )
     return {key: value for key, value in names.items() if value is not None} | {
         "general.architecture": ARCHITECTURE,
         "general.name": f"DFlash drafter for {source.get('general.name', target.file.path.stem)}",
