@@ -5,6 +5,7 @@ from pathlib import Path
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
+FLAGS = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fno-wrapv"]
 NATIVE = Path("bee_kvquant_turbo/native")
 
 kernels = Extension(
@@ -12,6 +13,6 @@ kernels = Extension(
     sources=["bee_kvquant_turbo/_cpu.pyx", *sorted(map(str, NATIVE.glob("*.c")))],
     depends=sorted(map(str, NATIVE.glob("*.h"))),
     include_dirs=[str(NATIVE)],
-    extra_compile_args=["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno"],
+    extra_compile_args=FLAGS,
 )
 setup(ext_modules=cythonize([kernels], build_dir="build", language_level=3))

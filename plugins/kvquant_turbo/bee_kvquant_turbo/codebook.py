@@ -53,7 +53,11 @@ class Codebook:
 
 
 def block_scales(blocks: Floats, chosen: Floats) -> Floats:
-    """The factors that give each block of chosen levels its original length."""
+    """The factors that give each block of chosen levels its original length.
+
+    The least-squares factor has less squared error, but it shrinks every score, and so diverges
+    more. The unbiased one measures no better than this, and has more squared error.
+    """
     return np.asarray(np.linalg.norm(blocks, axis=1) / np.linalg.norm(chosen, axis=1), np.float32)
 
 

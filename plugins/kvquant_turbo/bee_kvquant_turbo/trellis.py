@@ -31,7 +31,8 @@ def level_indices(symbols: Bytes, starts: Bytes) -> NDArray[np.intp]:
     """Decode symbols [runs, RUN]. Bit k of a run's start is the path bit k + 1 before the run."""
     path = np.concatenate([np.unpackbits(starts[:, None], axis=1), symbols & 1], axis=1)
     windows = np.lib.stride_tricks.sliding_window_view(path, MEMORY + 1, axis=1)
-    return (symbols >> 1 << 2) + subset(windows @ (1 << np.arange(MEMORY, -1, -1)))
+    subsets = subset(windows @ (1 << np.arange(MEMORY, -1, -1)))
+    return np.asarray((symbols >> 1 << 2) + subsets, np.intp)
 
 
 def search(targets: Floats, levels: Floats) -> tuple[Bytes, Bytes]:

@@ -34,7 +34,8 @@ INLINE ints dot8(ints sums, words u0, words s0, words u1, words s1) {
 
 INLINE floats load_halves(const uint16_t *halves) {
 #if defined(BEE_SIMDE)  // It lacks the full-width conversion.
-    __m256 parts[2] = {_mm256_cvtph_ps(AT(__m128i, halves)), _mm256_cvtph_ps(AT(__m128i, halves + 8))};
+    __m256 parts[2];
+    for (int i = 0; i < 2; i++) parts[i] = _mm256_cvtph_ps(AT(__m128i, halves + 8 * i));
     return AT(floats, parts);
 #else
     return _mm512_cvtph_ps(AT(__m256i, halves));

@@ -130,7 +130,9 @@ static void find_scales(const turbo_codebook *book, uint8_t (*indices)[TOKENS],
         for (int token = 0; token < TOKENS; token += 4 * LANES) {
             AT(words, levels + token) = look_up(table, AT(words, indices[channel] + token));
         }
-        for (int token = 0; token < TOKENS; token++) squares[token] += levels[token] * levels[token];
+        for (int token = 0; token < TOKENS; token++) {
+            squares[token] += levels[token] * levels[token];
+        }
     }
     for (int token = 0; token < TOKENS; token++) {
         float rms = sqrtf((float)squares[token] / (float)book->block);
@@ -152,7 +154,9 @@ INLINE void encode(const turbo_codebook *book, cache_side side, int head_dim,
             if (book->bits == 4) round_to_levels(book, 8, targets, indices);
         }
         for (int at = 0; at < book->block; at += RUN) {
-            if (book->has_trellis) search_trellis(book, targets + at, indices + at, path_bits, starts);
+            if (book->has_trellis) {
+                search_trellis(book, targets + at, indices + at, path_bits, starts);
+            }
             uint32_t *run = (uint32_t *)(page + run_offset(book, head_dim, first + at));
             pack_run(book, side, indices + at, path_bits, starts, run);
         }

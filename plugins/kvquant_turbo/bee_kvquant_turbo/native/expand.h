@@ -47,7 +47,8 @@ INLINE void unroll_key_path(const uint32_t *path, uint32_t *history) {
             words start = AT(words, path + row / 4 * KEYS + lane) >> 8 * (row % 4) & 0xFF;
             words earlier = AT(words, plane + (16 - MEMORY + row) * KEYS + lane);
             AT(words, history + row * KEYS + lane) = earlier << 8 | start;
-            AT(words, history + (MEMORY + row) * KEYS + lane) = AT(words, plane + row * KEYS + lane);
+            words own = AT(words, plane + row * KEYS + lane);
+            AT(words, history + (MEMORY + row) * KEYS + lane) = own;
         }
     }
 }

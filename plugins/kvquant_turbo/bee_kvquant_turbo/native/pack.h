@@ -38,7 +38,8 @@ INLINE void pack_run(const turbo_codebook *book, cache_side side, uint8_t (*indi
         const uint8_t *layers = tile + 4 * first_layer(side, word);
         words parts[4];
         for (int i = 0; i < 4; i++) {
-            parts[i] = AT(words, layers + 4 * i * side) | AT(words, layers + 4 * (i + 4) * side) << 4;
+            words high = AT(words, layers + 4 * (i + 4) * side);
+            parts[i] = AT(words, layers + 4 * i * side) | high << 4;
         }
         if (bits < 4) {
             trade_fields(&parts[0], &parts[2], 2);

@@ -19,7 +19,8 @@ typedef VECTOR(int32_t) ints;
 typedef VECTOR(float) floats;
 
 // The vector at any address, to be read or written.
-#define AT(type, address) (((struct __attribute__((packed, may_alias)) { type at; } *)(address))->at)
+#define AT(type, address) \
+    (((struct __attribute__((packed, may_alias)) { type at; } *)(address))->at)
 
 INLINE words all_words(uint32_t value) { return value + (words){0}; }
 INLINE floats all_floats(float value) { return value - (floats){0}; }

@@ -14,7 +14,8 @@ typedef struct {
 // Spread the four bytes of each lane, `apart` floats from each other.
 INLINE void spread_bytes(ints packed, float *tile, int apart) {
     UNROLLED for (int byte = 0; byte < 4; byte++) {
-        AT(floats, tile + byte * apart) = __builtin_convertvector(packed >> 8 * byte & 0xFF, floats);
+        ints codes = packed >> 8 * byte & 0xFF;
+        AT(floats, tile + byte * apart) = __builtin_convertvector(codes, floats);
     }
 }
 
@@ -38,7 +39,8 @@ INLINE void expand_nibbles(const block_type *type, int bits, int is_uneven, cons
 static void open_channels(const block_type *type, int head_dim, const uint8_t *page,
                           const uint8_t *next_page, int channel, open_strip *strip) {
     int start = strip_offset(type, head_dim, channel), codes = start + codes_offset(type);
-    const uint16_t *mean = (const uint16_t *)page + channel, *scales = (const uint16_t *)(page + start);
+    const uint16_t *mean = (const uint16_t *)page + channel;
+    const uint16_t *scales = (const uint16_t *)(page + start);
     __builtin_prefetch(next_page + 2 * channel);
     for (int at = start; at < codes; at += 64) __builtin_prefetch(next_page + at);
     for (int i = 0; i < BLOCK; i += LANES) AT(floats, strip->mean + i) = load_halves(mean + i);
@@ -86,8 +88,9 @@ static void score(const void *type, int head_dim, const uint8_t *page, const uin
                 floats sums[SUMS] = {0};
                 for (int c = 0; c < BLOCK; c++) {
                     const float *codes = strip.tile + c * TOKENS + first;
+                    floats factor = splat(query[c]);
                     UNROLLED for (int i = 0; i < SUMS; i++) {
-                        sums[i] = multiply_add(AT(floats, codes + i * LANES), splat(query[c]), sums[i]);
+                        sums[i] = multiply_add(AT(floats, codes + i * LANES), factor, sums[i]);
                     }
                 }
                 UNROLLED for (int i = 0; i < SUMS; i++) {
@@ -141,7 +144,8 @@ INLINE void decode(const block_type *type, cache_side side, int head_dim, const 
         for (int token = 0; token < TOKENS; token++) {
             for (int c = 0; c < BLOCK; c++) {
                 float scaled = strip.scales[token] * strip.tile[tile_index(side, token, c)];
-                values[token * head_dim + first + c] = strip.mean[c] + (scaled + strip.offsets[token]);
+                float centred = scaled + strip.offsets[token];
+                values[token * head_dim + first + c] = strip.mean[c] + centred;
             }
         }
     }

@@ -7,7 +7,9 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
-#define AT(type, address) (((struct __attribute__((packed, may_alias)) { type at; } *)(address))->at)
+// The vector at any address, to be read or written.
+#define AT(type, address) \
+    (((struct __attribute__((packed, may_alias)) { type at; } *)(address))->at)
 
 typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
