@@ -10,7 +10,6 @@ import math
 from collections.abc import Mapping
 
 import attrs
-import numpy as np
 
 from ...contracts import ops
 from ...contracts.arrays import Bytes

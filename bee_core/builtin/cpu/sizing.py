@@ -25,13 +25,14 @@ def footprints(programs: Sequence[Program], settings: Settings) -> list[Footprin
         local = max(plan.local_bytes for plan in plans) * processor.threads
         vectors = max(plan.vector_bytes for plan in plans)
         sizes = (each.packed_bytes(processor.isa) or each.weight.nbytes for each in new)
+        in_place = (each.weight for each in new if each.in_place)
         footprint = Footprint(
             weights=Memory(sum(sizes) + vectors),
             kv_cache=Memory(shape.kv_bytes),
             recurrent_state=Memory(program.limits.slots * shape.state_bytes),
             scratch=Memory(compiler.values_bytes + shared + local + shape.journal_bytes),
             snapshot=shape.snapshot_bytes,
-            pageable=sum(w.nbytes for w, in_place in new if in_place and w.storage.mapped),
+            pageable=sum(weight.nbytes for weight in in_place if weight.storage.mapped),
         )
         found.append(footprint)
     return found

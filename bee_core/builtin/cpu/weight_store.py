@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import mmap
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Iterator
 
+import attrs
 import numpy as np
 
 from ...contracts import ops
@@ -15,14 +15,15 @@ from ...contracts.program import Program
 from ...contracts.weights import Weight
 from ...loading.storage import MemoryLock
 from . import _runtime, _weights
-from .memory import aligned, allocate
+from .memory import HUGE_PAGE, aligned, allocate
 
 # Packing holds this much of a tensor twice, and Ctrl-C waits for it.
 CHUNK_BYTES = 16 << 20
 CHUNK_ROWS = 64  # A multiple of every kernel's tile.
 
 
-class Matrix(NamedTuple):
+@attrs.frozen
+class Matrix:
     """A weight that is multiplied or looked up, and whether it stays where the file has it."""
 
     weight: Weight
@@ -79,15 +80,12 @@ def _mlp_weights(mlp: ops.Mlp) -> list[Weight]:
     return [linear.weight for linear in (mlp.gate, mlp.up, mlp.down) if linear]
 
 
-def _page_in(arrays: Sequence[Bytes]) -> None:
-    """Read mapped bytes now if they can all stay, so that no reply waits for the disk."""
+def _can_stay(nbytes: int) -> bool:
     import psutil  # Late: dense models never come here.
 
     from ...loading.host_memory import available_bytes
 
-    if sum(map(len, arrays)) + psutil.Process().memory_info().rss < available_bytes():
-        for array in arrays:
-            array[:: mmap.PAGESIZE].max()
+    return nbytes + int(psutil.Process().memory_info().rss) < available_bytes()
 
 
 class WeightStore:
@@ -102,14 +100,20 @@ class WeightStore:
         sizes = {each: each.packed_bytes(self._isa) for each in wanted if each not in self.held}
         experts = [matrix for matrix in sizes if matrix.in_place and matrix.count > 1]
         room = allocate(sum(map(aligned, sizes.values())))
+        self._touch(room, HUGE_PAGE, write=True)
         for matrix, size in sizes.items():
             if size:
                 self.held[matrix] = self._pack(matrix, room[:size])
                 room = room[aligned(size) :]
             else:
-                self.held[matrix] = np.require(matrix.weight.bytes(), requirements="CA")
-        if experts:
-            _page_in([self.held[matrix].reshape(-1) for matrix in experts])
+                self.held[matrix] = np.require(matrix.weight.bytes(), requirements=["C", "A"])
+        if experts and _can_stay(sum(matrix.weight.nbytes for matrix in experts)):
+            for matrix in experts:  # Now, so that no reply waits for the disk.
+                self._touch(self.held[matrix].reshape(-1), mmap.PAGESIZE, write=False)
+
+    def _touch(self, memory: Bytes, page_bytes: int, write: bool) -> None:
+        for start in range(0, len(memory), CHUNK_BYTES):
+            self._pool.touch(memory[start : start + CHUNK_BYTES], page_bytes, write)
 
     def _pack(self, matrix: Matrix, packed: Bytes) -> Bytes:
         weight, kernels = matrix.weight, matrix.kernels(self._isa)

@@ -132,7 +132,8 @@ cdef class Executor:
         cdef const int32_t *parents = NULL
         if segment.parents is not None:
             _require(not self.prefill, "drafts in a prefill batch")
-            parents, native.parents = self.borrow(segment.parents, native.count), &self.parents[first]
+            parents = self.borrow(segment.parents, native.count)
+            native.parents = &self.parents[first]
         for row in range(native.count):
             parent = self.parents[first + row] = parents[row] if parents else row - 1
             _require(0 <= parent < row if row else parent == -1, "parents that are not a tree")

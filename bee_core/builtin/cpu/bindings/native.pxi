@@ -114,10 +114,13 @@ cdef extern from "runtime/row_ops.h" nogil:
         void *context
 
 
+cdef extern from "runtime/packing.h" nogil:
+    void bee_touch(bee_pool *, char *first, int count, size_t page_bytes, bint write)
+    void bee_pack(bee_pool *, const bee_matrix *, int count, const char *, size_t, int, int)
+
+
 cdef extern from "runtime/dense_ops.h" nogil:
     const bee_op_type bee_matmul_type, bee_feed_forward_type, bee_experts_type
-
-    void bee_pack(bee_pool *, const bee_matrix *, int count, const char *, size_t, int, int)
 
     ctypedef struct bee_linear:
         bee_matrix matrix

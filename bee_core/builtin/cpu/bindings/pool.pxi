@@ -32,6 +32,17 @@ cdef class Pool:
             raise RuntimeError("The device is closed.")
         return self.pool
 
+    def touch(self, memory, size_t page_bytes, bint write):
+        """Make bytes resident. `write` is for memory that is still all zeroes."""
+        cdef char *first = <char *>_address(memory.ctypes.data)
+        cdef int count = (memory.nbytes + page_bytes - 1) // page_bytes
+        with self.guard:
+            pool = self.opened()
+            with nogil:
+                bee_pool_enter(pool, self.threads, NULL, NULL)
+                bee_touch(pool, first, count, page_bytes, write)
+                bee_pool_leave(pool)
+
     def pack(self, kernels, shape, source, packed, int begin, int end):
         """Pack rows `begin` to `end` of one matrix, or those of several matrices.
 

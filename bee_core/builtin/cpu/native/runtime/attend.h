@@ -23,8 +23,8 @@ typedef struct {
     const bee_floats *floats;
     bee_lane lane;
     int count;
-    const float *queries;  // [count][head_dim], scaled for a softmax in base 2.
-    const void *prepared;  // The same for the key codec's `score`.
+    const float *queries;   // [count][head_dim], scaled for a softmax in base 2.
+    const void *prepared;   // The same for the key codec's `score`.
     const int32_t *depths;  // Of the segment's rows.
     bool causal;
     bee_view views[BEE_TILE_QUERIES];

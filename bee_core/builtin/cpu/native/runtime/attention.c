@@ -65,7 +65,8 @@ static layout lay_out(const bee_attention *op, int rows, bee_arena *shared) {
     const size_t split_queries = bee_min(queries, MAX_SPLIT_QUERIES);
     l.queries = bee_take(shared, queries * l.head_dim, sizeof(float));
     l.prepared = bee_take(shared, queries, cache->codecs[BEE_KEYS].query_bytes);
-    l.tiles = bee_take(shared, l.head_queries / BEE_TILE_QUERIES + cache->slots, sizeof(tile_range));
+    l.tiles =
+        bee_take(shared, l.head_queries / BEE_TILE_QUERIES + cache->slots, sizeof(tile_range));
     l.parts = take_partial(shared, split_queries * spans_before(cache->context), l.head_dim);
     return l;
 }
@@ -146,7 +147,8 @@ static void store_items(const void *job, int begin, int end, int thread) {
     for (int item = begin; item < end; item++) {
         const int head = item / l->rows, row = l->first_row + item % l->rows;
         const bee_lane lane = {op->cache, &batch->segments[batch->owners[row]], op->layer, head};
-        turn(l, row, head, bee_row(op->k, row) + head * l->head_dim, op->key_norm, op->key_scales, x);
+        turn(l, row, head, bee_row(op->k, row) + head * l->head_dim, op->key_norm, op->key_scales,
+             x);
         store(l, &lane, row, BEE_KEYS, x);
         memcpy(x, bee_row(op->v, row) + head * l->head_dim, sizeof x);
         change_basis(l, BEE_VALUES, false, x);
@@ -309,7 +311,8 @@ static void run_chunk(const bee_attention *op, bee_step step) {
     if (scarce && queries <= MAX_SPLIT_QUERIES && l.spans > 1 &&
         l.spans <= spans_before(cache->context)) {
         bee_pool_run(step.pool, attend_spans, &l, tasks * l.spans, 1);
-        bee_pool_run_light(step.pool, merge_spans, &l, tasks, l.spans * l.tiles->count * l.head_dim);
+        bee_pool_run_light(step.pool, merge_spans, &l, tasks,
+                           l.spans * l.tiles->count * l.head_dim);
     } else {
         bee_pool_run(step.pool, attend_tiles, &l, tasks, 1);
     }

@@ -35,7 +35,8 @@ static uint16_t *take_block(const bee_cache *cache, bee_arena *local) {
 
 void bee_cache_measure_seal(const bee_cache *cache, bee_arena *local) { take_block(cache, local); }
 
-static void untangle_keys(const uint16_t *restrict block, size_t head_dim, uint16_t *restrict rows) {
+static void untangle_keys(const uint16_t *restrict block, size_t head_dim,
+                          uint16_t *restrict rows) {
     for (size_t first = 0; first < BEE_PAGE; first += BEE_KEY_GROUP) {
         const uint16_t *group = block + first * head_dim;
         for (size_t token = 0; token < BEE_KEY_GROUP; token++) {

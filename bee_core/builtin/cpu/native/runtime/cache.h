@@ -35,8 +35,8 @@ typedef struct {
 typedef struct {
     int layers, heads, head_dim, blocks, slots, context;
     bool paged;
-    int tail;    // If paged.
-    int recent;  // If not: how many committed tokens a row sees.
+    int tail;           // If paged.
+    int recent;         // If not: how many committed tokens a row sees.
     int window_layers;  // 1 where nothing committed is ever read, so that layers can take turns.
     bee_codec codecs[2];
     uint8_t *pages;

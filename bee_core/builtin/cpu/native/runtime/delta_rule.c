@@ -204,7 +204,8 @@ static void run_heads(const void *job, int begin, int end, int thread) {
 
 static void advance(const layout *l, int segment_count) {
     const bee_delta_rule *op = l->op;
-    bee_pool_run_light(l->step->pool, mix_items, l, l->rows * head_count(op), op->taps * op->key_dim);
+    bee_pool_run_light(l->step->pool, mix_items, l, l->rows * head_count(op),
+                       op->taps * op->key_dim);
     bee_pool_run(l->step->pool, run_heads, l, segment_count * op->value_heads, 1);
     for (const bee_segment *s = l->segments; s < l->segments + segment_count; s++) {
         for (int kept = 0; !s->parents && kept < op->taps - 1; kept++) {
@@ -228,15 +229,24 @@ static void write_journal(const void *job, int begin, int end, int thread) {
         if (!l->segments[l->step->batch->owners[row]].parents) continue;
         memcpy(bee_row(journal.qkv, row), bee_row(op->qkv, row), op->qkv.width * sizeof(float));
         memcpy(bee_row(journal.beta, row), bee_row(op->beta, row), op->value_heads * sizeof(float));
-        memcpy(bee_row(journal.alpha, row), bee_row(op->alpha, row), op->value_heads * sizeof(float));
+        memcpy(bee_row(journal.alpha, row), bee_row(op->alpha, row),
+               op->value_heads * sizeof(float));
     }
 }
 
 static void run(const void *argument, bee_step *step) {
     const bee_delta_rule *op = argument;
     const bee_batch *batch = step->batch;
-    const layout l = {op,   step, batch->segments, op->qkv, op->beta, op->alpha,
-                      true, 0,    batch->rows,     take_mixed(op, batch->rows, &step->shared)};
+    const layout l = {op,
+                      step,
+                      batch->segments,
+                      op->qkv,
+                      op->beta,
+                      op->alpha,
+                      true,
+                      0,
+                      batch->rows,
+                      take_mixed(op, batch->rows, &step->shared)};
     for (const bee_segment *s = batch->segments; s < batch->segments + batch->segment_count; s++) {
         float *state = strip_of(op, s->slot, 0, 0);
         const float *end = bee_row(history_of(op, s->slot), op->taps - 1);
@@ -254,7 +264,8 @@ static void commit(const void *argument, bee_step *step) {
         bee_segment chain = step->batch->segments[i];
         for (int depth = 0; depth < chain.path_length; depth++) {
             memmove(bee_row(l.qkv, chain.first_row + depth),
-                    bee_row(l.qkv, chain.first_row + chain.path[depth]), l.qkv.width * sizeof(float));
+                    bee_row(l.qkv, chain.first_row + chain.path[depth]),
+                    l.qkv.width * sizeof(float));
         }
         chain.parents = NULL;
         l.segments = &chain;

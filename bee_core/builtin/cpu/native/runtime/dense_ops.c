@@ -5,7 +5,8 @@ typedef struct {
     bee_product products[BEE_MAX_FORMS];
 } matmul_layout;
 
-static void lay_out_matmul(matmul_layout *layout, const bee_matmul *op, int rows, bee_arena *shared) {
+static void lay_out_matmul(matmul_layout *layout, const bee_matmul *op, int rows,
+                           bee_arena *shared) {
     layout->x = (bee_input){.x = op->x, .rows = rows};
     for (int i = 0; i < op->count; i++) {
         layout->products[i] = (bee_product){

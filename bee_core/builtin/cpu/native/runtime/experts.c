@@ -38,9 +38,11 @@ static bee_value add_projection(layout *l, bee_linear linear, bee_arena *shared)
 
 static void lay_out(layout *l, const bee_experts *op, int rows, bee_arena *shared) {
     const int experts = op->router.matrix.rows, visits = rows * op->top_k;
-    *l = (layout){.op = op, .x = {.x = op->x, .rows = rows}, .sorted_x = {.x = op->x, .rows = visits}};
+    *l = (layout){
+        .op = op, .x = {.x = op->x, .rows = rows}, .sorted_x = {.x = op->x, .rows = visits}};
     l->logits = add_projection(l, op->router, shared);
-    if (op->shared_gate.matrix.kernels) l->shared_logit = add_projection(l, op->shared_gate, shared);
+    if (op->shared_gate.matrix.kernels)
+        l->shared_logit = add_projection(l, op->shared_gate, shared);
     if (op->shared.up.matrix.kernels) {
         const bee_value out = take_value(shared, rows, op->out.width);
         bee_lay_out_mlp(&l->shared, &op->shared, &l->x, out, shared);
@@ -152,7 +154,8 @@ static void sum_rows(const void *job, int begin, int end, int thread) {
             floats->scale_add(output, v->weight, rank ? out : NULL, out, width);
         }
         if (l->shared.narrow.rows) {
-            const float share = l->shared_logit.data ? 1 / (1 + expf(-l->shared_logit.data[row])) : 1;
+            const float share =
+                l->shared_logit.data ? 1 / (1 + expf(-l->shared_logit.data[row])) : 1;
             floats->scale_add(bee_row(l->shared.narrow.out, row), share, out, out, width);
         }
         if (op->residual.data) floats->scale_add(out, 1, bee_row(op->residual, row), out, width);

@@ -135,7 +135,8 @@ static void work(bee_pool *pool, int thread) {
 
 static bool is_called(const member *self, unsigned seen) {
     bee_pool *pool = self->pool;
-    const bool has_work = atomic_load(&pool->loops) != seen && self->index < atomic_load(&pool->active);
+    const bool has_work =
+        atomic_load(&pool->loops) != seen && self->index < atomic_load(&pool->active);
     return has_work || atomic_load(&pool->closing);
 }
 

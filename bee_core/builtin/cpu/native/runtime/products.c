@@ -2,7 +2,6 @@
 
 enum {
     MIN_UNIT_ROWS = 16,
-    PACK_UNIT_ROWS = 64,
     // An activated piece passes through two tiles of this many floats, which stay in L2.
     TILE_FLOATS = 32 * 1024,
     // Multiply-adds in a piece: some milliseconds, so that an interrupt is soon seen.
@@ -13,7 +12,8 @@ bee_factor bee_factor_of(bee_linear linear, bee_input *input, bee_arena *shared)
     const bee_weight_kernels *kernels = linear.matrix.kernels;
     if (!kernels) return (bee_factor){0};
     int form = 0;
-    while (form < input->form_count && input->kernels[form]->input_format != kernels->input_format) {
+    while (form < input->form_count &&
+           input->kernels[form]->input_format != kernels->input_format) {
         form++;
     }
     if (form == input->form_count) {
@@ -30,7 +30,8 @@ static void prepare_rows(const void *job, int begin, int end, int thread) {
         const bee_weight_kernels *kernels = input->kernels[form];
         const size_t bytes = kernels->input_bytes(input->x.width);
         for (int row = begin; row < end; row++) {
-            kernels->prepare(bee_row(input->x, row), input->x.width, input->forms[form] + row * bytes);
+            kernels->prepare(bee_row(input->x, row), input->x.width,
+                             input->forms[form] + row * bytes);
         }
     }
 }
@@ -77,7 +78,8 @@ static void apply(const piece *p, const bee_factor *factor, bee_value out, void 
                               out.data - p->begin, out.width, scratch);
     for (int row = 0; factor->linear.bias && row < p->product->rows; row++) {
         float *sums = bee_row(out, row);
-        p->step->floats->scale_add(sums, 1, factor->linear.bias + p->begin, sums, p->end - p->begin);
+        p->step->floats->scale_add(sums, 1, factor->linear.bias + p->begin, sums,
+                                   p->end - p->begin);
     }
 }
 
@@ -121,7 +123,8 @@ typedef struct {
 
 static void multiply_units(const void *argument, int begin, int end, int thread) {
     const product_job *job = argument;
-    for (const bee_product *product = job->products; product < job->products + job->count; product++) {
+    for (const bee_product *product = job->products; product < job->products + job->count;
+         product++) {
         if (product->first_unit >= end) break;
         const int unit = unit_rows(product), outputs = product->main.linear.matrix.rows;
         const piece p = {job->step, product, bee_max(begin - product->first_unit, 0) * unit,
@@ -143,32 +146,4 @@ void bee_multiply(const bee_step *step, bee_product *products, int count) {
     }
     const int longest = bee_max(PIECE_WORK / unit_work, 4);
     bee_pool_run(step->pool, multiply_units, &(product_job){step, products, count}, units, longest);
-}
-
-typedef struct {
-    const bee_matrix *first;
-    const char *source;
-    size_t source_bytes;
-    int begin, end;
-} pack_job;
-
-static void pack_rows(const void *argument, int begin, int end, int thread) {
-    const pack_job *job = argument;
-    const int stop = bee_min(job->begin + end * PACK_UNIT_ROWS, job->end);
-    job->first->kernels->pack(job->first, job->source, job->begin + begin * PACK_UNIT_ROWS, stop);
-}
-
-static void pack_matrices(const void *argument, int begin, int end, int thread) {
-    const pack_job *job = argument;
-    for (int index = job->begin + begin; index < job->begin + end; index++) {
-        const bee_matrix matrix = bee_nth_matrix(*job->first, index);
-        matrix.kernels->pack(&matrix, job->source + index * job->source_bytes, 0, matrix.rows);
-    }
-}
-
-void bee_pack(bee_pool *pool, const bee_matrix *first, int count, const char *source,
-              size_t source_bytes, int begin, int end) {
-    const pack_job job = {first, source, source_bytes, begin, end};
-    const int items = count > 1 ? end - begin : bee_parts(end - begin, PACK_UNIT_ROWS);
-    bee_pool_run(pool, count > 1 ? pack_matrices : pack_rows, &job, items, items);
 }

@@ -46,11 +46,6 @@ void bee_multiply(const bee_step *step, bee_product *products, int count);
 // Make `local` large enough for a thread's part in a product of up to `rows` rows.
 void bee_measure_product(const bee_product *product, int rows, bee_arena *local);
 
-// Pack `count` matrices of one shape that follow each other in `source` and in `first->data`.
-// Of a single one, pack rows `begin` to `end`; of several, the matrices from `begin` to `end`.
-void bee_pack(bee_pool *pool, const bee_matrix *first, int count, const char *source,
-              size_t source_bytes, int begin, int end);
-
 // Matrix `index` of several that follow `first`.
 static inline bee_matrix bee_nth_matrix(bee_matrix first, size_t index) {
     first.data = (const char *)first.data + index * first.kernels->packed_bytes(&first);

@@ -59,7 +59,9 @@ INLINE void tile(block_kind kind, int queries, int vectors, int lanes, product *
                 }
             }
         } else {
-            UNROLLED for (int v = 0; v < vectors; v++) held[v] = load_column(kind, p, step, column, v);
+            UNROLLED for (int v = 0; v < vectors; v++) {
+                held[v] = load_column(kind, p, step, column, v);
+            }
             UNROLLED for (int q = 0; q < queries; q++) {
                 const vec factor = splat(p->in[q * in_stride + step]);
                 UNROLLED for (int v = 0; v < vectors; v++) {
@@ -122,7 +124,8 @@ static void score(const uint16_t *keys, const void *ahead, int head_dim, int beg
 
 static void accumulate(const uint16_t *values, const void *ahead, int head_dim, int begin, int end,
                        const float *weights, int count, float *sums) {
-    const product p = {values + begin * head_dim, head_dim, end - begin, weights + begin, sums, ahead};
+    const uint16_t *first = values + begin * head_dim;
+    const product p = {first, head_dim, end - begin, weights + begin, sums, ahead};
     block_product(VALUES, p, count, 0, head_dim);
 }
 
@@ -161,7 +164,9 @@ static void weigh(float *scores, int begin, int end, int count, bee_softmax *sof
         }
         if (peak > softmax->peak) {
             const vec shrink = power_of_two(splat(softmax->peak - peak));
-            EACH_VECTOR(head_dim, store_some(sums + at, load_some(sums + at, lanes) * shrink, lanes););
+            EACH_VECTOR(head_dim, {
+                store_some(sums + at, load_some(sums + at, lanes) * shrink, lanes);
+            });
             *softmax = (bee_softmax){peak, softmax->total * shrink[0]};
         }
         softmax->total += sum_of_lanes(total);

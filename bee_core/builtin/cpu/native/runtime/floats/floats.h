@@ -57,8 +57,8 @@ typedef struct {
     // Weights [count][BEE_PAGE], added into sums [count][head_dim].
     bee_block_product *accumulate;
     // The same on the first `tokens` float rows of [token][channel].
-    void (*score_rows)(const float *keys, int head_dim, int tokens, const float *queries,
-                       int count, float *scores);
+    void (*score_rows)(const float *keys, int head_dim, int tokens, const float *queries, int count,
+                       float *scores);
     void (*accumulate_rows)(const float *values, int head_dim, int tokens, const float *weights,
                             int count, float *sums);
     // Turn scores `begin` to `end`, multiples of 16, into weights. Where that raises a query's

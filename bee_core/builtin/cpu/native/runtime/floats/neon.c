@@ -21,7 +21,9 @@ INLINE vec load_halves(const uint16_t *from) {
     return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
 }
 
-INLINE void store_halves(uint16_t *to, vec x) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
+INLINE void store_halves(uint16_t *to, vec x) {
+    vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(x)));
+}
 
 #include "kernels.h"
 #endif

@@ -10,7 +10,9 @@ static void scale_add(const float *x, float factor, const float *y, float *out, 
 }
 
 static void multiply(const float *x, const float *y, float *out, int n) {
-    EACH_VECTOR(n, store_some(out + at, load_some(x + at, lanes) * load_some(y + at, lanes), lanes););
+    EACH_VECTOR(n, {
+        store_some(out + at, load_some(x + at, lanes) * load_some(y + at, lanes), lanes);
+    });
 }
 
 static void norm(const float *x, const float *weight, float epsilon, bool centred, float *out,

@@ -90,6 +90,8 @@ INLINE float dot_product(const float *x, const float *y, int n) {
         odd = fused(load(x + at + LANES), load(y + at + LANES), odd);
     }
     x += paired, y += paired;
-    EACH_VECTOR(n - paired, even = fused(load_some(x + at, lanes), load_some(y + at, lanes), even););
+    EACH_VECTOR(n - paired, {
+        even = fused(load_some(x + at, lanes), load_some(y + at, lanes), even);
+    });
     return sum_of_lanes(even + odd);
 }
