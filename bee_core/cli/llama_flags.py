@@ -29,6 +29,7 @@ def _refused(flags: str, reason: str, values: int = 1, *, unless: str = "") -> F
 
 _ONE_CARD = "Bee uses one card. Pick it with --device"
 _SAMPLERS = "Bee lacks this sampler. Use --top-k, --top-p, --min-p, --typical or --dry-multiplier"
+_TEXT_ONLY = "Bee only generates text. Keep llama-server for embeddings and reranking"
 _NGRAMS = "Bee has no n-gram strategies. Use --spec-type copyspec"
 
 _FOREIGN = (
@@ -50,6 +51,12 @@ _FOREIGN = (
     _idle("--spec-draft-type-v -ctvd --cache-type-v-draft", "a drafter's context is f16"),
     _idle("--spec-draft-device -devd --device-draft", "the drafter runs beside the target"),
     _idle("--spec-draft-threads -td --threads-draft", "the drafter shares the target's threads"),
+    _idle("--props", "a running server's properties cannot be changed", 0),
+    _idle("--threads-http", "one event loop serves every connection"),
+    _idle("--slot-prompt-similarity -sps", "a request always gets the longest cached prefix"),
+    _refused("--embedding --embeddings --rerank --reranking --pooling", _TEXT_ONLY, 0),
+    _refused("--slot-save-path", "Prompts are kept in memory. Size that with --cache-ram"),
+    _refused("--models-dir --models-preset", "Serve one model, named with -m or -hf"),
     _refused("--split-mode -sm", _ONE_CARD, unless="none layer"),
     _refused("--tensor-split -ts", _ONE_CARD, unless="1"),
     _refused("--main-gpu -mg", _ONE_CARD, unless="0"),

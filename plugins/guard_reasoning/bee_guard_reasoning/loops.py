@@ -1,0 +1,127 @@
+"""Telling a loop from honest repetition."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from bee_core import RequestError
+from bee_core.contracts.arrays import Ints
+from bee_core.contracts.model import Vocabulary
+
+WINDOWS_REMEMBERED = 4  # So that a cycle longer than the window is still seen to come round.
+PHRASE = 16  # Tokens.
+ENTROPY_TOKENS, ENTROPY_KINDS, ENTROPY_TOP, ENTROPY_SHARE = 1024, 32, 8, 0.95
+TABLE_ROWS, TABLE_NEW_SHARE = 8, 0.75
+
+_ROW_END = re.compile(r"[\n}\]]")
+_PHRASE_WEIGHTS = np.random.default_rng(0).integers(2**63, size=PHRASE)  # For a hash.
+
+
+@attrs.frozen
+class Rules:
+    min_tokens: int
+    window: int
+    max_period: int
+    min_coverage: int
+    check_interval: int
+    interventions: int
+
+    @classmethod
+    def read(cls, settings: Mapping[str, Any]) -> Rules:
+        rules = cls(**{name: settings[f"reasoning_loop_{name}"] for name in attrs.fields_dict(cls)})
+        for name, least, source in (
+            ("window", rules.min_coverage, "min_coverage"),
+            ("min_tokens", rules.min_coverage, "min_coverage"),
+            ("window", 3 * rules.max_period, "max_period"),
+        ):
+            if getattr(rules, name) < least:
+                raise RequestError(
+                    f"reasoning_loop_{name} is {getattr(rules, name)}. Raise it to {least}, or "
+                    f"lower reasoning_loop_{source}."
+                )
+        return rules
+
+
+class Trail:
+    """The recent tokens of a thought, or of an answer."""
+
+    def __init__(self, rules: Rules, vocabulary: Vocabulary, *, thought: bool) -> None:
+        self._rules = rules
+        self._vocabulary = vocabulary
+        self._thought = thought
+        self._tokens: list[int] = []
+        self._count = 0
+
+    def add(self, token: int) -> str:
+        """Note a token. If a check is due and finds a loop, name its kind."""
+        rules = self._rules
+        self._tokens.append(token)
+        self._count += 1
+        earliest = rules.min_tokens if self._thought else rules.min_coverage
+        if self._count % rules.check_interval or self._count < earliest:
+            return ""
+        del self._tokens[: -WINDOWS_REMEMBERED * rules.window]
+        reason = self._repetition()
+        return reason if reason and not self._is_table() else ""
+
+    def _repetition(self) -> str:
+        rules = self._rules
+        tail = np.array(self._tokens[-rules.window :], np.int32)
+        if _periodic(tail, min(rules.max_period, len(tail) // 3, len(tail) - rules.min_coverage)):
+            return "periodic_tail"
+        if self._thought:
+            worn = _worn(np.array(self._tokens, np.int32))[-len(tail) :]
+            if worn.sum() >= max(rules.min_coverage, len(tail) / 2):
+                return "ngram_dominance"
+        return "low_entropy" if _few_kinds(tail) else ""
+
+    def _is_table(self) -> bool:
+        """Rows of a table or a list look alike, but unlike a loop's, each says something new."""
+        window = self._rules.window
+        earlier, recent = self._rows(self._tokens[:-window]), self._rows(self._tokens[-window:])
+        new = set(recent).difference(earlier)
+        return len(recent) >= TABLE_ROWS and len(new) >= TABLE_NEW_SHARE * len(recent)
+
+    def _rows(self, tokens: list[int]) -> list[str]:
+        text = self._vocabulary.decode([token for token in tokens if token < len(self._vocabulary)])
+        return [row for row in map(str.strip, _ROW_END.split(text)) if row.strip(",")]
+
+
+def _periodic(tail: Ints, longest: int) -> bool:
+    """Whether the whole tail, shifted by some period, all but equals itself."""
+    if longest < 1:
+        return False
+    # Few periods survive a look at the last tokens alone, which makes a check cheap.
+    most_misses = int(0.02 * len(tail))
+    probe = min(2 * most_misses + 8, len(tail) - longest)
+    shifted = sliding_window_view(tail[-probe - longest : -1], probe)[::-1]
+    for period in 1 + np.flatnonzero((shifted != tail[-probe:]).sum(axis=1) <= most_misses):
+        needed = 0.995 if period <= 8 else 0.99 if period <= 64 else 0.98
+        if (tail[period:] == tail[:-period]).mean() >= needed:
+            return True
+    return False
+
+
+def _worn(tokens: Ints) -> np.ndarray:
+    """Which tokens lie in a phrase that came twice before. Saying a thing again is no loop."""
+    if len(tokens) < PHRASE:
+        return np.zeros(len(tokens), bool)
+    phrases = sliding_window_view(tokens, PHRASE) @ _PHRASE_WEIGHTS
+    order = np.argsort(phrases, kind="stable")
+    third = np.zeros(len(phrases))
+    third[order[2:]] = phrases[order[2:]] == phrases[order[:-2]]
+    return np.convolve(third, np.ones(PHRASE)) > 0
+
+
+def _few_kinds(tail: Ints) -> bool:
+    counts = Counter(tail[-ENTROPY_TOKENS:].tolist())
+    commonest = sum(count for _, count in counts.most_common(ENTROPY_TOP))
+    enough = len(tail) >= ENTROPY_TOKENS
+    return enough and len(counts) <= ENTROPY_KINDS and commonest >= ENTROPY_SHARE * ENTROPY_TOKENS

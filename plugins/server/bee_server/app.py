@@ -1,0 +1,206 @@
+"""The routes, and the path that every request takes through them."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from importlib.resources import files
+from pathlib import PurePath
+from typing import Any
+
+import attrs
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from .api import Dialect, anthropic, chat, completions, native, responses, status
+from .fields import Fields
+from .service import Order, Service
+from .task import Task
+from .web.access import Access
+from .web.body import JsonResponse, error_response, parse_body, receive_body
+from .web.errors import HttpError
+from .web.events import EventStream, while_connected
+
+Query = Callable[[Service, Fields], object]
+
+GENERATING: Mapping[str, Dialect] = {
+    "/v1/chat/completions /chat/completions": chat,
+    "/v1/completions": completions,
+    "/v1/responses /responses": responses,
+    "/v1/messages": anthropic,
+    "/completion /completions": native,
+}
+POSTED: Mapping[str, Query] = {
+    "/tokenize": native.tokenize,
+    "/detokenize": native.detokenize,
+    "/apply-template": chat.apply_template,
+    "/v1/messages/count_tokens": anthropic.count_tokens,
+}
+PUBLIC: Mapping[str, Query] = {
+    "/health /v1/health": status.health,
+    "/models /v1/models": status.models,
+}
+FETCHED: Mapping[str, Query] = {
+    "/props": status.props,
+    "/slots": status.slots,
+    "/metrics": status.metrics,
+}
+NOT_OFFERED = {
+    "/embedding /embeddings /v1/embeddings": "embeddings",
+    "/rerank /reranking /v1/rerank /v1/reranking": "reranking",
+    "/audio/transcriptions /v1/audio/transcriptions": "audio",
+    "/infill": "infill",
+    "/lora-adapters": "LoRA adapters",
+    "/props": "changing its properties",
+    "/slots/{slot}": "saving, restoring or erasing slots",
+    "/models/load /models/unload": "changing its model",
+}
+
+_PAGE_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "connect-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'; "
+    "frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+
+
+@attrs.frozen
+class _Endpoint:
+    """Turns whatever goes wrong into an error response."""
+
+    handle: Callable[[Request, Send], Awaitable[None]]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self.handle(Request(scope, receive), send)
+        except ClientDisconnect:
+            pass
+        except Exception as fault:
+            await error_response(HttpError.of(fault), scope["path"])(scope, receive, send)
+
+
+class App:
+    """It answers 503 until it is given its `service`."""
+
+    def __init__(self, settings: Mapping[str, Any], access: Access) -> None:
+        self.service: Service | None = None
+        self.prefix = f"/{settings['api_prefix'].strip('/')}".rstrip("/")
+        self._settings = settings
+        self._access = access
+        self._admitted = 0
+
+    def asgi(self) -> ASGIApp:
+        groups: list[tuple[str, list[str], _Endpoint]] = [
+            *((paths, ["POST"], self._generating(each)) for paths, each in GENERATING.items()),
+            *((paths, ["POST"], self._query(each)) for paths, each in POSTED.items()),
+            *((paths, ["GET"], self._query(each, public=True)) for paths, each in PUBLIC.items()),
+            *((paths, ["GET"], self._query(each)) for paths, each in FETCHED.items()),
+            *(
+                (paths, ["GET", "POST"], _refusal(501, f"This server does not support {what}."))
+                for paths, what in NOT_OFFERED.items()
+            ),
+        ]
+        routes = [
+            Route(self.prefix + path, endpoint, methods=methods)
+            for paths, methods, endpoint in groups
+            for path in paths.split()
+        ]
+        if self._settings["webui"]:
+            routes += _page_routes(self.prefix)
+        if self.prefix:  # The page's links are relative, so its address needs the slash.
+            moved = Response(status_code=307, headers={"Location": f"{self.prefix}/"})
+            routes.append(Route(self.prefix, moved))
+        routes.append(Route("/{anything:path}", _refusal(404, "File Not Found")))
+        with_cors = CORSMiddleware(Router(routes), self._access.origins, ["GET", "POST"], ["*"])
+        return self._access.guard(with_cors)
+
+    def _enter(self, request: Request, public: bool = False) -> Service:
+        if not public:
+            self._access.check_key(request.headers)
+        if self.service is None:
+            raise HttpError(503, "Loading model")
+        return self.service
+
+    async def _body(self, request: Request) -> bytes:
+        if request.method != "POST":
+            return b"{}"
+        return await receive_body(
+            request, self._settings["max_body_mib"], self._settings["timeout"]
+        )
+
+    def _query(self, query: Query, public: bool = False) -> _Endpoint:
+        async def handle(request: Request, send: Send) -> None:
+            service, body = self._enter(request, public), await self._body(request)
+            if request.method == "POST":
+                answer = await asyncio.to_thread(lambda: query(service, parse_body(body)))
+            else:  # Quick, and a health check should not queue behind long prompts.
+                answer = query(service, Fields(dict(request.query_params)))
+            response = answer if isinstance(answer, Response) else JsonResponse(answer)
+            await response(request.scope, request.receive, send)
+
+        return _Endpoint(handle)
+
+    def _generating(self, dialect: Dialect) -> _Endpoint:
+        async def handle(request: Request, send: Send) -> None:
+            service = self._enter(request)
+            if self._admitted >= service.engine.parallel + self._settings["max_queue"]:
+                raise HttpError(503, "The queue is full. Try again, or raise --max-queue.")
+            self._admitted += 1
+            try:
+                work = self._generate(service, dialect, await self._body(request), request, send)
+                await while_connected(request.receive, work)
+            finally:
+                self._admitted -= 1
+
+        return _Endpoint(handle)
+
+    async def _generate(
+        self, service: Service, dialect: Dialect, body: bytes, request: Request, send: Send
+    ) -> None:
+        def prepare() -> tuple[Task, list[Order]]:
+            task = dialect.read(service, parse_body(body))
+            return task, service.prepare(task)
+
+        task, orders = await asyncio.to_thread(prepare)
+        with service.reply(task, orders) as reply:
+            if task.stream:
+                times = self._settings["sse_ping_interval"], self._settings["timeout"]
+                await EventStream(send, request.scope["path"], *times).run(dialect.stream(reply))
+                return
+            async for _ in reply.steps():
+                pass
+        await JsonResponse(dialect.whole(reply))(request.scope, request.receive, send)
+
+
+def _refusal(status: int, message: str) -> _Endpoint:
+    async def handle(request: Request, send: Send) -> None:
+        raise HttpError(status, message)
+
+    return _Endpoint(handle)
+
+
+def _page_routes(prefix: str) -> list[Route]:
+    routes = []
+    for file in (files(__package__) / "page").iterdir():
+        if kind := _PAGE_TYPES.get(PurePath(file.name).suffix):
+            path = "/" if file.name == "index.html" else f"/page/{file.name}"
+            routes.append(Route(prefix + path, _page_file(file.read_bytes(), kind)))
+    return routes
+
+
+def _page_file(content: bytes, kind: str) -> Callable[[Request], Awaitable[Response]]:
+    async def handle(request: Request) -> Response:
+        return Response(content, headers=_PAGE_HEADERS, media_type=kind)
+
+    return handle

@@ -1,0 +1,1 @@
+"""Steering a reply: the grammar that it must follow, and how long it may think."""

@@ -1,0 +1,166 @@
+"""Grammars for JSON schemas and tool calls, in llguidance's dialect of Lark."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+
+import llguidance
+
+from bee_core import RequestError
+
+from .. import schemas
+from ..fields import Json
+from ..reading.calls import CallForm
+from ..task import Tool
+
+# White space is bounded, since a model that is unsure what comes next will pad for ever.
+_JSON_STYLE = {"whitespace_pattern": r"(?: |\n[ \t]{0,20})"}
+_COMBINERS = ("allOf", "anyOf", "oneOf", "$ref", "patternProperties")
+_MOST_CHECKS = 200  # In search of the field at fault.
+
+_CALL_RULES = {
+    CallForm.JSON: r"""
+        call: "<tool_call>" GAP? /\{\s{0,8}"name": ?/ tool GAP? "</tool_call>"
+        ARGUMENTS: /,\s{0,8}"arguments": ?/
+        END: /\s{0,4}\}/
+        BETWEEN: /\n{1,2}/
+    """,
+    CallForm.XML: r"""
+        call: "<tool_call>" GAP? "<function=" tool "</function>" GAP? "</tool_call>"
+        text[lazy]: /(?s:.*)/ "</parameter>"
+        BETWEEN: /\n{1,2}/
+    """,
+    CallForm.BARE: r"""
+        call: /\{\s{0,8}("type": ?"function", ?)?"name": ?/ tool
+        ARGUMENTS: /,\s{0,8}"parameters": ?/
+        END: /\s{0,4}\}/
+        BETWEEN: /; ?|\n/
+    """,
+}
+
+
+def from_gbnf(text: str) -> str:
+    try:
+        return llguidance.grammar_from("gbnf", text)
+    except ValueError as fault:
+        raise RequestError(f"'grammar' cannot be used. {one_line(str(fault))}") from None
+
+
+def from_schema(schema: Json, strict: bool) -> str:
+    return f"start: {_json_rule(_usable(schema, strict, 'The JSON schema'), strict)}"
+
+
+def from_tools(tools: Sequence[Tool], form: CallForm, several: bool, otherwise: str = "") -> str:
+    """One call or `several`; or an answer by `otherwise`, a grammar from `from_schema`."""
+    calls = "call (BETWEEN call)*" if several else "call"
+    lines = [
+        f"start: {calls} BETWEEN?" + otherwise.replace("start:", " |", 1),
+        *map(str.strip, _CALL_RULES[form].strip().splitlines()),
+        r"GAP: /[ \n]{1,2}/",
+        "tool: " + " | ".join(f"tool{number}" for number in range(len(tools))),
+    ]
+    for number, tool in enumerate(tools):
+        schema = _usable({"type": "object"} | tool.schema, tool.strict, f"The tool {tool.name!r}")
+        if form is CallForm.XML:
+            lines += _xml_rules(f"tool{number}", tool, schema)
+        else:
+            name = _literal(f'"{tool.name}"')
+            lines.append(f"tool{number}: {name} ARGUMENTS {_json_rule(schema, tool.strict)} END")
+    return "\n".join(lines)
+
+
+def call_trigger(tools: Sequence[Tool], form: CallForm) -> re.Pattern[bytes]:
+    """Finds where the model, left to itself, has begun a call."""
+    if form is not CallForm.BARE:
+        return re.compile(b"<tool_call>")
+    names = b"|".join(re.escape(tool.name.encode()) for tool in tools)
+    return re.compile(rb'\A\{\s{0,8}("type": ?"function", ?)?"name": ?"(' + names + b')"')
+
+
+def one_line(message: str) -> str:
+    """llguidance's message, without its quotation of the grammar."""
+    lines = [line for line in message.splitlines() if line and not line[0].isspace()]
+    return re.sub(r"^at \d+\(\d+\): ", "", " ".join(lines))[:300].rstrip(".") + "."
+
+
+def _xml_rules(rule: str, tool: Tool, schema: Json) -> list[str]:
+    """Required parameters come in the schema's order; the others may come anywhere."""
+    lines, needed, optional = [], [], []
+    required = schemas.required(schema)
+    for number, name in enumerate(dict.fromkeys([*schemas.properties(schema), *required])):
+        tag = _literal(f"<parameter={name}>\n")
+        value = _xml_value(schemas.parameter(schema, name), tool.strict)
+        lines.append(f'{rule}_{number}: {tag} {value} "\\n"')
+        (needed if name in required else optional).append(f"{rule}_{number}")
+    if not lines and schema.get("additionalProperties") is not False:
+        lines.append(rf'{rule}_any: /<parameter=[^<>\n]{{1,128}}>\n/ text "\n"')
+        optional.append(f"{rule}_any")
+    extras = f" ({' | '.join(optional)})* " if optional else " "
+    head = _literal(f"{tool.name}>\n")
+    return [f"{rule}: {extras.join([head, *needed])}{extras}", *lines]
+
+
+def _xml_value(schema: Json, strict: bool) -> str:
+    if not schemas.takes_text(schema):
+        # The template writes earlier calls' booleans as Python does, and models copy it.
+        python = ' | "True" | "False"' if schema.get("type") == "boolean" else ""
+        return f'({_json_rule(schema, strict)}{python}) "\\n</parameter>"'
+    if words := schemas.words(schema):
+        return "(" + " | ".join(_literal(f"{word}\n</parameter>") for word in words) + ")"
+    return "text"
+
+
+def _usable(schema: Json, strict: bool, owner: str) -> Json:
+    """The schema to enforce. Unless it is strict, patterns that cannot be enforced are dropped."""
+    if "allOf" not in json.dumps(schema):  # Its branches each list only some of the properties.
+        schema = schemas.rewritten(schema, _closed)
+    if not _fault(schema, strict):
+        return schema
+    if not strict:
+        schema = schemas.rewritten(schema, _without_hard_pattern)
+    if fault := _fault(schema, strict):
+        field = _field_at_fault(schema, strict)
+        raise RequestError(f"{owner} cannot be used{f', at {field!r}' if field else ''}: {fault}")
+    return schema
+
+
+def _closed(schema: Json) -> Json:
+    """As in llama.cpp, an object that lists its properties has no others unless it says so."""
+    listed = schemas.properties(schema)
+    complete = listed and set(schemas.required(schema)) <= set(listed)
+    if complete and not any(key in schema for key in _COMBINERS):
+        return {"additionalProperties": False} | schema
+    return schema
+
+
+def _without_hard_pattern(schema: Json) -> Json:
+    if "pattern" in schema and _fault({"type": "string", "pattern": schema["pattern"]}, False):
+        return {key: value for key, value in schema.items() if key != "pattern"}
+    return schema
+
+
+def _field_at_fault(root: Json, strict: bool) -> str:
+    names, pending = [], list(schemas.children(root))
+    for _ in range(_MOST_CHECKS):
+        if not pending:
+            break
+        name, part = pending.pop(0)
+        if _fault(schemas.standalone(part, root), strict):
+            names.append(name)
+            pending = list(schemas.children(part))
+    return ".".join(filter(None, names))
+
+
+def _fault(schema: Json, strict: bool) -> str:
+    message = llguidance.LLMatcher.validate_grammar(f"start: {_json_rule(schema, strict)}")
+    return message and one_line(message)
+
+
+def _json_rule(schema: Json, strict: bool) -> str:
+    return "%json " + json.dumps(schema | {"x-guidance": _JSON_STYLE | {"lenient": not strict}})
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
