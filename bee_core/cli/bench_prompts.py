@@ -52,7 +52,7 @@ def measure(
     registry: Registry, settings: Settings, prompts: Sequence[Prompt]
 ) -> list[dict[str, Any]]:
     """A row for each strategy and category. With several strategies, also one for them together."""
-    defaults = {"temperature": 0.0, "seed": 0, "max_tokens": REPLY_TOKENS}
+    defaults = {"temperature": 0.0, "seed": 0, "max_tokens": settings.get("n_gen") or REPLY_TOKENS}
     unstated = {name: value for name, value in defaults.items() if name not in settings.stated}
     settings = settings.replace(**unstated, cache_prompt=False)
     with Engine(settings, registry) as engine:

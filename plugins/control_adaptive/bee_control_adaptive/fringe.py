@@ -30,7 +30,7 @@ class Fringe:
             depth = limit.depth if self._tuning.explores(self._steps) else self._depth
         else:
             depth = probe if self._steps >= self._tuning.probe_interval else 0
-        return Budget(min(depth, limit.depth), limit.branches if depth else 0)
+        return self._tuning.within(depth, limit.branches, limit)
 
     def observe(self, report: StepReport) -> None:
         if not report.drafted:

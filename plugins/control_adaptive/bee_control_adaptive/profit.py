@@ -72,9 +72,7 @@ class Profit:
 
     def budget(self, limit: Budget) -> Budget:
         self._limit = limit
-        depth, branches = self._wanted()
-        depth = min(depth, limit.depth)
-        return Budget(depth, min(branches, limit.branches)) if depth else PLAIN
+        return self._tuning.within(*self._wanted(), limit)
 
     def _wanted(self) -> Budget:
         tuning, limit = self._tuning, self._limit
@@ -151,7 +149,7 @@ class Profit:
         branches = min(current.branches, self._limit.branches)
         choices = self._speed_ups(depths, branches, costs)
         staying = choices[min(current.depth, len(choices)) - 1]
-        best = max(choices)
+        best = max([staying, *choices[max(self._tuning.shortest - 1, 0) :]])
         others = {branches // 2, min(2 * branches + 1, self._limit.branches)} - {branches}
         for other in others:
             best = max(best, self._speed_ups(depths[: best.budget.depth], other, costs)[-1])

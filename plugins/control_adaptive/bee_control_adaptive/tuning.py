@@ -9,6 +9,7 @@ import attrs
 
 from bee_core import ConfigError
 from bee_core.contracts.options import Option, Parser, integer, real
+from bee_core.contracts.strategy import Budget
 
 
 def _option(suffix: str, parse: Parser, default: float, summary: str) -> Option:
@@ -51,10 +52,12 @@ class Tuning:
     profit_warmup: int
     profit_baseline_interval: int
     profit_allowance: float
+    shortest: int  # A shallower draft would be dropped unverified.
 
     @classmethod
     def read(cls, settings: Mapping[str, Any]) -> Tuning:
-        tuning = cls(**{name: settings[f"spec_dm_{name}"] for name in attrs.fields_dict(cls)})
+        flags = {each.name.removeprefix("spec_dm_"): settings[each.name] for each in OPTIONS}
+        tuning = cls(**flags, shortest=settings.get("spec_draft_n_min", 0))
         if tuning.fringe_min >= tuning.fringe_max:
             raise ConfigError(
                 f"--spec-dm-fringe-min is {tuning.fringe_min}, which is not below "
@@ -64,6 +67,10 @@ class Tuning:
 
     def probe_depth(self, deepest: int) -> int:
         return min(deepest, max(2, int(deepest * self.probe_fraction)))
+
+    def within(self, depth: int, branches: int, limit: Budget) -> Budget:
+        depth = min(max(depth, self.shortest), limit.depth) if depth else 0
+        return Budget(depth, min(branches, limit.branches) if depth else 0)
 
     def explores(self, step: int) -> bool:
         return self.explore_interval > 0 and step % self.explore_interval == 0

@@ -18,9 +18,10 @@ DEVICES = {
 }
 
 
-def controllers(name, **flags):
+def controllers(name, shortest=0, **flags):
     settings = {option.name: option.default for option in bee_options()}
     settings |= {f"spec_dm_{flag}": value for flag, value in flags.items()}
+    settings["spec_draft_n_min"] = shortest
     return next(kind for kind in bee_controllers() if kind.name == name).open(settings)
 
 
@@ -175,6 +176,12 @@ def test_fringe_settles_where_acceptance_runs_out():
 def test_any_limit_is_kept(name, limit):
     speed_up, _ = simulate(controllers(name)(), Drafter(lambda _: 0.9), "gpu", 300, limit)
     assert (speed_up > 1.5) == (limit.depth > 0)
+
+
+@pytest.mark.parametrize("name", ["profit", "fringe"])
+def test_no_draft_is_too_short_to_be_verified(name):
+    _, budgets = simulate(controllers(name, shortest=6)(), Drafter(lambda _: 0.7), "cpu", 300)
+    assert min(budget.depth for budget in budgets.values() if budget.depth) == 6
 
 
 def test_crossed_fringe_bounds_are_refused():

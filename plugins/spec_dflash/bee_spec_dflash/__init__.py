@@ -3,7 +3,7 @@
 from bee_core import hookimpl
 from bee_core.contracts.backend import TAPS
 from bee_core.contracts.commands import Command
-from bee_core.contracts.options import Option, integer
+from bee_core.contracts.options import Option, Parser, integer, switch
 from bee_core.contracts.strategy import StrategyContext, StrategyPlan, StrategyType
 
 from .train import COMMAND
@@ -18,6 +18,8 @@ def _plan(context: StrategyContext) -> StrategyPlan:
 
 
 def _implied(context: StrategyContext) -> bool:
+    if context.settings["spec_dflash_default"]:
+        return True
     if context.draft_file is None:  # A drafter that is no GGUF file is in z-lab's format.
         return context.settings["spec_draft_model"] is not None
     return context.draft_file.architecture.startswith("dflash")
@@ -30,8 +32,14 @@ def bee_commands() -> list[Command]:
 
 @hookimpl
 def bee_options() -> list[Option]:
-    summary = "latest tokens that a DFlash drafter sees"
-    return [Option(("--spec-dflash-cross-ctx",), integer(1, 2**20), 512, summary, "speculation")]
+    def option(suffix: str, parse: Parser, default: object, summary: str) -> Option:
+        return Option((f"--spec-dflash-{suffix}",), parse, default, summary, group="speculation")
+
+    return [
+        option("cross-ctx", integer(1, 2**20), 512, "latest tokens that a DFlash drafter sees"),
+        option("default", switch, False, "the same as --spec-type dflash"),
+        option("max-slots", integer(0), None, "has no effect: every sequence drafts"),
+    ]
 
 
 @hookimpl

@@ -11,17 +11,16 @@ from __future__ import annotations
 import attrs
 import numpy as np
 
-from bee_core import ConfigError, ModelError
+from bee_core import ModelError
 from bee_core.contracts.arrays import Ints
 from bee_core.contracts.model import Model
 from bee_core.contracts.ops import Graph, Linear
 from bee_core.contracts.weights import ArrayStorage, ModelFile, Weight
-from bee_core.drafting import check_vocabulary
-from bee_core.logs import get_logger
 from bee_core.models.builder import GraphBuilder
 from bee_core.models.decoder import DecoderFile
 
-from .dialects import MASK_KEY, default_taps
+from .dialects import MASK_KEY
+from .pairing import check_target
 
 LARGEST_BLOCK = 256
 # Keys that change the arithmetic in ways that Bee does not follow, with their harmless values.
@@ -36,8 +35,6 @@ _UNSUPPORTED_KEYS = {
     "attention.kv_lora_rank": (0,),
     "attention.rope_pattern": (1,),
 }
-
-log = get_logger("dflash")
 
 
 @attrs.frozen(eq=False, kw_only=True)
@@ -56,7 +53,7 @@ def describe(file: ModelFile, target: Model) -> Drafter:
     _refuse_unsupported(file)
     decoder = DecoderFile(file, {})
     taps = _taps(file)
-    _check_target(file, target, decoder.width, taps)
+    check_target(file, target, decoder.width, taps)
     layers = [
         decoder.layer(number, decoder.attention(number, head_norms=True), decoder.mlp(number))
         for number in range(decoder.layers)
@@ -124,32 +121,6 @@ def _taps(file: ModelFile) -> tuple[int, ...]:
     if taps[0] < 0 or list(taps) != sorted(set(taps)):
         raise _unsupported(file, f"taps that are not rising layers ({taps!s:.60})")
     return taps
-
-
-def _check_target(file: ModelFile, target: Model, width: int, taps: tuple[int, ...]) -> None:
-    layers, name = len(target.layer_outputs), target.file.path.name
-
-    def mismatch(needs: str, has: int) -> ConfigError:
-        return ConfigError(
-            f"The drafter {file.path} is for another target: it needs {needs}, and {name} has "
-            f"{has}. Use the drafter that was trained for {name}."
-        )
-
-    if width != target.width:
-        raise mismatch(f"a hidden size of {width}", target.width)
-    if (needed := file.count("target_block_count", layers)) != layers:
-        raise mismatch(f"{needed} layers", layers)
-    if taps[-1] >= layers:
-        raise mismatch(f"at least {taps[-1] + 1} layers", layers)
-    if (needed := file.count("vocab_size", target.vocabulary_size)) != target.vocabulary_size:
-        raise mismatch(f"a vocabulary of {needed} tokens", target.vocabulary_size)
-    if "tokenizer.ggml.tokens" in file.metadata:
-        check_vocabulary(file, target.file)
-    # Most GGUF files do not say how deep their target is, but evenly spaced taps hint at it.
-    hinted = taps[-1] + 3
-    evenly_spaced = len(taps) > 3 and list(taps) == default_taps(len(taps), hinted)
-    if evenly_spaced and hinted != layers and "dflash.target_block_count" not in file.metadata:
-        log.warning(f"{file.path} seems made for a target of {hinted} layers; {name} has {layers}.")
 
 
 def _windows(file: ModelFile, layers: int) -> list[int | None]:

@@ -22,6 +22,7 @@ from bee_core.contracts.strategy import (
     StrategyPlan,
 )
 from bee_core.drafting import Chain, extend_chains, text_coordinates
+from bee_core.logs import get_logger
 
 from .context import Context
 from .dialects import translate
@@ -29,6 +30,8 @@ from .drafter import Drafter, describe
 
 PREFILL_ROWS = 64
 SHORTEST_BLOCK = 8  # Rows that see one another draft well in a block this short, and no shorter.
+
+log = get_logger("dflash")
 
 
 class DFlash:
@@ -100,6 +103,8 @@ def plan(context: StrategyContext) -> StrategyPlan:
             "--spec-type dflash needs a drafter for this target. Give one with "
             "--spec-draft-model or --spec-draft-hf, or make one with `bee dflash train`."
         )
+    if settings["spec_dflash_max_slots"] is not None:
+        log.info("--spec-dflash-max-slots has no effect: every sequence drafts.")
     file = translate(Path(settings["spec_draft_model"]), context.draft_file)
     drafter = describe(file, context.target)
     depth = min(settings["spec_draft_n_max"], drafter.block - 1)

@@ -195,6 +195,18 @@ def test_a_drafter_for_another_target_is_refused(golden, name):
         planned(tiny_model("qwen3", width=256, layers=4), golden.folder / name)
 
 
+def test_a_drafter_for_another_family_of_the_same_shape_is_noticed(golden, shared, caplog):
+    folder = shared / "fixtures" / "dflash-qwen35"
+    for name in ("upstream.gguf", "bee.gguf"):
+        with pytest.raises(BeeError, match=r"another target.*tokenizer 'qwen35'"):
+            planned(golden.target, folder / name)
+    with caplog.at_level(logging.WARNING, "bee"):
+        golden.plan("")
+        assert not caplog.text
+        planned(golden.target, folder)
+    assert "RoPE base is 1e+07, not 1e+06" in caplog.text
+
+
 def zlab_copy(golden, folder, **changes):
     config = json.loads((golden.folder / "config.json").read_text()) | changes
     (folder / "config.json").write_text(json.dumps(config))
@@ -248,7 +260,7 @@ def qwen3_8b_drafter(target_layers):
     shapes |= {f"blk.{n}.{name}": shape for n in range(5) for name, shape in layer.items()}
     keys = {
         "block_count": 5,
-        "context_length": 40960,
+        "context_length": 4096,
         "embedding_length": 4096,
         "feed_forward_length": 12288,
         "attention.head_count": 32,

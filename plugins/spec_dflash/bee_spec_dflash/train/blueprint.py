@@ -79,7 +79,7 @@ def blank(
     keys = {
         "block_count": layers,
         "block_size": block,
-        "context_length": target.trained_context,
+        "context_length": target.file.count("context_length"),
         "embedding_length": width,
         "feed_forward_length": hidden,
         "target_layers": np.array(taps) + 1,
