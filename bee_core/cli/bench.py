@@ -17,7 +17,7 @@ from ..engine._tree import TokenTree
 from ..engine.assembly import Assembly
 from ..engine.target import Target, Verification
 from ..plugins.registry import Registry
-from . import terminal
+from . import bench_prompts, terminal
 
 
 class Passes:
@@ -70,8 +70,6 @@ class Passes:
 
 def run(settings: Settings) -> int:
     if settings["prompts"]:
-        from . import bench_prompts
-
         return bench_prompts.run(settings)
     results = _measure(settings)
     if settings["json"]:
@@ -126,6 +124,7 @@ COMMAND = Command(
         Option(
             ("--prompts",), text, None, "time each strategy on the prompts in this file instead"
         ),
+        *bench_prompts.OPTIONS,
         terminal.JSON,
     ),
     loads_engine=True,

@@ -38,7 +38,9 @@ class Job:
         if limit.depth:
             wish = request.controller.budget(limit)
             room = min(self.generation.remaining - 1, slot.pages.max_depth(slot.length))
-            if (depth := min(wish.depth, limit.depth, room)) > 0:
+            # A draft shorter than the request's minimum would be made only to be dropped.
+            depth = max(wish.depth, request.settings["spec_draft_n_min"]) if wish.depth > 0 else 0
+            if (depth := min(depth, limit.depth, room)) > 0:
                 self.budget = Budget(depth, max(0, min(wish.branches, limit.branches)))
 
 
