@@ -31,7 +31,7 @@ PROMPTS = (
     "List five uses for a paper clip.",
 )
 REPLY_TOKENS = 64
-MAX_MEAN_DIVERGENCE = 1e-4  # From transformers in float32; what an f16 cache costs is below it.
+MAX_MEAN_DIVERGENCE = 1e-5  # From transformers in float32; what an f16 cache costs is below it.
 MAX_DIVERGENCE_RATIO = 1.1
 
 
