@@ -1,0 +1,155 @@
+"""Time each CUDA kernel of one pass, and give its share of the card's measured bandwidth.
+
+    python benchmarks/cuda_kernels.py model.gguf --rows 1 --depth 32768 --keys turbo3
+
+A kernel's launches in all layers run back to back as one graph, so each reads its own weights
+and none finds them in the L2 cache. The cache's pages hold random bytes.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+from bee_backend_cuda import CUDA, cards
+from bee_backend_cuda.device import CudaDevice
+from bee_backend_cuda.gpu import Gpu
+from bee_backend_cuda.launches import Gemm, Work
+from bee_backend_cuda.lowering import lower
+from bee_backend_cuda.lowering.context import Pass, Resources
+
+from bee_core.contracts.batch import Batch, Segment
+from bee_core.contracts.codec import PAGE_TOKENS
+from bee_core.contracts.model import Model
+from bee_core.loading.gguf_file import open_gguf
+from bee_core.testing.driver import make_program
+from bee_core.testing.tiny_models import describe
+
+COPY_BYTES = 2**30
+
+
+def seconds(gpu: Gpu, task: Callable[[], object], repeats: int = 8) -> float:
+    times = []
+    for _ in range(4):
+        gpu.wait()
+        began = time.perf_counter()
+        for _ in range(repeats):
+            task()
+        gpu.wait()
+        times.append((time.perf_counter() - began) / repeats)
+    return statistics.median(times[1:])
+
+
+def graph_seconds(gpu: Gpu, work: Sequence[Work]) -> float:
+    tasks = [gpu.prepare(each) for each in work]
+    if any(isinstance(each, Gemm) for each in work):  # CuPy's cuBLAS cannot be recorded.
+        return seconds(gpu, lambda: [task() for task in tasks], 1)
+    with contextlib.closing(gpu.record(tasks)) as graph:
+        return seconds(gpu, graph)
+
+
+def bandwidth(gpu: Gpu) -> float:
+    """Of a copy, counting bytes read and written."""
+    start = gpu.allocate(2 * COPY_BYTES)
+    taken = seconds(gpu, lambda: gpu.copy(start + COPY_BYTES, start, COPY_BYTES))
+    gpu.free(start)
+    return 2 * COPY_BYTES / taken
+
+
+def make_batch(rows: int, depth: int, prefill: bool) -> Batch:
+    parents = None if prefill or rows == 1 else np.arange(-1, rows - 1, dtype=np.int32)
+    pages = np.arange((depth + rows) // PAGE_TOKENS, dtype=np.int32)
+    order = np.arange(rows, dtype=np.int32)
+    return Batch(
+        "prefill" if prefill else "decode",
+        [Segment(0, depth, rows, parents, pages)],
+        tokens=order + 1,
+        coordinates=np.repeat(depth + order[:, None], 3, axis=1),
+        wanted=order[-1:] if prefill else order,
+    )
+
+
+@contextlib.contextmanager
+def loaded(device: CudaDevice, model: Model, context: int, **options: Any) -> Iterator[Any]:
+    program = make_program(CUDA, model.graph, context=context, **options)
+    limits = attrs.evolve(program.limits, wanted_rows=program.limits.draft_rows)
+    with contextlib.closing(device.load(attrs.evolve(program, limits=limits))) as runner:
+        assert runner.resources.cache is not None
+        pages = runner.resources.cache.pages_buffer
+        # Bytes under 56 make float16 values under 0.5.
+        noise = np.random.default_rng(0).integers(0, 56, min(2**24, pages.nbytes), np.uint8)
+        device.gpu.upload(pages.address, noise)
+        for at in range(len(noise), pages.nbytes, len(noise)):
+            device.gpu.copy(pages.address + at, pages.address, min(len(noise), pages.nbytes - at))
+        yield runner
+
+
+def describe_work(work: Work, resources: Resources, depth: int) -> tuple[str, int]:
+    """A name, and the bytes that must come from memory."""
+    if isinstance(work, Gemm):
+        return "cuBLAS", 0
+    if work.kernel == "attend" and resources.cache:
+        page_bytes = resources.program.page_bytes() // resources.cache.layers
+        return work.kernel, depth // PAGE_TOKENS * page_bytes
+    if work.kernel != "matmul":
+        return work.kernel, 0
+    parts = [part for part in work.arguments[0][:4] if part[0]]
+    defines = dict(work.module.defines)
+    kinds = "+".join(str(defines[key]) for key in ("FIRST", "SECOND") if key in defines)
+    shape = f"{'+'.join(str(part[4]) for part in parts)} x {work.arguments[0][4].pitch}"
+    nbytes = sum(part[0].nbytes for part in parts)
+    if defines["ROUTED"]:
+        experts = next(op.router.rows for op in resources.program.ops() if hasattr(op, "router"))
+        return f"experts {kinds} {shape}", nbytes * min(work.grid[0], experts) // experts
+    return f"matmul {kinds} {shape}", nbytes
+
+
+def kernels(runner: Any, batch: Batch) -> dict[tuple[str, int], list[Work]]:
+    """Run the batch, so that its tables are on the card, and sort its launches."""
+    runner.forward(batch)
+    groups = defaultdict(list)
+    for work in lower(Pass(runner.resources, runner.tables(batch).shape)):
+        groups[describe_work(work, runner.resources, batch.segments[0].start)].append(work)
+    return groups
+
+
+def report(gpu: Gpu, runner: Any, batch: Batch, most: float) -> None:
+    for (name, nbytes), work in kernels(runner, batch).items():
+        taken = graph_seconds(gpu, work * max(1, 32 // len(work))) / max(1, 32 // len(work))
+        share = f"{nbytes * len(work) / taken / most:4.0%}" if nbytes else ""
+        print(f"{name:46} {len(work):3} x {taken / len(work) * 1e6:7.1f} us {share}")
+    step = seconds(gpu, lambda: runner.forward(batch).result.top(1))
+    print(f"whole pass: {step * 1e3:.3f} ms, {len(batch.tokens) / step:.0f} tokens/s")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--rows", type=int, default=1)
+    parser.add_argument("--depth", type=int, default=0)
+    parser.add_argument("--keys", default="f16")
+    parser.add_argument("--values", help="as --keys, unless given")
+    parser.add_argument("--prefill", action="store_true")
+    args = parser.parse_args()
+    options = {"keys": args.keys, "values": args.values or args.keys}
+    options["prefill_rows" if args.prefill else "draft_rows"] = args.rows
+    model, context = describe(open_gguf(args.model)), args.depth + args.rows + PAGE_TOKENS
+    with (
+        contextlib.closing(CudaDevice(Gpu(cards.choose(None)))) as device,
+        loaded(device, model, context, **options) as runner,
+    ):
+        most = bandwidth(device.gpu)
+        print(f"{device.description}: a copy moves {most / 1e12:.2f} TB/s")
+        report(device.gpu, runner, make_batch(args.rows, args.depth, args.prefill), most)
+
+
+if __name__ == "__main__":
+    main()

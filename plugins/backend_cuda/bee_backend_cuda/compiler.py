@@ -1,0 +1,97 @@
+"""Compile modules with NVRTC, and keep the results on disk by a digest of all that went in."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from importlib.resources import files
+from pathlib import Path
+
+from bee_core import BeeError, ConfigError, progress
+from bee_core.loading.cache import cache_folder
+from bee_core.loading.whole_files import replacing
+
+from .launches import Module
+
+# Without contraction, the variants of a kernel cannot round differently.
+OPTIONS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
+DIGEST_BYTES = 32
+
+
+@functools.cache
+def sources() -> dict[str, str]:
+    folder = files(__package__) / "kernels"
+    return {file.name: file.read_text() for file in sorted(folder.iterdir(), key=str)}
+
+
+class Compiler:
+    def __init__(self, architecture: int) -> None:
+        from cupy_backends.cuda.libs import nvrtc
+
+        self._nvrtc = nvrtc
+        # The driver translates PTX for a card that is newer than this NVRTC.
+        known = max(a for a in nvrtc.getSupportedArchs() if a <= architecture)
+        self._machine_code = known == architecture
+        self.target = f"{'sm' if self._machine_code else 'compute'}_{known}"
+        everything = (nvrtc.getVersion(), self.target, OPTIONS, sources())
+        self._digest = hashlib.sha256(repr(everything).encode())
+
+    def images(self, modules: Iterable[Module]) -> dict[Module, bytes]:
+        """Each module's code, from the disk or compiled on all cores."""
+        found = {module: self._read(module) for module in modules}
+        if missing := [module for module, image in found.items() if not image]:
+            with (
+                progress.bar("Compiling CUDA kernels, once", len(missing)) as advance,
+                ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool,
+            ):
+                for module, image in zip(missing, pool.map(self.compile, missing), strict=True):
+                    self._write(module, image)
+                    found[module] = image
+                    advance(1)
+        return found
+
+    def compile(self, module: Module) -> bytes:
+        nvrtc, headers = self._nvrtc, sources() | dict(module.headers)
+        defines = [f"-D{name}={value}" for name, value in module.defines]
+        program = nvrtc.createProgram(
+            headers[module.file],
+            module.file,
+            [text.encode() for text in headers.values()],
+            [name.encode() for name in headers],
+        )
+        try:
+            nvrtc.compileProgram(program, [*OPTIONS, f"-arch={self.target}", *defines])
+            image: bytes = (nvrtc.getCUBIN if self._machine_code else nvrtc.getPTX)(program)
+            return image + b"\0"  # CuPy drops the last byte, as if it ended a string.
+        except nvrtc.NVRTCError as error:
+            log = nvrtc.getProgramLog(program).strip().splitlines() or [str(error)]
+            first = next((line for line in log if "error" in line), log[0])
+            raise ConfigError(
+                f"NVRTC cannot compile {module.file} for {self.target}: {first}. "
+                "Try another cache type, or --backend cpu."
+            ) from error
+        finally:
+            nvrtc.destroyProgram(program)
+
+    def _path(self, module: Module) -> Path:
+        digest = self._digest.copy()
+        digest.update(repr(module).encode())
+        return cache_folder() / "cuda" / f"{Path(module.file).stem}-{digest.hexdigest()[:32]}.bin"
+
+    def _read(self, module: Module) -> bytes:
+        """Nothing, if the file is absent or damaged: the driver would trust whatever it holds."""
+        try:
+            stored = self._path(module).read_bytes()
+        except OSError:
+            return b""
+        image = stored[DIGEST_BYTES:]
+        return image if hashlib.sha256(image).digest() == stored[:DIGEST_BYTES] else b""
+
+    def _write(self, module: Module, image: bytes) -> None:
+        """A cache that cannot be written only costs time."""
+        with contextlib.suppress(BeeError), replacing(self._path(module)) as partial:
+            partial.write_bytes(hashlib.sha256(image).digest() + image)

@@ -1,0 +1,210 @@
+"""One card and one stream on it. Nothing else in this package talks to CUDA.
+
+CuPy gives memory, graphs, NVRTC and cuBLAS. Launches go straight to the driver, because CuPy
+cannot ask for a kernel to start while the one before it still runs.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from bee_core import ConfigError
+from bee_core.contracts.arrays import Bytes
+
+from . import cards
+from .compiler import Compiler
+from .launches import Gemm, Launch, Module, Work, pack
+
+Task = Callable[[], None]
+
+_OUT_OF_MEMORY = 2
+_STATIC_SHARED, _MAX_DYNAMIC_SHARED = 1, 8
+_EARLY_START = 6  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+_PARAMETERS, _PARAMETER_BYTES = 1, 2
+_FLOAT32, _FLOAT16, _COMPUTE_FLOAT32, _ANY_ALGORITHM = 0, 2, 68, -1
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_bytes", ctypes.c_uint),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.c_void_p),
+        ("attribute_count", ctypes.c_uint),
+    )
+
+
+class Graph:
+    """Tasks recorded once, and then launched as one."""
+
+    def __init__(self, runtime: Any, stream: int, tasks: Sequence[Task]) -> None:
+        self._runtime, self._stream = runtime, stream
+        runtime.streamBeginCapture(stream)
+        try:
+            for task in tasks:
+                task()
+        finally:
+            recorded = runtime.streamEndCapture(stream)
+        self._executable = runtime.graphInstantiate(recorded)
+        runtime.graphDestroy(recorded)
+
+    def __call__(self) -> None:
+        self._runtime.graphLaunch(self._executable, self._stream)
+
+    def close(self) -> None:
+        self._runtime.graphExecDestroy(self._executable)
+
+
+class Gpu:
+    """Every call is queued on the stream, in order. Only `wait` blocks."""
+
+    def __init__(self, card: cards.Card) -> None:
+        try:
+            import cupy
+            from cupy_backends.cuda.api import driver, runtime
+            from cupy_backends.cuda.libs import cublas
+
+            self._compiler = Compiler(card.architecture)
+        except (ImportError, RuntimeError) as error:
+            raise ConfigError(
+                f"The CUDA libraries do not load ({str(error).strip().splitlines()[0]}). Run "
+                f"pip install 'bee-backend-cuda[cuda{cards.cupy_cuda_version() or 13}]'."
+            ) from error
+        self.card = card
+        self._driver, self._runtime, self._cublas = driver, runtime, cublas
+        self.enter()
+        self._cupy_stream = cupy.cuda.Stream(non_blocking=True)
+        self.stream: int = self._cupy_stream.ptr
+        self._modules: dict[Module, int] = {}
+        self._functions: dict[tuple[Module, str], ctypes.c_void_p] = {}
+        self._blas = 0
+        # One CUlaunchAttribute: its id, padding, and a value of 64 bytes.
+        self._early_start = (ctypes.c_int * 18)(_EARLY_START, 0, 1)
+
+    def enter(self) -> None:
+        """Make this card the calling thread's."""
+        self._runtime.setDevice(self.card.index)
+
+    def allocate(self, nbytes: int) -> int:
+        """Zeroed memory."""
+        try:
+            address: int = self._runtime.malloc(max(nbytes, 1))
+        except self._runtime.CUDARuntimeError as error:
+            if error.status != _OUT_OF_MEMORY:
+                raise
+            raise ConfigError(
+                f"{self.card} has {self.free_bytes() / 2**30:.1f} GiB free, but "
+                f"{nbytes / 2**30:.1f} GiB more are needed. Close other programs that use it, "
+                "lower --ctx-size or --gpu-layers, or choose a smaller --cache-type-k and -v."
+            ) from None
+        self._runtime.memsetAsync(address, 0, nbytes, self.stream)
+        return address
+
+    def free(self, address: int) -> None:
+        self._runtime.free(address)
+
+    def free_bytes(self) -> int:
+        return int(self._runtime.memGetInfo()[0])
+
+    def allocate_mapped(self, nbytes: int) -> Bytes:
+        """Host memory that kernels can write, at the same address."""
+        address = self._runtime.hostAlloc(nbytes, self._runtime.hostAllocMapped)
+        return np.frombuffer((ctypes.c_uint8 * nbytes).from_address(address), np.uint8)
+
+    def free_mapped(self, array: Bytes) -> None:
+        self._runtime.freeHost(array.ctypes.data)
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        self._runtime.memcpyAsync(target, source, nbytes, self._runtime.memcpyDefault, self.stream)
+
+    def copy_lines(
+        self, target: tuple[int, int], source: tuple[int, int], nbytes: int, lines: int
+    ) -> None:
+        """Copy `lines` runs of bytes. Each end is an address and a pitch."""
+        runtime = self._runtime
+        runtime.memcpy2DAsync(*target, *source, nbytes, lines, runtime.memcpyDefault, self.stream)
+
+    def upload(self, address: int, array: np.ndarray) -> None:
+        """The driver has taken its copy of `array` when this returns."""
+        array = np.ascontiguousarray(array)
+        self.copy(address, array.ctypes.data, array.nbytes)
+
+    def wait(self) -> None:
+        self._runtime.streamSynchronize(self.stream)
+
+    def load(self, modules: Iterable[Module]) -> None:
+        images = self._compiler.images(m for m in modules if m not in self._modules)
+        for module, image in images.items():
+            self._modules[module] = self._driver.moduleLoadData(image)
+
+    def prepare(self, work: Work) -> Task:
+        """A call that queues this work, each time it is made."""
+        return self._launch(work) if isinstance(work, Launch) else self._gemm(work)
+
+    def record(self, tasks: Sequence[Task]) -> Graph:
+        return Graph(self._runtime, self.stream, tasks)
+
+    def close(self) -> None:
+        self.wait()
+        if self._blas:
+            self._cublas.destroy(self._blas)
+        for module in self._modules.values():
+            self._driver.moduleUnload(module)
+
+    def _function(self, launch: Launch) -> ctypes.c_void_p:
+        key = (launch.module, launch.kernel)
+        if key not in self._functions:
+            self.load([launch.module])
+            function = self._driver.moduleGetFunction(self._modules[launch.module], launch.kernel)
+            room = self.card.shared_bytes - self._driver.funcGetAttribute(_STATIC_SHARED, function)
+            self._driver.funcSetAttribute(function, _MAX_DYNAMIC_SHARED, room)
+            self._functions[key] = ctypes.c_void_p(function)
+        return self._functions[key]
+
+    def _launch(self, launch: Launch) -> Task:
+        function, packed = self._function(launch), pack(launch.arguments)
+        parameters = ctypes.create_string_buffer(packed, len(packed))
+        size = ctypes.c_size_t(len(packed))
+        extra = (ctypes.c_void_p * 5)(
+            _PARAMETERS, ctypes.addressof(parameters), _PARAMETER_BYTES, ctypes.addressof(size)
+        )
+        config = _LaunchConfig(
+            (*launch.grid, 1, 1)[:3],
+            (launch.threads, 1, 1),
+            launch.shared_bytes,
+            self.stream,
+            ctypes.addressof(self._early_start),
+            self.card.architecture >= 90,
+        )
+        call = functools.partial(
+            cards.driver().cuLaunchKernelEx, ctypes.byref(config), function, None, extra
+        )
+
+        def task(keep_alive: object = (parameters, size)) -> None:
+            if status := call():
+                raise RuntimeError(f"{launch.kernel}: {cards.describe_status(status)}")
+
+        return task
+
+    def _gemm(self, gemm: Gemm) -> Task:
+        if not self._blas:
+            self._blas = self._cublas.create()
+        factors = np.array([gemm.scale, 0], np.float32)
+
+        def task() -> None:
+            # cuBLAS is column-major, so it sees weights.T and x.T, and makes out.T.
+            with self._cupy_stream:  # CuPy points cuBLAS at its current stream on every call.
+                self._cublas.gemmEx(
+                    *(self._blas, 1, 0, gemm.outputs, gemm.rows, gemm.columns, factors.ctypes.data),
+                    *(gemm.weights.address, _FLOAT16, gemm.columns),
+                    *(gemm.x.address, _FLOAT16, gemm.columns, factors.ctypes.data + 4),
+                    *(gemm.out.address, _FLOAT32, gemm.pitch, _COMPUTE_FLOAT32, _ANY_ALGORITHM),
+                )
+
+        return task

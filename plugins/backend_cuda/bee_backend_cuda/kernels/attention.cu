@@ -1,0 +1,157 @@
+// Flash attention over sealed pages and the exact window, for decoding, verifying and prefill.
+//
+// Work    A block takes one KV head, one split of the keys, and up to 16 * QUERY_BLOCKS queries:
+//         every query head of the group, for each row of a query tile. They share each tile of
+//         keys, which is copied or decoded into shared memory once.
+// Splits  Far splits read pages and near splits read the window. Tile t of the sequence belongs to
+//         split t % modulus, which balances the splits at any length.
+// Bits    A query meets the same tiles in the same order in any batch.
+// Trees   A near query tile of a tree has a single row, so that it can gather that row's ancestors.
+// Timing  Values are decoded while keys are multiplied, and the next keys while the values are.
+
+#include "attention_sums.cuh"
+
+struct Splits {
+    const QueryTile *tiles;
+    int tile_count;
+    int modulus;
+    int live;  // Splits from this one on have no keys yet, and are not launched.
+};
+
+struct Visibility {
+    int tail;    // Negative without pages.
+    int recent;  // How many committed keys a cache without pages keeps.
+    int window;
+    int causal;
+};
+
+struct Job {
+    const int *lists;
+    const Row *rows;
+    const u16 *queries;
+    Window window;
+    Pages pages;
+    Partials partials;
+    Splits near, far;
+    Visibility sees;
+    int layer;
+    int group;    // Query heads to a KV head.
+    float scale;  // Times log2(e).
+};
+
+DEVICE Range visible_keys(const Visibility &sees, const Row &row, bool far) {
+    const int index = row.index(), oldest = max(0, index - sees.window + 1);
+    const int stop = sees.causal ? index + 1 : row.start + row.count;
+    if (sees.tail < 0) return {max(oldest, row.start - sees.recent), stop};
+    const int paged = max(0, index - sees.tail) / PAGE_TOKENS * PAGE_TOKENS;
+    return far ? Range{oldest, paged} : Range{max(oldest, paged), stop};
+}
+
+// One block's work. The near splits come first, then the far ones, each for every query tile.
+struct Share {
+    bool far;
+    u32 head, place;         // `place` is the split's among a query's partials.
+    u32 first_row, queries;  // Query i is head i % group of the group, in row i / group.
+    u32 first, stop, stride;  // Of its keys.
+
+    DEVICE Share(const Job &job) : head(blockIdx.x % KV_HEADS) {
+        const u32 near_blocks = job.near.tile_count * job.near.live;
+        far = blockIdx.x / KV_HEADS >= near_blocks;
+        const Splits &splits = far ? job.far : job.near;
+        const u32 block = blockIdx.x / KV_HEADS - (far ? near_blocks : 0), modulus = splits.modulus;
+        const u32 split = block / splits.tile_count;
+        const QueryTile tile = splits.tiles[block % splits.tile_count];
+        place = split + (far ? job.near.live : 0);
+        first_row = tile.first_row, queries = tile.rows * job.group, stride = modulus * TILE;
+        first = 0x7fffffff, stop = 0;
+        for (int i = lane_id(); i < tile.rows; i += 32) {
+            const Range range = visible_keys(job.sees, job.rows[first_row + i], far);
+            first = min(first, u32(range.first)), stop = max(stop, u32(range.stop));
+        }
+        first = __reduce_min_sync(WARP, first) / TILE, stop = __reduce_max_sync(WARP, stop);
+        first = (first + (split + modulus - first % modulus) % modulus) * TILE;
+    }
+
+    DEVICE u32 row(const Job &job, u32 query) const { return first_row + min(query, queries - 1) / job.group; }
+
+    // Counting every head of every row.
+    DEVICE u32 number(const Job &job, u32 query) const {
+        return (row(job, query) * KV_HEADS + head) * job.group + query % job.group;
+    }
+};
+
+DEVICE void run_tiles(const Job &job, const Share &share, Sums &sums) {
+    Line *lines = reinterpret_cast<Line *>(dynamic_shared()), *queries = lines + 2 * TILE;
+    if (CHANNELS > HEAD_DIM)
+        for (int line = threadIdx.x; line < 2 * TILE + share.queries; line += THREADS)
+            for (int c = HEAD_DIM; c < CHANNELS; c += 8) write(&lines[line][c], make_uint4(0, 0, 0, 0));
+    const Row &row = job.rows[share.first_row];
+    const Window &window = job.window;
+    const Feed<keys::Codec, KEYS> keys{lines, window.head(row.slot, job.layer, KEYS, share.head), window.ring};
+    const Feed<values::Codec, VALUES> values{lines + TILE, window.head(row.slot, job.layer, VALUES, share.head), window.ring};
+    const int *ids = job.lists + row.pages;
+    const int *path = row.path == CHAIN || !job.sees.causal ? nullptr : job.lists + row.path;
+    const int start = row.start, depth = row.depth;
+
+    const auto id_of = [&](u32 key) { return share.far && key < share.stop ? ids[key / PAGE_TOKENS] : -1; };
+    const auto page = [&](int id, Side side) { return id < 0 ? nullptr : job.pages.page(job.layer, id, side, share.head); };
+    const auto fill = [&](const auto &feed, const u8 *from, u32 key) {
+        if (share.far)
+            feed.fill_from_page(from, key);
+        else
+            feed.fill_from_window(key, path, start, depth);
+    };
+    const auto announce_encoded = [&](int id, u32 key) {
+        if (!keys::Codec::PLAIN && id >= 0) keys.announce(page(id, KEYS), key);
+        if (!values::Codec::PLAIN && id >= 0) values.announce(page(id, VALUES), key);
+    };
+
+    u32 key = share.first;
+    int id = id_of(key), next_id = id_of(key + share.stride);
+    keys.announce(page(id, KEYS), key), values.announce(page(id, VALUES), key);
+    announce_encoded(next_id, key + share.stride);
+    await_earlier_kernels();
+    copy_lines<16 * QUERY_BLOCKS>(queries, share.queries, [&](u32 i) {
+        return job.queries + u64(share.number(job, i)) * HEAD_DIM;
+    });
+    if (share.far && !keys::Codec::PLAIN) keys.stage(page(id, KEYS), key);
+    if (share.far && !values::Codec::PLAIN) values.stage(page(id, VALUES), key);
+    if (share.far && !keys::Codec::PLAIN) sync_copies();
+    fill(keys, page(id, KEYS), key);
+    for (;;) {
+        const u32 next = key + share.stride;
+        const bool more = next < share.stop;
+        const int later_id = id_of(next + share.stride);
+        sync_copies();
+        if (more) keys.stage(page(next_id, KEYS), next);
+        fill(values, page(id, VALUES), key);
+        if (sums.count > 0) sums.score(queries, keys.lines);
+        sync_copies();
+        if (more) {
+            values.stage(page(next_id, VALUES), next);
+            announce_encoded(later_id, next + share.stride);
+            fill(keys, page(next_id, KEYS), next);
+        }
+        if (sums.count > 0) sums.gather(values.lines, key, job.scale);
+        if (!more) return;
+        key = next, id = next_id, next_id = later_id;
+    }
+}
+
+KERNEL void __launch_bounds__(THREADS, RESIDENT) attend(const __grid_constant__ Job job) {
+    admit_next_kernel();
+    const Share share(job);
+    Sums sums;
+    sums.block = warp_id() / SLICES, sums.slice = warp_id() % SLICES;
+    sums.count = min(int(share.queries) - 16 * sums.block, 16);
+    const u32 query = 16 * sums.block + lane_id() / 4;
+    UNROLL for (int half = 0; half < 2; ++half)
+        sums.visible[half] = visible_keys(job.sees, job.rows[share.row(job, query + 8 * half)], share.far);
+
+    if (share.first < share.stop)
+        run_tiles(job, share, sums);
+    else
+        await_earlier_kernels();
+    UNROLL for (int half = 0; half < 2; ++half)
+        sums.store(job.partials, half, share.number(job, query + 8 * half) * job.partials.splits + share.place);
+}

@@ -1,0 +1,79 @@
+// Small tools for every kernel and codec fragment: float16, reductions, activations.
+//
+// Kernels are compiled without fused multiply-add contraction and reduce in a fixed order, so
+// two variants of a kernel give one row the same bits.
+#pragma once
+
+#include "ptx.cuh"
+
+#define KERNEL extern "C" __global__
+#define UNROLL _Pragma("unroll")
+
+constexpr u32 WARP = 0xffffffff;
+constexpr float HALF_MAX = 65504.0f;
+constexpr float LOG2_E = 1.44269504f;
+
+DEVICE int lane_id() { return threadIdx.x % 32; }
+DEVICE int warp_id() { return threadIdx.x / 32; }
+DEVICE float infinity() { return __uint_as_float(0x7f800000); }
+
+DEVICE void begin_kernel() {
+    admit_next_kernel();
+    await_earlier_kernels();
+}
+
+template <class T>
+DEVICE T read(const void *source) {
+    return *static_cast<const T *>(source);
+}
+
+template <class T>
+DEVICE void write(void *target, T value) {
+    *static_cast<T *>(target) = value;
+}
+
+// Clamp what would overflow float16, and make NaN zero.
+DEVICE float within_half(float value) { return value == value ? fminf(fmaxf(value, -HALF_MAX), HALF_MAX) : 0.0f; }
+
+DEVICE u16 to_half(float value) { return to_pair(within_half(value), 0.0f); }
+
+DEVICE float warp_sum(float value) {
+    UNROLL for (int distance = 16; distance; distance /= 2)
+        value += __shfl_xor_sync(WARP, value, distance);
+    return value;
+}
+
+DEVICE float warp_max(float value) {
+    UNROLL for (int distance = 16; distance; distance /= 2)
+        value = fmaxf(value, __shfl_xor_sync(WARP, value, distance));
+    return value;
+}
+
+DEVICE float block_sum(float value) {
+    __shared__ float sums[32];
+    value = warp_sum(value);
+    __syncthreads();
+    if (lane_id() == 0) sums[warp_id()] = value;
+    __syncthreads();
+    return warp_sum(lane_id() < blockDim.x / 32 ? sums[lane_id()] : 0.0f);
+}
+
+// An integer that sorts as the float does. NaN comes lowest, and 0 is lower still.
+DEVICE u32 sort_key(float value) {
+    const u32 bits = __float_as_uint(value + 0.0f);
+    return value != value ? 1 : bits >> 31 ? ~bits : bits | 0x80000000;
+}
+
+DEVICE float from_sort_key(u32 key) { return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key); }
+
+DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + fast_exp2(-LOG2_E * x)); }
+DEVICE float silu(float x) { return x * sigmoid(x); }
+
+enum Activation { IDENTITY, SILU, GELU, GELU_TANH };
+
+DEVICE float activate(int activation, float x) {
+    if (activation == IDENTITY) return x;
+    if (activation == SILU) return silu(x);
+    if (activation == GELU) return 0.5f * x * (1.0f + erff(x * 0.70710678f));
+    return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
+}

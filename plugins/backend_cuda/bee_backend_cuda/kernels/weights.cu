@@ -1,0 +1,55 @@
+// Whole-matrix work on one weight type, FORMAT: repacking, expanding for cuBLAS, embedding.
+
+#include "activations.cuh"
+#include "tiles.cuh"
+
+using F = FORMAT;
+
+// GGUF rows to tiles. A block of 64 threads writes one step. Rows past `rows` become zero.
+KERNEL void repack(const u8 *source, u8 *tiles, int rows, int columns, int row_bytes) {
+    begin_kernel();
+    const int step = blockIdx.y, row = blockIdx.x * 16 + threadIdx.x / 4;
+    F::Row strip = {};
+    if (row < rows)
+        F::pack(source + u64(row) * row_bytes, Step<F>::column(step, threadIdx.x), columns, strip);
+    u8 *target = tiles + (u64(blockIdx.x) * gridDim.y + step) * Step<F>::BYTES;
+    Step<F>::store(target, row % 16, threadIdx.x % 4, strip);
+}
+
+// Tiles to float16 rows, with their columns in an operand's order. A warp expands one step.
+KERNEL void expand_tiles(const u8 *tiles, const u32 *grid, u16 *out, int steps, int all_steps) {
+    begin_kernel();
+    const int index = blockIdx.x * (blockDim.x / 32) + warp_id();
+    if (index >= all_steps) return;
+    Step<F> step;
+    step.load(tiles + u64(index) * Step<F>::BYTES);
+    step.settle();
+    const u64 pitch = steps * F::PIECES * 32;
+    u16 *upper = out + (index / steps * 16 + lane_id() / 4) * pitch;
+    upper += index % steps * F::PIECES * 32 + lane_id() % 4 * 8;
+    UNROLL for (int piece = 0; piece < F::PIECES; ++piece) {
+        Pair a[4], b[4];
+        F::expand(step.upper, piece, grid, a);
+        F::expand(step.lower, piece, grid, b);
+        write(upper + 32 * piece, make_uint4(a[0], a[1], a[2], a[3]));
+        write(upper + 8 * pitch + 32 * piece, make_uint4(b[0], b[1], b[2], b[3]));
+    }
+}
+
+// GGUF rows to float32. A thread expands one strip. A row whose token is -1 is already in place.
+KERNEL void embed(const u8 *source, const int *tokens, const u32 *grid, float *out, int columns,
+                  int row_bytes) {
+    begin_kernel();
+    const int row = blockIdx.x, first = (blockIdx.y * blockDim.x + threadIdx.x) * 8 * F::PIECES;
+    if (first >= columns || tokens[row] < 0) return;
+    F::Row strip = {};
+    F::pack(source + u64(row) * row_bytes, first, columns, strip);
+    UNROLL for (int piece = 0; piece < F::PIECES; ++piece) {
+        Pair pairs[4];
+        F::expand(strip, piece, grid, pairs);
+        UNROLL for (int i = 0; i < 8; ++i) {
+            const int column = first + 8 * piece + i;
+            if (column < columns) out[u64(row) * columns + column] = from_half(pairs[i / 2] >> i % 2 * 16);
+        }
+    }
+}

@@ -1,0 +1,97 @@
+"""Launches of kernels/matmul.cu: which variant, and with what parts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from bee_core.contracts.ops import Linear
+
+from ..formats import TILE_ROWS, Tiling, blocks, outputs
+from ..launches import Buffer, Launch, Module, Pointer
+from .context import Operand, Pass, Sink
+
+ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3}
+MOST_PARTS, MOST_FORMATS, MOST_ROW_TILES = 4, 2, 4
+NEVER = 2**31 - 1
+TUNE = {"warps_per_sm": 24, "ahead": 0, "regs1": 64, "regs2": 85, "regs3": 128, "tiles1": 1, "tiles2": 2, "least": 4}
+
+
+class Routing(NamedTuple):
+    groups: Buffer
+    group_count: int
+    row_tiles: int
+    top_k: int
+    choices_per_input: int
+
+
+def row_tiles(rows: int) -> int:
+    return min(blocks(rows, 8), MOST_ROW_TILES)
+
+
+def _warps(tiles: int, steps: int, multiprocessors: int) -> int:
+    """Enough to fill the card. It orders the sums, so it must not depend on the rows."""
+    warps = TUNE["least"]
+    while warps < 16 and 2 * warps * tiles <= 1.34 * TUNE["warps_per_sm"] * multiprocessors:
+        warps *= 2
+    while warps > steps:
+        warps //= 2
+    return warps
+
+
+def tile_matmul(
+    step: Pass,
+    x: Operand,
+    parts: Sequence[tuple[Linear, Sink]],
+    *,
+    gated: bool = False,
+    activation: str | None = None,
+    residual: Pointer | None = None,
+    routing: Routing | None = None,
+) -> Launch:
+    """With `gated`, the parts are a gate and an up of one format, and go to the first's sink."""
+    tilings = [Tiling.of(linear.weight) for linear, _ in parts]
+    formats = list(dict.fromkeys(linear.weight.type for linear, _ in parts))
+    all_tiles = tilings[0].tiles if gated else sum(tiling.tiles for tiling in tilings)
+    warps = _warps(
+        all_tiles * (routing.top_k if routing else 1),
+        min(tiling.steps for tiling in tilings),
+        step.resources.card.multiprocessors,
+    )
+    wide = routing.row_tiles if routing else row_tiles(step.rows)
+    tiles = 2 if gated else TUNE["tiles2"] if wide > 1 else TUNE["tiles1"]
+    if not gated and all_tiles < step.resources.card.multiprocessors:
+        tiles = 1
+    block_outputs = TILE_ROWS if gated else TILE_ROWS * tiles
+
+    described, first_block = [], 0
+    for linear, sink in parts:
+        weight, store = linear.weight, step.weights
+        pointers = store.matrix(weight), store.grid(weight), store.floats(linear.bias)
+        described.append(
+            (*pointers, sink, outputs(weight), first_block, formats.index(weight.type))
+        )
+        first_block += blocks(outputs(weight), block_outputs)
+    described += [(None, None, None, Sink(), 0, NEVER, 0)] * (MOST_PARTS - len(parts))
+    route = (routing.groups, tilings[0].tiles, routing.choices_per_input) if routing else (None, 0, 0)
+    job = (*described, x, residual, route, step.rows, ACTIVATIONS[activation])
+
+    registers = TUNE["regs1"] if wide == 1 and tiles == 1 else TUNE["regs2"] if wide == 1 else TUNE["regs3"]
+    module = Module.of(
+        "matmul.cu",
+        **dict(zip(("FIRST", "SECOND"), formats, strict=False)),
+        WARPS=warps,
+        TILES=tiles,
+        ROW_TILES=wide,
+        GATED=int(gated),
+        ROUTED=int(routing is not None),
+        TILED=int(x.tiled),
+        AHEAD=TUNE["ahead"],
+        RESIDENT=max(1, 2048 // (warps * registers)),
+    )
+    grid = (
+        routing.group_count if routing else blocks(step.rows, 8 * wide),
+        first_block // 2 if gated else first_block,
+    )
+    shared_bytes = 4 * warps * 8 * wide * (TILE_ROWS * tiles + 4)
+    return Launch(module, "matmul", grid, 32 * warps, (job,), shared_bytes)
