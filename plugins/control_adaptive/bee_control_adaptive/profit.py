@@ -23,6 +23,7 @@ from .tuning import Tuning
 PLAIN = Budget(0)
 MOST_SAVINGS = 12.0  # Plain steps that the account can hold against a bad patch.
 MOST_CARRIED = 1.0  # Of those, what a new request may spend without having earned it.
+MOST_CAUTION = 4.0
 MOST_WAIT = 2048  # Steps: one stall must not stop probing for good.
 STALENESS = 0.99  # What a plain step leaves of the weight of earlier drafts.
 CONTEXT_RANGE = 4096  # Costs are learnt apart for each doubling of the context from here.
@@ -124,7 +125,9 @@ class Profit:
         self._experience.acceptance = self._acceptance
         self._experience.promising = max(2, best.budget.depth)
         self._probe = 0
-        if best.speed_up >= 1 + tuning.profit_min * depths[0][0]:
+        # Estimates that have led into debt must promise more to be believed.
+        caution = min(1 + max(-self._experience.balance, 0), MOST_CAUTION)
+        if best.speed_up >= 1 + caution * tuning.profit_min * depths[0][0]:
             if not self._budget.depth:
                 log.debug("drafting", depth=best.budget.depth, speed_up=round(best.speed_up, 2))
             self._budget, self._poor = best.budget, 0
@@ -164,9 +167,10 @@ class Profit:
         """Expected tokens over expected time, at each depth."""
         nodes, off_path = self._acceptance.by_branches(branches)
         tokens, verifying, narrower = 1 + depths[0][0] * off_path, 1.0, 1.0
+        verify = costs.verify_hoped if self._experience.balance > 0 else costs.verify
         choices = []
         for depth, (reached, gain) in enumerate(depths, 1):
-            wider = costs.verify_hoped(1 + depth + nodes)
+            wider = verify(1 + depth + nodes)
             tokens, verifying = tokens + gain, verifying + reached * (wider - narrower)
             narrower = wider
             speed_up = tokens / (verifying + costs.draft(depth))
