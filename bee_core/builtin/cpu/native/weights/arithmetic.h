@@ -4,6 +4,7 @@
 //         the whole group; with 16-bit sums it is as long as cannot overflow.
 // Starts  Where `dot` multiplies unsigned codes, a run starts from -zero times the sum of its
 //         inputs. On the way a 16-bit sum may wrap, but the run's true total fits, so it is exact.
+//         Where `dot` drops bits, a run starts from what they are expected to add up to.
 // Inputs  For each block: its int8 values, their float scale, then the start of each run or, in a
 //         scheme with mins, the 16-bit sum of each group.
 
@@ -14,21 +15,18 @@ INLINE int group_steps(scheme s) { return s.group / 4; }
 INLINE int factor_count(scheme s) { return s.block > s.group ? group_count(s) : 0; }
 INLINE int min_pair_count(scheme s) { return s.mins ? (group_count(s) + 1) / 2 : 0; }
 
-// Two products of full unsigned bytes overflow 16 bits, so such codes and their inputs are widened.
-INLINE bool is_wide(scheme s) { return PAIR_SUMS && operand_zero(s) == 128; }
-INLINE bool sums_in_pairs(scheme s) { return PAIR_SUMS && !is_wide(s); }
-INLINE int value_bytes(scheme s) { return is_wide(s) ? 2 : 1; }
-
 INLINE int run_steps(scheme s) {
-    int safe = sums_in_pairs(s) ? INT16_MAX / (2 * s.peak * INPUT_PEAK) : 8;
+    int safe = PAIR_SUMS && !drops_bits(s) ? INT16_MAX / (2 * s.peak * INPUT_PEAK) : 8;
     int steps = safe >= 8 ? 8 : safe >= 4 ? 4 : safe >= 2 ? 2 : 1;
     return steps < group_steps(s) ? steps : group_steps(s);
 }
 
-INLINE int start_count(scheme s) { return operand_zero(s) ? s.block / 4 / run_steps(s) : 0; }
+INLINE int start_count(scheme s) {
+    return operand_zero(s) || drops_bits(s) ? s.block / 4 / run_steps(s) : 0;
+}
 
 INLINE size_t input_block_bytes(scheme s) {
-    return s.block * value_bytes(s) + 4 * (1 + start_count(s) * value_bytes(s) + min_pair_count(s));
+    return s.block + 4 * (1 + start_count(s) + min_pair_count(s));
 }
 
 // An odd number of cache lines, so that the rows of a tile fall into different cache sets.
@@ -38,13 +36,13 @@ INLINE size_t input_row_bytes(scheme s, size_t columns) {
 
 INLINE floats input_scale(const int8_t *input, scheme s) {
     float scale;
-    memcpy(&scale, input + s.block * value_bytes(s), sizeof scale);
+    memcpy(&scale, input + s.block, sizeof scale);
     return splat_float(scale);
 }
 
 // A start or a pair of sums.
 INLINE ints input_extra(const int8_t *input, int index, scheme s) {
-    return splat(load_int(input + s.block * value_bytes(s) + 4 + 4 * index));
+    return splat(load_int(input + s.block + 4 + 4 * index));
 }
 
 INLINE words as_operand(words codes, scheme s) {
@@ -52,7 +50,7 @@ INLINE words as_operand(words codes, scheme s) {
 }
 
 INLINE ints as_factor(ints factor, scheme s) {
-    bool doubled = sums_in_pairs(s) && factor_count(s);
+    bool doubled = PAIR_SUMS && factor_count(s);
     return doubled ? (ints)arrange_bytes((words)factor, 0x01000100) : factor;
 }
 
@@ -62,7 +60,7 @@ INLINE run_sums start_run(const int8_t *input, int run, scheme s) {
 
 // A finished run times its group's `as_factor`, which is ignored in a scheme without factors.
 INLINE ints weigh_run(run_sums partial, ints factor, scheme s) {
-    if (!sums_in_pairs(s)) return factor_count(s) ? (ints)partial * factor : (ints)partial;
+    if (!PAIR_SUMS) return factor_count(s) ? (ints)partial * factor : (ints)partial;
     return multiply_pairs((shorts)partial, (shorts)(factor_count(s) ? factor : splat(0x00010001)));
 }
 

@@ -2,6 +2,8 @@
 //
 // Byte products come as pairs in 16 bits, and some CPUs start only one multiplication a cycle. So
 // sums stay in 16 bits for as long as they can, and one multiplication both widens and weighs them.
+// Full-byte weights fill 16 bits with one pair, so their pairs drop three bits each. That adds a
+// hundredth or two to the variance of the error that rounding the inputs causes anyway.
 #include <string.h>
 
 #include "targets.h"
@@ -15,15 +17,22 @@ BEGIN_TARGET("avx2,fma,f16c")
 #define TILE_INPUTS 4
 #define FLOAT_ROWS 4
 #define PAIR_SUMS 1
+#define DROPPED_BITS 3
 #define SETTLE(vector) __asm__ volatile("" : : "x"(vector))
 #define TABLES bee_weights_avx2
 #include "vectors.h"
 
-INLINE int operand_zero(scheme s) { return s.peak > 64 ? 128 : s.zero; }
+INLINE int operand_zero(scheme s) { return s.zero; }
 
 INLINE run_sums dot(run_sums partial, words codes, const int8_t *inputs, int step, scheme s) {
     __m256i four = _mm256_set1_epi32(load_int(inputs + 4 * step));
-    partial += (shorts)_mm256_maddubs_epi16((__m256i)codes, four);
+    __m256i weights = (__m256i)codes;
+    if (drops_bits(s)) {  // Offset to unsigned, a pair would saturate: give the inputs the signs.
+        __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(four, weights));
+        partial += (shorts)pairs >> DROPPED_BITS;
+    } else {
+        partial += (shorts)_mm256_maddubs_epi16(weights, four);
+    }
     SETTLE(partial);
     return partial;
 }
@@ -54,49 +63,39 @@ INLINE void insert_entry(__m128 halves[2], int lane, const void *table, size_t i
     SETTLE(halves[lane / 4]);
 }
 
-// Indices reach the integer registers through memory: extracting lanes costs more.
-typedef union {
-    words vector;
-    uint32_t lanes[LANES];
-} spilled;
-
-INLINE words gather(const void *table, int count, words indices) {
-    spilled at = {indices};
-    __asm__("" : "+m"(at));
-    __m128 halves[2];
-    EACH(lane, LANES) insert_entry(halves, lane, table, at.lanes[lane]);
-    return (words)_mm256_set_m128(halves[1], halves[0]);
-}
-
-// Loads set the pace, so each brings two indices, which x86 can take from a register by name.
-INLINE void gather_bytes(const void *table, const uint8_t *indices, words out[4]) {
-    EACH(pair, 2) {
-        __m128 first[2], second[2];
-        EACH(lane, LANES) {
-            uint16_t two;
-            memcpy(&two, indices + 4 * lane + 2 * pair, sizeof two);
-            size_t low, high;
-            __asm__("movzbl %b2, %k0; movzbl %h2, %k1" : "=&r"(low), "=Q"(high) : "Q"((uint32_t)two));
-            insert_entry(first, lane, table, low);
-            insert_entry(second, lane, table, high);
-        }
-        out[2 * pair] = (words)_mm256_set_m128(first[1], first[0]);
-        out[2 * pair + 1] = (words)_mm256_set_m128(second[1], second[0]);
+// Loads set the pace, so one brings both indices. x86 can name a register's second byte.
+INLINE void split_indices(const void *indices, int lane, bool narrow, size_t at[2]) {
+    if (narrow) {
+        uint32_t both = load_int((const uint32_t *)indices + lane);
+        __asm__("movzbl %b2, %k0; movzbl %h2, %k1" : "=&r"(at[0]), "=Q"(at[1]) : "Q"(both));
+    } else {
+        EACH(i, 2) at[i] = lane_index(indices, lane, i, false);
     }
 }
 
-INLINE __m128 two_pairs(const uint64_t *table, const uint32_t at[2]) {
-    __m128 first = (__m128)_mm_loadl_epi64((const void *)(table + at[0]));
-    return _mm_loadh_pi(first, (const void *)(table + at[1]));
+INLINE void gather(const void *table, int count, const void *indices, words out[2]) {
+    __m128 halves[2][2];
+    EACH(lane, LANES) {
+        size_t at[2];
+        split_indices(indices, lane, count <= 256, at);
+        EACH(i, 2) insert_entry(halves[i], lane, table, at[i]);
+    }
+    EACH(i, 2) out[i] = (words)_mm256_set_m128(halves[i][1], halves[i][0]);
 }
 
-INLINE void gather_pairs(const void *table, words indices, words out[2]) {
-    spilled at = {indices};
-    __asm__("" : "+m"(at));
-    __m256 a = _mm256_set_m128(two_pairs(table, at.lanes + 4), two_pairs(table, at.lanes));
-    __m256 b = _mm256_set_m128(two_pairs(table, at.lanes + 6), two_pairs(table, at.lanes + 2));
-    out[0] = (words)_mm256_shuffle_ps(a, b, 0x88);
-    out[1] = (words)_mm256_shuffle_ps(a, b, 0xdd);
+INLINE void gather_pairs(const void *table, const void *indices, words out[4]) {
+    __m128 quarters[2][4];
+    EACH(lane, LANES) EACH(i, 2) {
+        const void *entry = (const uint64_t *)table + lane_index(indices, lane, i, false);
+        __m128 *quarter = &quarters[i][lane / 2];
+        *quarter = lane % 2 ? _mm_loadh_pi(*quarter, entry) : (__m128)_mm_loadl_epi64(entry);
+    }
+    EACH(i, 2) {
+        __m256 a = _mm256_set_m128(quarters[i][2], quarters[i][0]);
+        __m256 b = _mm256_set_m128(quarters[i][3], quarters[i][1]);
+        out[2 * i] = (words)_mm256_shuffle_ps(a, b, 0x88);
+        out[2 * i + 1] = (words)_mm256_shuffle_ps(a, b, 0xdd);
+    }
 }
 
 INLINE floats load_halves(const void *source) { return _mm256_cvtph_ps(_mm_loadu_si128(source)); }

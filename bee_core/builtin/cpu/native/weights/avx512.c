@@ -48,8 +48,9 @@ INLINE words repeat16(const void *source) {
     return (words)_mm512_broadcast_i32x4(_mm_loadu_si128(source));
 }
 
-// Permuting looks up 32 entries at once, which beats loading lane by lane in a small table.
-INLINE words gather(const void *table, int count, words indices) {
+// Permuting looks up 32 entries at once, which beats loading lane by lane in a small table. The
+// indices' higher bits are ignored.
+INLINE words permute(const void *table, int count, words indices) {
     const __m512i *parts = table;
     __m512i found[16], at = (__m512i)indices;
     UNROLLED for (int i = 0; i < count / 32; i++) {
@@ -64,8 +65,8 @@ INLINE words gather(const void *table, int count, words indices) {
     return (words)found[0];
 }
 
-INLINE void gather_bytes(const void *table, const uint8_t *indices, words out[4]) {
-    EACH(i, 4) out[i] = gather(table, 256, load_words(indices) >> 8 * i);  // Higher bits are ignored.
+INLINE void gather(const void *table, int count, const void *indices, words out[2]) {
+    EACH(i, 2) out[i] = permute(table, count, load_words(indices) >> (count <= 256 ? 8 : 16) * i);
 }
 
 #ifdef BEE_SIMDE  // It lacks these instructions at full width.
@@ -88,12 +89,15 @@ INLINE __m512i gather8(const void *table, __m256i indices) {
 INLINE floats widen_halves(__m256i halves) { return _mm512_cvtph_ps(halves); }
 #endif
 
-INLINE void gather_pairs(const void *table, words indices, words out[2]) {
-    __m512i low = gather8(table, _mm512_castsi512_si256((__m512i)indices));
-    __m512i high = gather8(table, _mm512_extracti64x4_epi64((__m512i)indices, 1));
-    ints even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
-    out[0] = (words)_mm512_permutex2var_epi32(low, (__m512i)even, high);
-    out[1] = (words)_mm512_permutex2var_epi32(low, (__m512i)(even + 1), high);
+INLINE void gather_pairs(const void *table, const void *indices, words out[4]) {
+    const ints even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+    EACH(i, 2) {
+        __m512i at = (__m512i)(load_words(indices) >> 16 * i & 0xffff);
+        __m512i low = gather8(table, _mm512_castsi512_si256(at));
+        __m512i high = gather8(table, _mm512_extracti64x4_epi64(at, 1));
+        out[2 * i] = (words)_mm512_permutex2var_epi32(low, (__m512i)even, high);
+        out[2 * i + 1] = (words)_mm512_permutex2var_epi32(low, (__m512i)(even + 1), high);
+    }
 }
 
 INLINE floats load_halves(const void *source) { return widen_halves(_mm256_loadu_si256(source)); }

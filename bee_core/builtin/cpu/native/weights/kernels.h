@@ -8,8 +8,6 @@
 #include "decode_small.h"
 
 #include "arithmetic.h"
-#include "wide.h"
-
 #include "inputs.h"
 #include "tiles.h"
 
@@ -25,7 +23,7 @@
 #endif
 
 #define DEFINE_TILE(name, count) \
-    static void name##_tile##count(tile_job *job) { multiply_unpacked(job, count, name()); }
+    static void name##_tile##count(const tile_job *job) { multiply_unpacked(job, count, name()); }
 #define LIST_TILE(name, count) name##_tile##count,
 
 #define DEFINE_SCHEME(name, ...)                                                             \
@@ -42,25 +40,24 @@
 
 BEE_SCHEMES(DEFINE_SCHEME)
 
-// Without SIMD of its own a CPU gains little from unrolling, which is most of the time to compile.
-#ifndef MOST_EFFORT
-#define MOST_EFFORT TUNED
+#ifndef FUSE_TYPES
+#define FUSE_TYPES true
 #endif
-#define EFFORT(level) (level < MOST_EFFORT ? level : MOST_EFFORT)
 
-#define DEFINE_QUANTISED(id, name, scheme, columns, bytes, first_word, level)                \
-    static inline void name##_single(const single_job *job) {                                \
-        multiply_single(*job, bytes, decode_##name, scheme(), EFFORT(level));                \
-    }                                                                                        \
-    static void name##_unpack(const uint8_t *tile, size_t blocks, term *terms) {             \
-        block_shape shape = {columns, bytes, first_word};                                    \
-        unpack_blocks(tile, blocks, terms, shape, decode_##name, scheme(), EFFORT(level));   \
-    }                                                                                        \
-    static const quantised_type name##_type = {&scheme##_scheme,                             \
-                                               {columns, bytes, first_word},                 \
-                                               EFFORT(level) == RARE ? NULL : name##_single, \
-                                               name##_unpack,                                \
-                                               scheme##_tiles};
+#define DEFINE_QUANTISED(id, name, scheme, columns, bytes, first_word, fused) \
+    static void name##_pack(const uint8_t *source, size_t stride, size_t blocks, uint8_t *tile) { \
+        pack_blocks(source, stride, blocks, tile, (block_shape){columns, bytes, first_word}); \
+    } \
+    static inline void name##_single(const single_job *job) { \
+        multiply_single(*job, bytes, decode_##name, scheme()); \
+    } \
+    static void name##_unpack(const uint8_t *tile, size_t blocks, term *terms) { \
+        block_shape shape = {columns, bytes, first_word}; \
+        unpack_blocks(tile, blocks, terms, shape, decode_##name, scheme(), FUSE_TYPES && fused); \
+    } \
+    static const quantised_type name##_type = { \
+        &scheme##_scheme, {columns, bytes, first_word}, name##_pack, \
+        FUSE_TYPES && fused ? name##_single : NULL, name##_unpack, scheme##_tiles};
 
 BEE_QUANTISED_TYPES(DEFINE_QUANTISED)
 

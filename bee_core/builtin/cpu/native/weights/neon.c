@@ -52,21 +52,20 @@ INLINE words shuffle(words table, words indices) {
 
 INLINE words repeat16(const void *source) { return load_words(source); }
 
-INLINE words gather(const void *table, int count, words indices) {
-    return gather_by_lane(table, indices);
+INLINE void gather(const void *table, int count, const void *indices, words out[2]) {
+    EACH(i, 2) out[i] = gather_by_lane(table, 4, indices, i, count <= 256);
 }
 
-INLINE void gather_bytes(const void *table, const uint8_t *indices, words out[4]) {
-    gather_bytes_by_lane(table, indices, out);
-}
-
-INLINE void gather_pairs(const void *table, words indices, words out[2]) {
-    const uint32_t *entries = table;
-    words at = indices * 2;
-    uint32x4_t low = vcombine_u32(vld1_u32(entries + at[0]), vld1_u32(entries + at[1]));
-    uint32x4_t high = vcombine_u32(vld1_u32(entries + at[2]), vld1_u32(entries + at[3]));
-    out[0] = (words)vuzp1q_u32(low, high);
-    out[1] = (words)vuzp2q_u32(low, high);
+INLINE void gather_pairs(const void *table, const void *indices, words out[4]) {
+    EACH(i, 2) {
+        uint32x2_t found[LANES];
+        EACH(lane, LANES) {
+            found[lane] = vld1_u32((const uint32_t *)table + 2 * lane_index(indices, lane, i, false));
+        }
+        uint32x4_t low = vcombine_u32(found[0], found[1]), high = vcombine_u32(found[2], found[3]);
+        out[2 * i] = (words)vuzp1q_u32(low, high);
+        out[2 * i + 1] = (words)vuzp2q_u32(low, high);
+    }
 }
 
 INLINE floats load_halves(const void *source) {

@@ -41,46 +41,31 @@ INLINE words odd_byte(panel of, int count) {
     return widen_bytes(of.block + count * WORD_STRIDE + of.index * LANES);
 }
 
-INLINE void pack_quad(const uint8_t *source, size_t stride, size_t first, uint8_t *block) {
-    EACH(p, PANELS) {
-        words quad[4];
-        load_transposed(source + p * LANES * stride + 4 * first, stride, quad);
-        EACH(i, 4) store_words(block + (first + i) * WORD_STRIDE + p * VECTOR_BYTES, quad[i]);
-    }
+INLINE void pack_quad(const uint8_t *source, size_t stride, size_t first, uint8_t *panel_words) {
+    words quad[4];
+    source += 4 * first;
+    SETTLE_POINTER(source);
+    load_transposed(source, stride, quad);
+    EACH(i, 4) store_words(panel_words + (first + i) * WORD_STRIDE, quad[i]);
 }
 
-// Every block has at least 4 words, so the last four may overlap the four before.
-INLINE void pack_block(const uint8_t *source, size_t stride, block_shape shape, uint8_t *block) {
-    size_t count = shape.bytes / 4;
-    ROLLED for (size_t first = 0; first < count; first += 4) {
-        pack_quad(source + shape.first_word, stride, smaller(first, count - 4), block);
-    }
-    const uint8_t *odd = source + odd_offset(shape);
-    uint8_t *odd_out = block + count * WORD_STRIDE;
-    if (odd_bytes(shape) == 2) {
-        EACH(row, TILE_ROWS) memcpy(odd_out + 2 * row, odd + row * stride, 2);
-    } else if (odd_bytes(shape) == 1) {
-        EACH(row, TILE_ROWS) odd_out[row] = odd[row * stride];
-    }
-}
-
-#define MAX_BLOCK_BYTES 210
-
-// Pack `blocks` blocks of a tile whose rows are `stride` bytes apart. Missing rows become zeros.
-static void pack_tile(const uint8_t *source, size_t stride, size_t rows, size_t blocks,
-                      block_shape shape, uint8_t *tile) {
-    uint8_t padded[TILE_ROWS * MAX_BLOCK_BYTES];
-    if (rows < TILE_ROWS) memset(padded, 0, TILE_ROWS * shape.bytes);
-    for (size_t block = 0; block < blocks; block++, source += shape.bytes) {
-        const uint8_t *from = source;
-        size_t from_stride = stride;
-        if (rows < TILE_ROWS) {
-            for (size_t row = 0; row < rows; row++) {
-                memcpy(padded + row * shape.bytes, source + row * stride, shape.bytes);
+// Pack `blocks` blocks of a whole tile, whose rows are `stride` bytes apart.
+INLINE void pack_blocks(const uint8_t *source, size_t stride, size_t blocks, uint8_t *block,
+                        block_shape shape) {
+    const size_t count = shape.bytes / 4, odd = odd_bytes(shape);
+    for (; blocks > 0; blocks--, source += shape.bytes, block += TILE_ROWS * shape.bytes) {
+        ROLLED for (size_t p = 0; p < PANELS; p++) {
+            const uint8_t *rows = source + p * LANES * stride;
+            uint8_t *panel_words = block + p * VECTOR_BYTES;
+            // Every block has at least 4 words, so the last four may overlap the four before.
+            ROLLED for (size_t first = 0; first + 4 < count; first += 4) {
+                pack_quad(rows + shape.first_word, stride, first, panel_words);
             }
-            from = padded;
-            from_stride = shape.bytes;
+            pack_quad(rows + shape.first_word, stride, count - 4, panel_words);
+            const uint8_t *from = rows + odd_offset(shape);
+            uint8_t *to = block + count * WORD_STRIDE + p * LANES * odd;
+            SETTLE_POINTER(from);
+            EACH(lane, LANES) memcpy(to + lane * odd, from + lane * stride, odd);
         }
-        pack_block(from, from_stride, shape, tile + block * TILE_ROWS * shape.bytes);
     }
 }

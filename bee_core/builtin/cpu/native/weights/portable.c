@@ -10,7 +10,7 @@
 #define PAIR_SUMS 1
 #define SETTLE(vector)
 #define TABLES bee_weights_portable
-#define MOST_EFFORT RARE
+#define FUSE_TYPES false  // It would gain little here, and takes most of the time to compile.
 #include "vectors.h"
 
 INLINE int operand_zero(scheme s) { return 0; }
@@ -40,17 +40,12 @@ INLINE words shuffle(words table, words indices) {
 
 INLINE words repeat16(const void *source) { return load_words(source); }
 
-INLINE words gather(const void *table, int count, words indices) {
-    return gather_by_lane(table, indices);
+INLINE void gather(const void *table, int count, const void *indices, words out[2]) {
+    EACH(i, 2) out[i] = gather_by_lane(table, 4, indices, i, count <= 256);
 }
 
-INLINE void gather_bytes(const void *table, const uint8_t *indices, words out[4]) {
-    gather_bytes_by_lane(table, indices, out);
-}
-
-INLINE void gather_pairs(const void *table, words indices, words out[2]) {
-    out[0] = gather_by_lane(table, indices * 2);
-    out[1] = gather_by_lane(table, indices * 2 + 1);
+INLINE void gather_pairs(const void *table, const void *indices, words out[4]) {
+    EACH(i, 4) out[i] = gather_by_lane((const uint32_t *)table + i % 2, 8, indices, i / 2, false);
 }
 
 INLINE floats low_halves(words lanes) {

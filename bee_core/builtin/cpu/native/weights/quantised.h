@@ -4,15 +4,16 @@
 #define CHUNK_COLUMNS (LANES > 8 ? 512 : 1024)
 // Inputs that pass over the weights together. They should stay in the second-level cache.
 #define BATCH_INPUTS 96
-#ifndef TUNEA
-#define TUNEA 4
-#endif
+// Up to this many inputs, memory sets the pace rather than arithmetic.
+#define FEW_INPUTS (PAIR_SUMS ? 4 : 16)
+#define FEW_COLUMNS 256
 
-typedef void tile_kernel(tile_job *job);
+typedef void tile_kernel(const tile_job *job);
 
 typedef struct {
     const scheme *scheme;
     block_shape shape;
+    void (*pack)(const uint8_t *source, size_t stride, size_t blocks, uint8_t *tile);
     void (*single)(const single_job *job);  // May be NULL.
     void (*unpack)(const uint8_t *tile, size_t blocks, term *terms);
     tile_kernel *const *tiles;  // For 1 to TILE_INPUTS inputs.
@@ -50,11 +51,26 @@ static size_t quantised_packed_bytes(const bee_matrix *matrix) {
 
 static size_t quantised_scratch_bytes(size_t columns) { return sizeof(workspace); }
 
+// Pack some blocks of the tile at `row`. Rows that the matrix lacks become zeros.
+static void pack_tile(const layout *m, const uint8_t *source, size_t row, size_t block,
+                      size_t blocks, uint8_t *tile) {
+    size_t bytes = m->type->shape.bytes, rows = m->rows - row;
+    source += row * m->row_bytes + block * bytes;
+    if (rows >= TILE_ROWS) {
+        m->type->pack(source, m->row_bytes, blocks, tile);
+        return;
+    }
+    uint8_t padded[TILE_ROWS][MAX_BLOCK_BYTES] = {0};
+    for (; blocks > 0; blocks--, source += bytes, tile += TILE_ROWS * bytes) {
+        for (size_t i = 0; i < rows; i++) memcpy(padded[i], source + i * m->row_bytes, bytes);
+        m->type->pack(padded[0], MAX_BLOCK_BYTES, 1, tile);
+    }
+}
+
 static void quantised_pack(const bee_matrix *matrix, const void *source, size_t begin, size_t end) {
     layout m = describe(matrix);
     for (size_t row = begin; row < end; row += TILE_ROWS) {
-        pack_tile((const uint8_t *)source + row * m.row_bytes, m.row_bytes, m.rows - row, m.blocks,
-                  m.type->shape, (uint8_t *)m.data + row * m.row_bytes);
+        pack_tile(&m, source, row, 0, m.blocks, (uint8_t *)m.data + row * m.row_bytes);
     }
 }
 
@@ -67,8 +83,7 @@ static const uint8_t *position(const layout *m, size_t row, size_t block) {
 static const uint8_t *packed_chunk(const layout *m, size_t row, size_t block, size_t blocks,
                                    workspace *work) {
     if (!m->in_place) return position(m, row, block);
-    const uint8_t *source = m->data + row * m->row_bytes + block * m->type->shape.bytes;
-    pack_tile(source, m->row_bytes, m->rows - row, blocks, m->type->shape, work->packed);
+    pack_tile(m, m->data, row, block, blocks, work->packed);
     return work->packed;
 }
 
@@ -85,15 +100,19 @@ INLINE void store_tile(const floats totals[PANELS], size_t row, size_t end, floa
     }
 }
 
+INLINE size_t stretch_rows(size_t begin, size_t end) {
+    return parts(end - begin, STREAMS * TILE_ROWS) * TILE_ROWS;
+}
+
 // Cut the range into STREAMS stretches and walk down all of them at once.
 static void one_input_packed(const layout *m, size_t begin, size_t end, const int8_t *input,
                              float *out, workspace *work) {
-    size_t stretch = round_up(end - begin, STREAMS * TILE_ROWS) / STREAMS;
+    size_t stretch = stretch_rows(begin, end);
     // Prefetching too far ahead is slower, but decoders skip about within a block.
-    ptrdiff_t lead = 320 + TILE_ROWS * m->type->shape.bytes * TUNEA / 8;
+    ptrdiff_t lead = 320 + TILE_ROWS * m->type->shape.bytes / 2;
     for (size_t row = begin; row < begin + stretch; row += TILE_ROWS) {
         const uint8_t *weights = position(m, row, 0);
-        size_t tiles = (end - row + stretch - 1) / stretch;
+        size_t tiles = parts(end - row, stretch);
         memset(work->totals, 0, STREAMS * sizeof *work->totals);
         m->type->single(&(single_job){weights, tiles, stretch * m->row_bytes, m->blocks,
                                       lead, input, work->totals});
@@ -118,35 +137,55 @@ static void one_input_in_place(const layout *m, size_t begin, size_t end, const 
     }
 }
 
-// The tile at `row` times up to BATCH_INPUTS inputs, into `work->totals`.
-static void multiply_tile(const layout *m, size_t row, const int8_t *inputs, size_t input_stride,
-                          size_t count, workspace *work) {
-    const quantised_type *type = m->type;
-    size_t chunk = CHUNK_COLUMNS / value_bytes(*type->scheme) / type->shape.columns;
-    size_t calls = (count + TILE_INPUTS - 1) / TILE_INPUTS;
-    // All the calls on one chunk together prefetch one chunk.
-    size_t prefetches =
-        calls * type->shape.columns / type->scheme->group * prefetches_per_group(*type->scheme);
-    size_t stride = (TILE_ROWS * type->shape.bytes + prefetches - 1) / prefetches;
+typedef struct {
+    const int8_t *inputs;
+    size_t input_stride, count;  // At most BATCH_INPUTS.
+    float *out;
+    size_t out_stride;
+} batch;
 
-    memset(work->totals, 0, count * sizeof *work->totals);
-    for (size_t block = 0; block < m->blocks; block += chunk) {
-        size_t blocks = smaller(chunk, m->blocks - block);
-        type->unpack(packed_chunk(m, row, block, blocks, work), blocks, work->terms);
-        size_t lead = m->in_place ? m->blocks : smaller(chunk, m->blocks);
-        tile_job job = {.terms = work->terms,
-                        .blocks = blocks * type->shape.columns / type->scheme->block,
-                        .inputs = input_at(m, inputs, block),
-                        .input_stride = input_stride,
-                        .totals = work->totals,
-                        .ahead = {position(m, row, block + lead), stride}};
-        // Share the inputs out evenly: a call with only one or two is slow for each.
-        for (size_t left = count, call = calls; call > 0; call--) {
-            size_t taken = left >= 2 * TILE_INPUTS ? TILE_INPUTS : (left + call - 1) / call;
-            type->tiles[taken - 1](&job);
-            job.inputs += taken * input_stride;
-            job.totals += taken;
-            left -= taken;
+static void multiply_chunk(const quantised_type *type, tile_job job, size_t count) {
+    for (size_t calls = parts(count, TILE_INPUTS); calls > 0; calls--) {
+        // Share the last inputs out evenly: a call with only one or two is slow for each.
+        size_t taken = calls == 2 ? parts(count, 2) : smaller(count, TILE_INPUTS);
+        type->tiles[taken - 1](&job);
+        job.inputs += taken * job.input_stride;
+        job.totals += taken;
+        count -= taken;
+    }
+}
+
+// A few inputs still wait for memory, so their range too is cut into stretches, which take turns
+// chunk by chunk. Meanwhile the tiles prefetch each stretch's next chunk or, in place, next tile.
+static void many_inputs(const layout *m, size_t begin, size_t end, batch b, workspace *work) {
+    const quantised_type *type = m->type;
+    bool few = b.count <= FEW_INPUTS;
+    size_t stretch = few ? stretch_rows(begin, end) : round_up(end - begin, TILE_ROWS);
+    size_t chunk = smaller((few ? FEW_COLUMNS : CHUNK_COLUMNS) / type->shape.columns, m->blocks);
+    size_t lead = m->in_place ? m->blocks : chunk;
+    size_t groups = parts(b.count, TILE_INPUTS) * type->shape.columns / type->scheme->group;
+
+    for (size_t row = begin; row < begin + stretch; row += TILE_ROWS) {
+        size_t tiles = parts(end - row, stretch);
+        lookahead ahead = {.stride = parts(TILE_ROWS * type->shape.bytes, groups * tiles),
+                           .spacing = tiles > 1 ? stretch * m->row_bytes : 0};
+        memset(work->totals, 0, tiles * b.count * sizeof *work->totals);
+        for (size_t block = 0; block < m->blocks; block += chunk) {
+            size_t blocks = smaller(chunk, m->blocks - block);
+            ahead.next = position(m, row, block + lead);
+            tile_job job = {work->terms, blocks * type->shape.columns / type->scheme->block,
+                            input_at(m, b.inputs, block), b.input_stride, work->totals, &ahead};
+            for (size_t tile = 0; tile < tiles; tile++, job.totals += b.count) {
+                const uint8_t *packed = packed_chunk(m, row + tile * stretch, block, blocks, work);
+                type->unpack(packed, blocks, work->terms);
+                multiply_chunk(type, job, b.count);
+            }
+        }
+        for (size_t tile = 0; tile < tiles; tile++) {
+            for (size_t i = 0; i < b.count; i++) {
+                store_tile(work->totals[tile * b.count + i], row + tile * stretch, end,
+                           b.out + i * b.out_stride);
+            }
         }
     }
 }
@@ -155,24 +194,17 @@ static void quantised_multiply(const bee_matrix *matrix, size_t begin, size_t en
                                const void *inputs, size_t count, float *out, size_t out_stride,
                                void *scratch) {
     layout m = describe(matrix);
-    workspace *work = scratch;
     if (count == 1 && m.type->single) {
-        (m.in_place ? one_input_in_place : one_input_packed)(&m, begin, end, inputs, out, work);
+        (m.in_place ? one_input_in_place : one_input_packed)(&m, begin, end, inputs, out, scratch);
         return;
     }
-    size_t input_stride = matrix->kernels->input_bytes(matrix->columns);
-    size_t batches = (count + BATCH_INPUTS - 1) / BATCH_INPUTS;
-    for (size_t first = 0; batches > 0; batches--) {
-        size_t left = count - first;
-        size_t batch = smaller(round_up((left + batches - 1) / batches, TILE_INPUTS), left);
-        for (size_t row = begin; row < end; row += TILE_ROWS) {
-            multiply_tile(&m, row, (const int8_t *)inputs + first * input_stride, input_stride,
-                          batch, work);
-            for (size_t i = 0; i < batch; i++) {
-                store_tile(work->totals[i], row, end, out + (first + i) * out_stride);
-            }
-        }
-        first += batch;
+    batch b = {inputs, matrix->kernels->input_bytes(matrix->columns), 0, out, out_stride};
+    for (size_t batches = parts(count, BATCH_INPUTS); batches > 0; batches--) {
+        b.count = smaller(round_up(parts(count, batches), TILE_INPUTS), count);
+        many_inputs(&m, begin, end, b, scratch);
+        b.inputs += b.count * b.input_stride;
+        b.out += b.count * out_stride;
+        count -= b.count;
     }
 }
 
@@ -186,7 +218,6 @@ static void read_lane(const term *terms, size_t row, scheme s, float *out) {
         int min = s.mins ? (int16_t)(terms[min_term(s, g / 2)][p][lane] >> g % 2 * 16) : 0;
         for (int step = g * group_steps(s); step < (g + 1) * group_steps(s); step++) {
             uint32_t codes = terms[code_term(s, step)][p][lane];
-            if (is_wide(s)) codes |= terms[code_term(s, step) + 1][p][lane] << 8;
             EACH(i, 4) {
                 int8_t value = (int8_t)((codes >> 8 * i) - operand_zero(s));
                 *out++ = scale * factor * value - min_scale * min;
@@ -199,12 +230,12 @@ static void quantised_read_row(const bee_matrix *matrix, size_t row, float *out)
     layout m = describe(matrix);
     block_shape shape = m.type->shape;
     scheme s = *m.type->scheme;
-    term terms[MAX_TERMS(2 * 256)];
+    term terms[MAX_TERMS(256)];
     uint8_t copies[TILE_ROWS * MAX_BLOCK_BYTES];
     for (size_t block = 0; block < m.blocks; block++) {
         if (m.in_place) {  // Fill a tile with this row, so as to touch no other.
             const uint8_t *source = m.data + row * m.row_bytes + block * shape.bytes;
-            pack_tile(source, 0, TILE_ROWS, 1, shape, copies);
+            m.type->pack(source, 0, 1, copies);
         }
         m.type->unpack(m.in_place ? copies : position(&m, row - row % TILE_ROWS, block), 1, terms);
         for (size_t part = 0; part < shape.columns / s.block; part++, out += s.block) {

@@ -35,6 +35,10 @@
 #endif
 
 #define EACH(i, count) UNROLLED for (int i = 0; i < (count); i++)
+
+// Keeps the compiler from working out early, and then spilling, what depends on a pointer.
+#define SETTLE_POINTER(pointer) __asm__ volatile("" : "+r"(pointer))
+
 #define INLINE static inline __attribute__((always_inline))
 
 #endif

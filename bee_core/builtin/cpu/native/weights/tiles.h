@@ -4,12 +4,12 @@
 // More        Unpack a chunk of a tile to bytes, once, into the first-level cache; then multiply it
 //             by a few inputs at a time. Those kernels know only the scheme, not the type.
 
-// Keep the compiler from regrouping sums or hoisting loads: either costs it the registers.
-#define SETTLE_POINTER(pointer) __asm__("" : "+r"(pointer))
-
-#ifndef STREAMS
 #define STREAMS 4
-#endif
+
+INLINE void prefetch_lines(const uint8_t *start, int count) {
+    SETTLE_POINTER(start);
+    EACH(line, (count + CACHE_LINE - 1) / CACHE_LINE) __builtin_prefetch(start + line * CACHE_LINE);
+}
 
 // An unpacked block is a list of terms, each with a vector for every panel.
 typedef words term[PANELS];
@@ -17,19 +17,8 @@ typedef words term[PANELS];
 enum { SCALE_TERM, MIN_SCALE_TERM };
 INLINE int factor_term(scheme s, int g) { return 1 + s.mins + g; }
 INLINE int min_term(scheme s, int pair) { return factor_term(s, factor_count(s)) + pair; }
-INLINE int cross_term(scheme s, int g) { return min_term(s, min_pair_count(s)) + g; }
-
-INLINE int code_term(scheme s, int step) {
-    return cross_term(s, is_wide(s) ? group_count(s) : 0) + step * value_bytes(s);
-}
-
+INLINE int code_term(scheme s, int step) { return min_term(s, min_pair_count(s)) + step; }
 INLINE int term_count(scheme s) { return code_term(s, s.block / 4); }
-
-// Weights to fetch from memory meanwhile: each prefetch moves on by `stride` bytes.
-typedef struct {
-    const uint8_t *next;
-    size_t stride;
-} lookahead;
 
 // Several tiles times one input. The tiles are `spacing` bytes apart and are read side by side,
 // because a core draws more from memory through several streams than through one.
@@ -41,23 +30,20 @@ typedef struct {
     floats (*totals)[PANELS];  // For each tile; added to.
 } single_job;
 
-// Panels that go together share their loads of inputs, but need the registers for their codes.
-INLINE void multiply_group(panel first, int panels, int g, const int8_t *input, ints products[],
+INLINE void multiply_group(const uint8_t *block, int g, const int8_t *input, ints products[PANELS],
                            decoder decode, scheme s) {
     group decoded[PANELS] = {0};
-    EACH(p, panels) decode((panel){first.block, first.index + p}, g, &decoded[p]);
-    const int8_t *values = input + g * s.group * value_bytes(s);
+    EACH(p, PANELS) decode((panel){block, p}, g, &decoded[p]);
     int runs = group_steps(s) / run_steps(s);
     EACH(run, runs) {
         run_sums partial[PANELS];
-        EACH(p, panels) partial[p] = start_run(input, g * runs + run, s);
-        EACH(i, run_steps(s)) EACH(p, panels) {
+        EACH(p, PANELS) partial[p] = start_run(input, g * runs + run, s);
+        EACH(i, run_steps(s)) EACH(p, PANELS) {
             int step = run * run_steps(s) + i;
             words codes = as_operand(decoded[p].codes[step], s);
-            partial[p] = is_wide(s) ? wide_dot(partial[p], codes, values, step, s)
-                                    : dot(partial[p], codes, values, step, s);
+            partial[p] = dot(partial[p], codes, input + g * s.group, step, s);
         }
-        EACH(p, panels) {
+        EACH(p, PANELS) {
             products[p] += weigh_run(partial[p], as_factor(decoded[p].factor, s), s);
             SETTLE(products[p]);
         }
@@ -82,23 +68,18 @@ INLINE floats finish_panel(floats total, ints product, panel block, const int8_t
 
 // A slice is the 32 columns that one tile advances before the next has its turn.
 INLINE void multiply_slice(const single_job *job, int slice, ints products[][PANELS],
-                           size_t block_bytes, decoder decode, scheme s, effort level) {
-    const int slices = s.block / 32, groups = 32 / s.group, together = level == TUNED ? PANELS : 1;
+                           size_t block_bytes, decoder decode, scheme s) {
+    const int slices = s.block / 32, groups = 32 / s.group;
     const size_t slice_bytes = TILE_ROWS * block_bytes / slices;
     const uint8_t *block = job->weights;
     size_t tile = 0;
     ROLLED do {
         const int8_t *input = job->input;
         SETTLE_POINTER(input);
-        EACH(line, (int)round_up(slice_bytes, CACHE_LINE) / CACHE_LINE) {
-            __builtin_prefetch(block + job->lead + slice * slice_bytes + line * CACHE_LINE);
-        }
+        prefetch_lines(block + job->lead + slice * slice_bytes, slice_bytes);
         ints sums[PANELS];
         EACH(p, PANELS) sums[p] = slice ? products[tile][p] : splat(0);
-        EACH(g, groups) EACH(part, PANELS / together) {
-            panel first = {block, part * together};
-            multiply_group(first, together, slice * groups + g, input, sums + first.index, decode, s);
-        }
+        EACH(g, groups) multiply_group(block, slice * groups + g, input, sums, decode, s);
         EACH(p, PANELS) {
             if (slice < slices - 1) {
                 products[tile][p] = sums[p];
@@ -111,19 +92,10 @@ INLINE void multiply_slice(const single_job *job, int slice, ints products[][PAN
     } while (++tile < job->tiles);
 }
 
-INLINE void multiply_single(single_job job, size_t block_bytes, decoder decode, scheme s,
-                            effort level) {
+INLINE void multiply_single(single_job job, size_t block_bytes, decoder decode, scheme s) {
     for (; job.blocks > 0; job.blocks--) {
         ints products[STREAMS][PANELS];
-        if (level == TUNED) {
-            EACH(slice, s.block / 32) {
-                multiply_slice(&job, slice, products, block_bytes, decode, s, level);
-            }
-        } else {
-            ROLLED for (int slice = 0; slice < s.block / 32; slice++) {
-                multiply_slice(&job, slice, products, block_bytes, decode, s, level);
-            }
-        }
+        EACH(slice, s.block / 32) multiply_slice(&job, slice, products, block_bytes, decode, s);
         job.weights += TILE_ROWS * block_bytes;
         job.input += input_block_bytes(s);
     }
@@ -136,21 +108,9 @@ INLINE void unpack_group(panel block, int file_group, term *restrict terms, deco
     decode(block, file_group, &decoded);
     int g = file_group % group_count(s), p = block.index;
     terms += file_group / group_count(s) * term_count(s);
-    ints crossed = {0};
     EACH(i, group_steps(s)) {
-        term *step = terms + code_term(s, g * group_steps(s) + i);
-        words codes = as_operand(decoded.codes[i], s);
-        if (is_wide(s)) {
-            wide_step halves = widen_codes(codes);
-            step[0][p] = (words)halves.even;
-            step[1][p] = (words)halves.odd;
-            crossed += multiply_pairs(halves.even, halves.odd);
-            SETTLE(crossed);
-        } else {
-            step[0][p] = codes;
-        }
+        terms[code_term(s, g * group_steps(s) + i)][p] = as_operand(decoded.codes[i], s);
     }
-    if (is_wide(s)) terms[cross_term(s, g)][p] = (words)crossed;
     if (factor_count(s)) terms[factor_term(s, g)][p] = (words)as_factor(decoded.factor, s);
     if (s.mins) {
         words *pair = &terms[min_term(s, g / 2)][p];
@@ -166,10 +126,10 @@ INLINE void unpack_groups(const uint8_t *block, int g, term *terms, decoder deco
 }
 
 INLINE void unpack_blocks(const uint8_t *block, size_t blocks, term *terms, block_shape shape,
-                          decoder decode, scheme s, effort level) {
+                          decoder decode, scheme s, bool unrolled) {
     int groups = shape.columns / s.group;
     for (; blocks > 0; blocks--) {
-        if (level == TUNED) {
+        if (unrolled) {
             EACH(g, groups) unpack_groups(block, g, terms, decode, s);
         } else {
             ROLLED for (int g = 0; g < groups; g++) unpack_groups(block, g, terms, decode, s);
@@ -179,6 +139,20 @@ INLINE void unpack_blocks(const uint8_t *block, size_t blocks, term *terms, bloc
     }
 }
 
+// Weights to fetch from memory meanwhile. Each group of columns prefetches some at `next`, in one
+// of STREAMS streams in turn, and moves on.
+typedef struct {
+    const uint8_t *next;
+    size_t stride, spacing, turn;
+} lookahead;
+
+INLINE void prefetch_group(lookahead *ahead, scheme s) {
+    int most_bits = s.peak > 64 ? 9 : s.peak > 15 ? 7 : 5;
+    const uint8_t *start = ahead->next + ahead->turn++ % STREAMS * ahead->spacing;
+    prefetch_lines(start, TILE_ROWS * s.group * most_bits / 8);
+    ahead->next += ahead->stride;
+}
+
 // An unpacked chunk times a few inputs.
 typedef struct {
     const term *terms;
@@ -186,14 +160,8 @@ typedef struct {
     const int8_t *inputs;
     size_t input_stride;
     floats (*totals)[PANELS];  // For each input; added to.
-    lookahead ahead;           // Moved on.
+    lookahead *ahead;
 } tile_job;
-
-// Enough to cover the packed bytes of one group of a tile, at the scheme's most bits per weight.
-INLINE int prefetches_per_group(scheme s) {
-    int bits = s.peak > 64 ? 9 : s.peak > 15 ? 7 : 5;
-    return (TILE_ROWS * s.group * bits / 8 + CACHE_LINE - 1) / CACHE_LINE;
-}
 
 INLINE void multiply_unpacked_group(const term *terms, int g, const int8_t *const inputs[],
                                     ints products[][PANELS], int count, scheme s) {
@@ -213,42 +181,18 @@ INLINE void multiply_unpacked_group(const term *terms, int g, const int8_t *cons
     }
 }
 
-INLINE void multiply_wide_group(const term *terms, int g, const int8_t *const inputs[],
-                                ints products[][PANELS], int count, scheme s) {
-    const term *codes = terms + code_term(s, g * group_steps(s));
-    ints partial[TILE_INPUTS][PANELS];
-    EACH(i, count) EACH(p, PANELS) {
-        partial[i][p] = crossed_start(inputs[i], g, s) - (ints)terms[cross_term(s, g)][p];
-    }
-    EACH(step, group_steps(s)) EACH(i, count) EACH(p, PANELS) {
-        wide_step weights = {(shorts)codes[2 * step][p], (shorts)codes[2 * step + 1][p]};
-        partial[i][p] += crossed_dot(weights, wide_inputs(inputs[i] + 2 * g * s.group, step));
-        SETTLE(partial[i][p]);
-    }
-    EACH(i, count) EACH(p, PANELS) {
-        products[i][p] += weigh_run((run_sums)partial[i][p], (ints)terms[factor_term(s, g)][p], s);
-    }
-}
-
-INLINE void multiply_unpacked(tile_job *job, int count, scheme s) {
+INLINE void multiply_unpacked(const tile_job *job, int count, scheme s) {
     const term *terms = job->terms;
     floats(*totals)[PANELS] = job->totals;
-    lookahead ahead = job->ahead;
+    lookahead ahead = *job->ahead;
     const int8_t *inputs[TILE_INPUTS];
     EACH(i, count) inputs[i] = job->inputs + i * job->input_stride;
 
     for (size_t block = job->blocks; block > 0; block--, terms += term_count(s)) {
         ints products[TILE_INPUTS][PANELS] = {0};
         ROLLED for (int g = 0; g < group_count(s); g++) {
-            EACH(i, prefetches_per_group(s)) {
-                __builtin_prefetch(ahead.next, 0, 2);
-                ahead.next += ahead.stride;
-            }
-            if (is_wide(s)) {
-                multiply_wide_group(terms, g, inputs, products, count, s);
-            } else {
-                multiply_unpacked_group(terms, g, inputs, products, count, s);
-            }
+            prefetch_group(&ahead, s);
+            multiply_unpacked_group(terms, g, inputs, products, count, s);
         }
         EACH(i, count) {
             EACH(p, PANELS) {
@@ -262,5 +206,5 @@ INLINE void multiply_unpacked(tile_job *job, int count, scheme s) {
             inputs[i] += input_block_bytes(s);
         }
     }
-    job->ahead = ahead;
+    *job->ahead = ahead;
 }

@@ -10,6 +10,7 @@
 //   TILE_INPUTS  input rows that a tile multiplies at once: 2, 4 or 6
 //   FLOAT_ROWS   weight rows that a tile of floats multiplies by 3 inputs
 //   PAIR_SUMS    1 if `dot` keeps two 16-bit sums in each lane, 0 for one of 32 bits
+//   DROPPED_BITS optional: low bits that `dot` drops from each 16-bit sum of full-byte products
 //   SETTLE       a statement that makes the compiler finish computing a vector there
 //   TABLES       the name of its kernel_tables
 
@@ -29,6 +30,11 @@ typedef shorts run_sums;
 typedef ints run_sums;
 #endif
 
+#ifndef DROPPED_BITS
+#define DROPPED_BITS 0
+#endif
+INLINE bool drops_bits(scheme s) { return DROPPED_BITS && s.peak > 64; }
+
 // What `dot` takes to mean 0: the scheme's own zero, or another that suits the instruction.
 INLINE int operand_zero(scheme s);
 
@@ -47,12 +53,12 @@ INLINE words shuffle(words table, words indices);
 // The 16 bytes at `source`, repeated to fill a vector.
 INLINE words repeat16(const void *source);
 
-// Entries of a table of `count` words, and of a table of pairs of words.
-INLINE words gather(const void *table, int count, words indices);
-INLINE void gather_pairs(const void *table, words indices, words out[2]);
+// Entries of a table of `count` words. Each lane in memory begins with two indices: bytes if the
+// count allows, and otherwise 16 bits.
+INLINE void gather(const void *table, int count, const void *indices, words out[2]);
 
-// Entries of a table of 256 words, by a vector in memory: out[i] by byte i of each lane.
-INLINE void gather_bytes(const void *table, const uint8_t *indices, words out[4]);
+// Entries of two words, by two 16-bit indices in each lane.
+INLINE void gather_pairs(const void *table, const void *indices, words out[4]);
 
 // Float16 values: LANES of them from memory, and one from the low half of each lane.
 INLINE floats load_halves(const void *source);
@@ -95,22 +101,22 @@ INLINE floats choose(ints mask, floats if_set, floats otherwise) {
     return (floats)((mask & (ints)if_set) | (~mask & (ints)otherwise));
 }
 
-// Gathers for instruction sets that have nothing better than loading lane by lane.
-INLINE words gather_by_lane(const void *table, words indices) {
-    words entries = {0};
-    UNROLLED for (int lane = 0; lane < LANES; lane++) {
-        entries[lane] = load_int((const uint8_t *)table + 4 * (size_t)indices[lane]);
-    }
-    return entries;
+INLINE size_t lane_index(const void *indices, int lane, int which, bool narrow) {
+    const uint8_t *lane_bytes = (const uint8_t *)indices + 4 * lane;
+    return narrow ? lane_bytes[which] : (uint32_t)load_int(lane_bytes) >> 16 * which & 0xffff;
 }
 
-INLINE void gather_bytes_by_lane(const void *table, const uint8_t *indices, words out[4]) {
-    EACH(i, 4) {
-        words entries = {0};
-        EACH(lane, LANES) entries[lane] = load_int((const uint32_t *)table + indices[4 * lane + i]);
-        out[i] = entries;
+// For instruction sets that have nothing better. Entries are `stride` bytes apart.
+INLINE words gather_by_lane(const void *table, size_t stride, const void *indices, int which,
+                            bool narrow) {
+    ints entries = {0};
+    EACH(lane, LANES) {
+        size_t index = lane_index(indices, lane, which, narrow);
+        entries[lane] = load_int((const uint8_t *)table + stride * index);
     }
+    return (words)entries;
 }
 
-INLINE size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
+INLINE size_t parts(size_t total, size_t size) { return (total + size - 1) / size; }
+INLINE size_t round_up(size_t value, size_t unit) { return parts(value, unit) * unit; }
 INLINE size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
