@@ -2,10 +2,11 @@
 
 enum {
     MIN_UNIT_ROWS = 16,
-    // An activated piece passes through two tiles of this many floats, which stay in L2.
-    TILE_FLOATS = 32 * 1024,
+    // An activated piece passes through two tiles of this many floats. Narrower ones would have
+    // the kernels read a long batch's inputs too often.
+    TILE_FLOATS = 128 * 1024,
     // Multiply-adds in a piece: some milliseconds, so that an interrupt is soon seen.
-    PIECE_WORK = 256 * 1024 * 1024,
+    PIECE_WORK = 512 * 1024 * 1024,
 };
 
 bee_factor bee_factor_of(bee_linear linear, bee_input *input, bee_arena *shared) {
