@@ -102,6 +102,22 @@ def test_an_edit_made_once_is_not_forced_on_the_rest():
     assert replay(flat(file), flat(edited))[0] <= replay(flat(file), flat(file))[0] + 5
 
 
+def test_a_file_escaped_for_a_tool_call_is_copied_at_nearly_full_depth():
+    def file(*newline):
+        return flat([*line[:-1], *newline, 20 + n % 3] for n, line in enumerate(lines(60)))
+
+    steps, _ = replay(file(NEWLINE), file(7, 8))
+    assert steps <= len(file(7, 8)) / 17 + 18
+
+
+def test_a_numbered_listing_takes_under_two_steps_a_line_and_wastes_little():
+    file = lines(60)
+    listing = flat([*line[:-1], 2, 6000 + number, 3] for number, line in enumerate(file))
+    steps, wasted = replay(listing, flat(file))
+    assert steps < 2 * len(file)
+    assert wasted < len(file)
+
+
 def test_chance_matches_waste_few_rows():
     text = (np.random.default_rng(1).zipf(1.3, 3000) % 5000).tolist()
     steps, wasted = replay(text[:2000], text[2000:])
