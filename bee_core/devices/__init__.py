@@ -1,0 +1,1 @@
+"""Host-side parts that every GPU backend needs."""
