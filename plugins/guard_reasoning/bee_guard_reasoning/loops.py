@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -18,9 +17,9 @@ from bee_core.contracts.model import Vocabulary
 WINDOWS_REMEMBERED = 4  # So that a cycle longer than the window is still seen to come round.
 PHRASE = 16  # Tokens.
 ENTROPY_TOKENS, ENTROPY_KINDS, ENTROPY_TOP, ENTROPY_SHARE = 1024, 32, 8, 0.95
-TABLE_ROWS, TABLE_NEW_SHARE = 8, 0.75
+TABLE_ROWS, TABLE_NEW = 3, 0.75
 
-_ROW_END = re.compile(r"[\n}\]]")
+_ROW_ENDS = bytes.maketrans(b"}]", b"\n\n")  # Records in JSON are rows too.
 _PHRASE_WEIGHTS = np.random.default_rng(0).integers(2**63, size=PHRASE)  # For a hash.
 
 
@@ -57,19 +56,25 @@ class Trail:
         self._vocabulary = vocabulary
         self._thought = thought
         self._tokens: list[int] = []
+        self._pieces: list[bytes] = []
         self._count = 0
+        self._earliest = rules.min_tokens if thought else rules.min_coverage
 
     def add(self, token: int) -> str:
         """Note a token. If a check is due and finds a loop, name its kind."""
-        rules = self._rules
+        rules, known = self._rules, token < len(self._vocabulary)
         self._tokens.append(token)
+        self._pieces.append(self._vocabulary.piece(token) if known else b"")
         self._count += 1
-        earliest = rules.min_tokens if self._thought else rules.min_coverage
-        if self._count % rules.check_interval or self._count < earliest:
+        if self._count % rules.check_interval or self._count < self._earliest:
             return ""
-        del self._tokens[: -WINDOWS_REMEMBERED * rules.window]
+        for remembered in (self._tokens, self._pieces):
+            del remembered[: -WINDOWS_REMEMBERED * rules.window]
         reason = self._repetition()
-        return reason if reason and not self._is_table() else ""
+        if reason and self._is_table():
+            self._earliest = self._count + rules.window // 4  # Too soon for much to change.
+            return ""
+        return reason
 
     def _repetition(self) -> str:
         rules = self._rules
@@ -85,13 +90,14 @@ class Trail:
     def _is_table(self) -> bool:
         """Rows of a table or a list look alike, but unlike a loop's, each says something new."""
         window = self._rules.window
-        earlier, recent = self._rows(self._tokens[:-window]), self._rows(self._tokens[-window:])
-        new = set(recent).difference(earlier)
-        return len(recent) >= TABLE_ROWS and len(new) >= TABLE_NEW_SHARE * len(recent)
+        earlier, recent = _rows(self._pieces[:-window]), _rows(self._pieces[-window:])
+        size, new = sum(map(len, recent)), set(recent).difference(earlier)
+        # A row that is a large part of the window could hold a loop of its own.
+        return sum(len(row) for row in new if len(row) * TABLE_ROWS <= size) > TABLE_NEW * size
 
-    def _rows(self, tokens: list[int]) -> list[str]:
-        text = self._vocabulary.decode([token for token in tokens if token < len(self._vocabulary)])
-        return [row for row in map(str.strip, _ROW_END.split(text)) if row.strip(",")]
+
+def _rows(pieces: list[bytes]) -> list[bytes]:
+    return b"".join(pieces).translate(_ROW_ENDS).split(b"\n")
 
 
 def _periodic(tail: Ints, longest: int) -> bool:

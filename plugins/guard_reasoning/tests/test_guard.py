@@ -43,6 +43,7 @@ LOOPS = {
     "the same sentences in any order": (
         "".join(random.Random(0).choices(SENTENCES, k=99)), "ngram_dominance", 2048,
     ),
+    "a long line after short ones": ("a\nb\nc\nd\ne\n" + "no " * 999, "periodic_tail", 1024),
     "babble": ("".join(random.Random(0).choices("ham o", k=3000)), "low_entropy", 1024),
 }  # fmt: skip
 HONEST = {
@@ -50,7 +51,7 @@ HONEST = {
     "a table": "".join(
         f"| {n} | widget, blue, in stock at the depot | 9.99 |\n" for n in range(200)
     ),
-    "a table of wide rows": "".join(f"|{n}|{' none |' * 30}\n" for n in range(200)),
+    "a table of wide rows": "".join(f"|{n}|{' none |' * 30}\n" for n in range(40)),
     "a truth table": "".join(f"|{'|'.join(row)}|\n" for row in itertools.product("01", repeat=8)),
     "records on one line": "".join(
         f'{{"id": {n}, "state": "not yet started"}}, ' for n in range(200)

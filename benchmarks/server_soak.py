@@ -1,0 +1,105 @@
+"""Mixed requests from 16 clients, with hang-ups and malformed bodies, to a server of its own.
+
+    python benchmarks/server_soak.py [--requests 1000]
+
+The model is a tiny random one. It fails on a 500, a stuck slot, or memory that keeps growing.
+"""
+
+from __future__ import annotations
+
+import argparse
+import http.client
+import json
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import psutil
+from server_process import serving
+
+from bee_core.testing.tiny_models import write_tiny_model
+
+CLIENTS, PARTS = 16, 5
+MOST_GROWTH = 0.05  # From the end of the first part, by when every cache has been made.
+MALFORMED = (b'{"messages": [', b"\xff", b"[" * 5000, b"[]", b'{"messages": 1}', b'{"top_k": "a"}')
+
+
+def request(chance: random.Random) -> tuple[str, dict[str, Any]]:
+    words = "".join(chance.choices("abc de🐝", k=chance.choice([5, 50, 200])))
+    if chance.random() < 0.03:
+        words *= 500  # Beyond the context.
+    chat = {"messages": [{"role": "user", "content": "Be brief. " * 8 + words}]}
+    schema = {"type": "object", "properties": {f"field{chance.randrange(99)}": {"enum": [1, 2]}}}
+    path, body = chance.choice([
+        ("/v1/chat/completions", chat | {"logprobs": True, "n": 2}),
+        ("/v1/chat/completions", chat | {"json_schema": schema}),
+        ("/v1/chat/completions", chat | {"tools": [{"name": "f", "parameters": schema}]}),
+        ("/v1/messages", chat),
+        ("/v1/responses", {"input": words}),
+        ("/v1/completions", {"prompt": words, "stop": ["a"]}),
+        ("/completion", {"prompt": words, "grammar": "root ::= [a-z]+"}),
+        ("/tokenize", {"content": words}),
+    ])  # fmt: skip
+    return path, body | {"max_tokens": chance.randrange(1, 40), "stream": chance.random() < 0.5}
+
+
+def visit(port: int, seed: int) -> str:
+    """Make one request, and name its outcome."""
+    chance = random.Random(seed)
+    (path, body), fate = request(chance), chance.random()
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
+    try:
+        if fate < 0.15:
+            connection.request("POST", path, json.dumps(body | {"max_tokens": -1}))
+            time.sleep(chance.random() * 0.1)
+            return "hung up"
+        if fate < 0.2:
+            connection.request("POST", path, "{", {"Content-Length": "99"})
+            return "hung up"
+        connection.request(
+            "POST", path, chance.choice(MALFORMED) if fate < 0.3 else json.dumps(body)
+        )
+        reply = connection.getresponse()
+        return "500" if b"server_error" in reply.read() else str(reply.status)
+    finally:
+        connection.close()
+
+
+def fetch(port: int, path: str) -> str:
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
+    connection.request("GET", path)
+    return connection.getresponse().read().decode()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=1000)
+    count = parser.parse_args().requests
+    outcomes: Counter[str] = Counter()
+    memory = []
+    with tempfile.TemporaryDirectory() as folder:
+        model = write_tiny_model(Path(folder) / "tiny.gguf", "qwen3", width=64, heads=2)
+        flags = ("-m", model, "-t", 1, "-c", 2048, "--spec-type", "copyspec", "--metrics")
+        with serving(*flags) as served, ThreadPoolExecutor(CLIENTS) as pool:
+            for part in range(PARTS):
+                seeds = range(part, count, PARTS)
+                outcomes.update(pool.map(lambda seed: visit(served.port, seed), seeds))
+                memory.append(psutil.Process(served.pid).memory_info().rss / 2**20)
+            time.sleep(1)
+            metrics = fetch(served.port, "/metrics").splitlines()
+            stuck = sum(float(m.split()[1]) for m in metrics if m.startswith("llamacpp:requests_"))
+            tracebacks = served.log.read_text().count("Traceback")
+    print("outcomes:", ", ".join(f"{name}: {n}" for name, n in sorted(outcomes.items())))
+    print(f"requests left: {stuck:.0f}; tracebacks in the log: {tracebacks}")
+    print("resident MiB after each fifth:", ", ".join(f"{each:.1f}" for each in memory))
+    grew = memory[-1] > memory[0] * (1 + MOST_GROWTH)
+    sys.exit(bool(outcomes["500"] or stuck or tracebacks or grew))
+
+
+if __name__ == "__main__":
+    main()
