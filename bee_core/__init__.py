@@ -3,7 +3,14 @@
 Programs start from `Engine`; plugins from `hookimpl` and `bee_core.contracts`.
 """
 
-from .contracts.errors import BeeError, ConfigError, ContextOverflowError, ModelError, RequestError
+from .contracts.errors import (
+    BeeError,
+    ConfigError,
+    ContextOverflowError,
+    DeviceError,
+    ModelError,
+    RequestError,
+)
 from .engine.engine import Engine, Stream
 from .engine.generation import Generation
 from .engine.prompt import Prompt
@@ -14,6 +21,7 @@ __all__ = [
     "BeeError",
     "ConfigError",
     "ContextOverflowError",
+    "DeviceError",
     "Engine",
     "Generation",
     "ModelError",

@@ -97,6 +97,7 @@ class Footprint:
     snapshot: int  # Host bytes of one `Runner.save`.
     # The part of `weights.host` that is read in place from a mapped file and need not be resident.
     pageable: int = 0
+    notes: tuple[str, ...] = ()  # What the user should know of the placement.
 
     @property
     def total(self) -> Memory:

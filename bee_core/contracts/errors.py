@@ -13,6 +13,10 @@ class ModelError(BeeError):
     """A model file is missing, damaged or of a kind that Bee does not run."""
 
 
+class DeviceError(BeeError):
+    """A device failed, or gave wrong results. At load, --backend auto then turns to the CPU."""
+
+
 class RequestError(BeeError):
     """A prompt, a conversation or a sampling setting cannot be used."""
 

@@ -8,6 +8,7 @@ import attrs
 
 from ..contracts.arrays import Floats
 from ..contracts.backend import Backend, Device, Runner
+from ..contracts.errors import DeviceError
 from ..contracts.media import MediaEncoder
 from ..contracts.options import Settings
 from ..contracts.program import PagedCache, Program
@@ -38,8 +39,19 @@ class Assembly:
     def load(cls, registry: Registry, settings: Settings, rows: int = 1) -> Assembly:
         backend = negotiation.choose_backend(registry, settings)
         sources = Sources.open(registry, settings)
+        try:
+            return cls._on(backend, sources, rows)
+        except DeviceError as fault:
+            if settings["backend"] != "auto" or backend.name == negotiation.HOST:
+                raise
+            log.warning(f"{fault} Using the CPU instead.")
+        return cls._on(registry.backends[negotiation.HOST], sources, rows)
+
+    @classmethod
+    def _on(cls, backend: Backend, sources: Sources, rows: int) -> Assembly:
+        settings = sources.settings
         # Negotiate first: a refusal of the settings holds on every machine, and says more.
-        Blueprint.draw(sources, sources.settings, backend, rows)
+        Blueprint.draw(sources, settings, backend, rows)
         fitted = Fitter(sources, backend, Room.here(backend, settings), rows).fit_or_refuse()
         blueprint = fitted.blueprint
         _warn_of_risks(blueprint)

@@ -25,7 +25,11 @@ SMALL_BATCH = 256
 class Fitted:
     blueprint: Blueprint
     plan: MemoryPlan
-    notes: tuple[str, ...] = ()  # What was shrunk.
+    shrunk: tuple[str, ...] = ()
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self.shrunk + self.plan.notes
 
 
 class Fitter:
@@ -56,7 +60,7 @@ class Fitter:
                 f"The context is {changes['ctx_size']} tokens, not the trained "
                 f"{asked.blueprint.limits.context}, to fit memory. A smaller cache type gives more."
             )
-        return attrs.evolve(self._try(**changes), notes=tuple(notes))
+        return attrs.evolve(self._try(**changes), shrunk=tuple(notes))
 
     def fit_or_refuse(self) -> Fitted:
         fitted = self.fit()

@@ -61,11 +61,13 @@ class MemoryPlan:
     pageable: int  # The part of the host's weights that the system may page out.
     shared: bool  # The device's bytes come out of the host's memory too.
     room: Room
+    notes: tuple[str, ...]
 
     @classmethod
     def of(cls, blueprint: Blueprint, room: Room) -> MemoryPlan:
         sizes = _footprints(blueprint)
         model, drafter, vision = (sizes[role] for role in ("model", "drafter", "vision"))
+        every = model + drafter + vision
         sources, limits, settings = blueprint.sources, blueprint.limits, blueprint.settings
         overhead = PROCESS_BYTES + BYTES_PER_VOCABULARY_ENTRY * len(sources.vocabulary)
         overhead += BYTES_PER_CONTEXT_TOKEN * limits.context * limits.slots
@@ -80,9 +82,10 @@ class MemoryPlan:
             scratch=sum((size.scratch for size in model), Memory(overhead)),
             checkpoint_count=min(limits.slots, most),
             checkpoint_bytes=max(1, sum(size.snapshot for size in model + drafter)),
-            pageable=sum(size.pageable for role in sizes.values() for size in role),
+            pageable=sum(size.pageable for size in every),
             shared=not blueprint.backend.discrete,
             room=room,
+            notes=tuple(dict.fromkeys(note for size in every for note in size.notes)),
         )
         allowed = settings["cache_ram"] * MIB
         if allowed < 0:  # Half of what is left: pageable weights and other programs want some too.

@@ -97,7 +97,8 @@ class Prompter:
         variables = dict(settings["chat_template_kwargs"])
         if settings["reasoning"] != "auto":
             variables.setdefault("enable_thinking", settings["reasoning"] == "on")
-        return self.template().render(flat, **{**variables, **chat}), images
+        variables |= {**chat, "image_marker": self._marker}
+        return self.template().render(flat, **variables), images
 
     def _flatten(self, message: Message, images: list[object]) -> Message:
         """Templates for text models expect content as one string, not a list of parts."""

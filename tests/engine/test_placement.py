@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 import pytest
 
-from bee_core import ConfigError, hookimpl
+from bee_core import ConfigError, DeviceError, hookimpl
 from bee_core.contracts.backend import REFERENCE_CODECS, Footprint, Memory, Probe
 from bee_core.loading.host_memory import cgroup_limits
 from bee_core.plugins.registry import Registry
@@ -36,8 +36,9 @@ def card(free_bytes=1024 * MIB, available=True, codecs=("f16", "q8_0", "q4_0"), 
         CPU, name="card", priority=1000, discrete=True, size=size,
         probe=lambda settings: Probe("no driver", available, free_bytes),
         open=lambda settings: opened.append(True) or CPU.open(settings),
-        **{"features": CPU.features - {REFERENCE_CODECS}, **declared},
+        features=CPU.features - {REFERENCE_CODECS},
     )  # fmt: skip
+    backend = attrs.evolve(backend, **declared)
     kernels = [attrs.evolve(REGISTRY.kernels[name, "cpu"], backend="card") for name in codecs]
     return SimpleNamespace(
         bee_backends=hookimpl(lambda: [backend]),
@@ -82,6 +83,16 @@ def test_a_missing_card_is_refused_by_name_and_passed_over_by_auto(load, caplog)
         load(plugins=[card(available=False)], backend="auto", gpu_layers=9).plan.total.device == 0
     )
     assert "Not using card: no driver" in caplog.text
+
+
+def test_auto_leaves_a_faulty_card_for_the_cpu_and_says_so(load, caplog):
+    def fail(settings):
+        raise DeviceError("The kernel norm gave wrong results.")
+
+    with pytest.raises(DeviceError, match="norm"):
+        load(plugins=[card(open=fail)], backend="card")
+    assert load(plugins=[card(open=fail)], backend="auto").device.startswith("CPU")
+    assert "norm gave wrong results. Using the CPU instead." in caplog.text
 
 
 @pytest.mark.parametrize("gpu_layers", [1, 2, 3])
