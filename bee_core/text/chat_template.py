@@ -12,6 +12,7 @@ from ..contracts.model import Vocabulary
 from ..contracts.weights import ModelFile
 from ..logs import get_logger
 from . import template_sandbox
+from .content_parts import ContentParts
 from .template_limits import LimitError
 
 log = get_logger("text")
@@ -38,6 +39,7 @@ class ChatTemplate:
             self._template = template_sandbox.compile_template(source)
         except Exception as error:
             raise ModelError(f"The chat template {_fault(error)}. {_WAY_OUT}") from None
+        self._parts = ContentParts.probe(self._try_content) if "image" in source else None
 
     @classmethod
     def from_file(
@@ -69,15 +71,27 @@ class ChatTemplate:
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
+        image_marker: str | None = None,
         **variables: Any,
     ) -> str:
-        """The prompt. `variables` are the template's own switches, such as `enable_thinking`."""
-        variables = self._tokens | {"documents": None} | variables
-        variables |= {
-            "messages": messages,
-            "tools": tools,
-            "add_generation_prompt": add_generation_prompt,
-        }
+        """The prompt. `variables` are the template's own switches, such as `enable_thinking`.
+
+        `image_marker` stands for an image, in the messages' text and in the prompt.
+        """
+        variables |= {"tools": tools, "add_generation_prompt": add_generation_prompt}
+        if self._parts is None:
+            return self._run(messages, variables)
+        split = [self._parts.split(message, image_marker) for message in messages]
+        return self._parts.joined(self._run(split, variables), image_marker)
+
+    def _try_content(self, content: object) -> str:
+        try:
+            return self._run([{"role": "user", "content": content}], {"tools": None})
+        except RequestError:
+            return ""
+
+    def _run(self, messages: Sequence[Mapping[str, Any]], variables: dict[str, Any]) -> str:
+        variables = self._tokens | {"documents": None} | variables | {"messages": messages}
         try:
             return template_sandbox.render(self._template, variables)
         except template_sandbox.RaisedError as error:
