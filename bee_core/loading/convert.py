@@ -46,14 +46,20 @@ def convert(
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     config.write_keys(writer)
     write_vocabulary(writer, folder, config.vocabulary_size)
-    sizes = [kind.nbytes(tensor.source.shape) for tensor, kind in zip(tensors, kinds, strict=True)]
-    for tensor, kind, nbytes in zip(tensors, kinds, sizes, strict=True):
+    stored = list(zip(tensors, kinds, strict=True))
+    write_gguf(writer, output, stored, f"Converting {name} to {weight_type}")
+
+
+def write_gguf(
+    writer: gguf.GGUFWriter, output: Path, tensors: list[tuple[Tensor, WeightType]], label: str
+) -> None:
+    """Write the writer's keys, then each tensor in its type, under a progress bar."""
+    sizes = [kind.nbytes(tensor.source.shape) for tensor, kind in tensors]
+    for (tensor, kind), nbytes in zip(tensors, sizes, strict=True):
         code = gguf.GGMLQuantizationType(kind.code)
         writer.add_tensor_info(tensor.name, tensor.source.shape, np.dtype("f4"), nbytes, code)
-
-    label = f"Converting {name} to {weight_type}"
     with replacing(output) as partial, progress.bar(label, sum(sizes), in_bytes=True) as advance:
-        _write(writer, partial, list(zip(tensors, kinds, strict=True)), advance)
+        _write(writer, partial, tensors, advance)
 
 
 def check_output(output: Path) -> None:

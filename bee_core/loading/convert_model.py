@@ -32,7 +32,11 @@ class Config:
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "config.json"
-        values = {key: value for key, value in read_json(self._path).items() if value is not None}
+        whole = read_json(self._path)
+        self._multimodal = isinstance(whole.get("text_config"), dict)
+        if self._multimodal:  # Only the language model inside it is converted.
+            whole = {"tie_word_embeddings": whole.get("tie_word_embeddings")} | whole["text_config"]
+        values = {key: value for key, value in whole.items() if value is not None}
         rope = values.get("rope_scaling") or values.get("rope_parameters") or {}
         if not isinstance(rope, dict):
             raise damaged(self._path, "has RoPE settings that are not a JSON object")
@@ -120,6 +124,7 @@ class Config:
     def tensors(self, weights: Mapping[str, Weight]) -> list[Tensor]:
         """Every tensor of the GGUF, checked against the sizes that the config states."""
         folder = self._path.parent
+        weights = _language_model(weights) if self._multimodal else weights
         left = {name: w for name, w in weights.items() if not name.endswith(".inv_freq")}
         if self.tied:
             left.pop("lm_head.weight", None)
@@ -181,3 +186,16 @@ class Config:
         turns = self._original_context() * frequencies / math.tau
         kept = np.interp(turns, (low, high), (0, 1))
         return np.asarray(1 / (kept + (1 - kept) / self._number("factor", 8)))
+
+
+def _language_model(weights: Mapping[str, Weight]) -> dict[str, Weight]:
+    """The language model of a multimodal checkpoint, named as if it stood alone."""
+    table, head = "embed_tokens.weight", "lm_head.weight"
+    prefix = next((name.removesuffix(table) for name in weights if name.endswith(table)), "model.")
+    renamed = {}
+    for name, weight in weights.items():
+        if name.endswith(head):
+            renamed[head] = weight
+        elif name.startswith(prefix):
+            renamed["model." + name.removeprefix(prefix)] = weight
+    return renamed

@@ -6,6 +6,7 @@ the hub's client.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Callable
@@ -39,6 +40,7 @@ _TOKENIZER_FILES = (
     "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "generation_config.json",
     "chat_template.jinja", "chat_template.json",
 )  # fmt: skip
+_FORGOTTEN = (OSError, ValueError, ModelError)  # Never fetched, or deleted since.
 
 
 def fetch_model(spec: str, file: str | None = None) -> Path:
@@ -74,7 +76,38 @@ def fetch_checkpoint(spec: str) -> Path:
     name, quant = _parse(spec)
     if quant:
         raise ConfigError(f"A checkpoint has no quant. Pass {name}, and choose with --type.")
-    return _download_checkpoint(_open(name))
+    return download_checkpoint(_open(name))
+
+
+def fetch_companion(
+    spec: str, role: str, fetch: Callable[[Repository, Path], Path | None]
+) -> Path | None:
+    """A GGUF that goes with the repository's model, or None if it has none. For plugins.
+
+    `fetch` gets the repository and a folder for what it converts. Its answer is remembered.
+    """
+    name, _ = _parse(spec)
+    note = _note(name, f"companion-{role}")
+    with contextlib.suppress(*_FORGOTTEN):
+        return _recall(note) if note.stat().st_size else None
+    repository = _open(name)
+    path = fetch(repository, _folder(name))
+    path = path and _checked(path.absolute())
+    if path or not repository.offline:  # Offline, it may only be missing from the disk.
+        _remember(note, path)
+    return path
+
+
+def download_checkpoint(repository: Repository) -> Path:
+    """The folder of its config, tokenizer and safetensors."""
+    from .convert_model import Config
+
+    if not _weight_files(repository):
+        raise ModelError(f"{repository.name} holds no safetensors. To run its GGUF, use -hf.")
+    # Refuse an unknown architecture before gigabytes have been fetched.
+    Config(repository.download(["config.json"])[0].parent)
+    repository.download([name for name in _TOKENIZER_FILES if name in repository.files])
+    return _download_weights(repository)
 
 
 def _parse(spec: str) -> tuple[str, str]:
@@ -99,18 +132,28 @@ def _folder(name: str) -> Path:
 
 
 def _remembered(name: str, request: str, fetch: Callable[[Repository], Path]) -> Path:
-    note = _folder(name) / f"{quote(request.rstrip('-'), safe='', errors='replace')}.path"
-    try:
-        return _checked(Path(os.fsdecode(note.read_bytes())))
-    except (OSError, ValueError, ModelError):
-        pass  # Never fetched, or deleted since.
+    note = _note(name, request)
+    with contextlib.suppress(*_FORGOTTEN):
+        return _recall(note)
     path = _checked(fetch(_open(name)).absolute())
+    _remember(note, path)
+    return path
+
+
+def _note(name: str, request: str) -> Path:
+    return _folder(name) / f"{quote(request.rstrip('-'), safe='', errors='replace')}.path"
+
+
+def _recall(note: Path) -> Path:
+    return _checked(Path(os.fsdecode(note.read_bytes())))
+
+
+def _remember(note: Path, path: Path | None) -> None:
     try:
         with replacing(note) as partial:
-            partial.write_bytes(os.fsencode(path))
+            partial.write_bytes(os.fsencode(path or ""))
     except BeeError as error:
         log.warning(f"{error} The next start will ask Hugging Face again.")
-    return path
 
 
 def _checked(path: Path) -> Path:
@@ -179,17 +222,6 @@ def _download_weights(repository: Repository) -> Path:
     return path.parent
 
 
-def _download_checkpoint(repository: Repository) -> Path:
-    from .convert_model import Config
-
-    if not _weight_files(repository):
-        raise ModelError(f"{repository.name} holds no safetensors. To run its GGUF, use -hf.")
-    # Refuse an unknown architecture before gigabytes have been fetched.
-    Config(repository.download(["config.json"])[0].parent)
-    repository.download([name for name in _TOKENIZER_FILES if name in repository.files])
-    return _download_weights(repository)
-
-
 def _converted(repository: Repository, quant: str) -> Path:
     from .convert import convert
 
@@ -198,5 +230,5 @@ def _converted(repository: Repository, quant: str) -> Path:
     try:
         return _checked(output)
     except ModelError:
-        convert(_download_checkpoint(repository), output, quant, name=title)
+        convert(download_checkpoint(repository), output, quant, name=title)
     return output

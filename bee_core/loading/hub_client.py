@@ -43,6 +43,10 @@ class Repository:
                 files = [path.relative_to(self._offline).as_posix() for path in found]
         self.files = sorted(filter(_stays_inside, files))
 
+    @property
+    def offline(self) -> bool:
+        return self._offline is not None
+
     def download(self, names: Sequence[str]) -> list[Path]:
         """Where these files are, once each is whole."""
         if missing := [name for name in names if name not in self.files]:
