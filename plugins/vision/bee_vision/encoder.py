@@ -1,0 +1,96 @@
+"""From an image file to a picture in a prompt, doing nothing twice that can cheaply be kept."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from typing import TYPE_CHECKING, NamedTuple
+
+import attrs
+import numpy as np
+
+from bee_core import ModelError, progress
+from bee_core.contracts.arrays import Floats
+from bee_core.contracts.backend import Runner
+from bee_core.contracts.media import Picture
+
+from .family import EXACT_PIXELS, Family, Size
+from .projector import CHANNELS
+from .tower import Tower
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+KEPT_IMAGES = 2  # Resized, and encoded: a new question about the same image skips the tower.
+KEPT_SUMMARIES = 1024
+
+
+@attrs.frozen
+class _File:
+    digest: bytes
+    data: bytes = attrs.field(eq=False, repr=False)
+
+
+class _Summary(NamedTuple):
+    """All that a prompt needs of an image whose rows the prompt cache holds."""
+
+    size: Size
+    digest: bytes  # Of the resized pixels, so that a file's format and metadata do not count.
+
+
+class ImageEncoder:
+    """A picture holds only its file, so a long conversation takes no more memory than was sent."""
+
+    def __init__(self, family: Family, runner: Runner) -> None:
+        self._family = family
+        self._tower = Tower(family, runner)
+        self._summaries: dict[bytes, _Summary] = {}  # Each turn of a chat sends every image again.
+        self._images = functools.lru_cache(KEPT_IMAGES)(self._read)
+        self._embeddings = functools.lru_cache(KEPT_IMAGES)(self._encode)
+
+    @staticmethod
+    def host_bytes(family: Family, width: int) -> int:
+        """Beside the tower's program, for a language model of this width."""
+        projector, patches = family.projector, family.merge**2
+        image = family.most_tokens * (patches * projector.patch**2 + width)
+        # Pixels, positions with their two blends, and the tower's result.
+        view = (
+            family.most_view_tokens
+            * patches
+            * (CHANNELS * projector.patch**2 + 4 * projector.width)
+        )
+        return 4 * (EXACT_PIXELS + (KEPT_IMAGES + 2) * image + view)
+
+    def prepare(self, data: bytes) -> Picture:
+        file = _File(hashlib.sha256(data).digest(), data)
+        summary = self._summaries.get(file.digest) or self._summarise(file)
+        tokens, coordinates = self._family.layout(summary.size)
+        return Picture(summary.digest, tokens, lambda: self._embeddings(file), coordinates)
+
+    def _summarise(self, file: _File) -> _Summary:
+        image = self._images(file)
+        digest = hashlib.sha256(repr(image.size).encode())
+        digest.update(image.tobytes())
+        if len(self._summaries) >= KEPT_SUMMARIES:
+            self._summaries.clear()
+        summary = self._summaries[file.digest] = _Summary(Size(*image.size), digest.digest())
+        return summary
+
+    def _read(self, file: _File) -> Image:
+        from .images import read_image  # Late: a run without images never imports Pillow.
+
+        return read_image(file.data, self._family)
+
+    def _encode(self, file: _File) -> Floats:
+        views, rows = list(self._family.views(self._images(file))), []
+        with progress.bar("Encoding the image", len(views)) as advance:
+            for view in views:
+                rows.append(self._tower.encode(np.asarray(view)))
+                advance(1)
+        embeddings = np.concatenate(rows)
+        if not np.isfinite(embeddings).all():
+            raise ModelError(
+                f"{self._family.projector.file.path} turned the image into NaN or infinity. "
+                "Download it again, or try --no-mmproj-offload."
+            )
+        return embeddings

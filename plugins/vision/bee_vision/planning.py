@@ -1,0 +1,72 @@
+"""Find the model's projector, check that the two belong together, and describe what it needs."""
+
+from __future__ import annotations
+
+import functools
+
+from bee_core import ConfigError, ModelError
+from bee_core.contracts.media import MediaContext, MediaPlan
+from bee_core.contracts.weights import ModelFile
+from bee_core.loading.gguf_file import open_gguf
+from bee_core.logs import get_logger
+
+from . import tower
+from .encoder import ImageEncoder
+from .family import Family
+from .fetching import fetch_projector
+from .idefics import Idefics
+from .projector import Projector
+from .qwen import Qwen
+
+log = get_logger("vision")
+
+FAMILIES: dict[str, type[Family]] = {"qwen3vl_merger": Qwen, "idefics3": Idefics}
+
+
+def plan(context: MediaContext) -> MediaPlan | None:
+    settings = context.settings
+    least, most = settings["image_min_tokens"], settings["image_max_tokens"]
+    if 0 < most < least:
+        raise ConfigError(
+            f"--image-min-tokens {least} is above --image-max-tokens {most}. Change one of them."
+        )
+    read = functools.partial(open_gguf, mmap=settings["mmap"], mlock=settings["mlock"])
+    if settings["mmproj"]:
+        return _plan_for(read(settings["mmproj"]), context)
+    # A model that no projector could suit never asks the hub for one.
+    if not any(family.suits(context) for family in FAMILIES.values()):
+        return None
+    try:
+        path = fetch_projector(settings["hf_repo"])
+        return _plan_for(read(path), context) if path else None
+    except ModelError as fault:  # The model was asked for, and still serves for text.
+        log.warning(f"Running without images, as --no-mmproj would: {fault}")
+        return None
+
+
+def _plan_for(file: ModelFile, context: MediaContext) -> MediaPlan:
+    kind = Projector.type_of(file)
+    if kind not in FAMILIES:
+        known = " and ".join(f"{family.title} ({name})" for name, family in FAMILIES.items())
+        raise ModelError(f"{file.path} is a {kind!r:.40} projector. Use one for {known}.")
+    target = context.target
+    way_out = "Use the projector that was published with the model."
+    if not FAMILIES[kind].suits(context):
+        raise ModelError(
+            f"{file.path} is a projector for {FAMILIES[kind].title}, which "
+            f"{target.file.path.name} is not. {way_out}"
+        )
+    family = FAMILIES[kind](Projector(file), context)
+    program = tower.describe(family)
+    result = program.graphs["merger"].result
+    if result and result.width != target.width:
+        raise ModelError(
+            f"{file.path} is a projector for a model {result.width} wide, and "
+            f"{target.file.path.name} is {target.width} wide. {way_out}"
+        )
+    return MediaPlan(
+        program,
+        functools.partial(ImageEncoder, family),
+        on_host=not context.settings["mmproj_offload"],
+        host_bytes=ImageEncoder.host_bytes(family, target.width),
+    )
