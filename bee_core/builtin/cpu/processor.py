@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import math
 import os
 import sys
 from pathlib import Path
@@ -71,7 +70,7 @@ def quota_cores(
             words = " ".join(_read(root / controllers / folder / name) for name in names).split()
             if len(words) == 2 and all(word.isdigit() for word in words):  # Not "max", nor -1.
                 # Rounded down: threads that overrun a quota are all stopped for the period's rest.
-                quotas.append(max(1, math.floor(int(words[0]) / int(words[1]))))
+                quotas.append(max(1, int(words[0]) // int(words[1])))
     return quotas
 
 

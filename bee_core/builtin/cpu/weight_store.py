@@ -31,6 +31,7 @@ class Matrix:
 
     @property
     def count(self) -> int:
+        """Of experts, or 1."""
         return math.prod(self.weight.shape[:-2])
 
     @property

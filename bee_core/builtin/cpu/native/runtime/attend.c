@@ -113,8 +113,8 @@ static void follow_ancestors(const reading *r, bee_side side, int stored) {
 // with weight zero for the others, therefore does exactly what a chain would.
 static void multiply_tree(const reading *r, bee_side side) {
     const bee_tile *tile = r->tile;
-    const int start = tile->lane.segment->start,
-              stop = start + tile->views[tile->count - 1].row + 1;
+    const int start = tile->lane.segment->start;
+    const int stop = start + tile->views[tile->count - 1].row + 1;
     const int committed = bee_min(start - r->block * BEE_PAGE, r->end);
     if (committed > r->begin) multiply_halves(r, side, r->block, r->begin, committed, tile->scores);
     for (int stored = r->block; stored * BEE_PAGE < stop; stored++) {

@@ -16,7 +16,7 @@ typedef struct {
     const bee_step *step;
     const bee_segment *segments;
     bee_value qkv, beta, alpha;  // The op's own or, in a commit, the journal's.
-    bool outputs;
+    bool outputs;                // A commit has none, and runs one segment at a time.
     int first_row, rows;
     float *mixed;  // [head of q, k or v][row][channel]: a head's rows are read together.
 } layout;
@@ -202,6 +202,7 @@ static void run_heads(const void *job, int begin, int end, int thread) {
     }
 }
 
+// Convolve, run the recurrence, and move on the history of the rows that commit.
 static void advance(const layout *l, int segment_count) {
     const bee_delta_rule *op = l->op;
     bee_pool_run_light(l->step->pool, mix_items, l, l->rows * head_count(op),
@@ -218,7 +219,13 @@ static void advance(const layout *l, int segment_count) {
 static layout journal_layout(const bee_delta_rule *op, const bee_step *step) {
     const int width = op->qkv.width + 2 * op->value_heads;
     float *beta = op->journal + op->qkv.width, *alpha = beta + op->value_heads;
-    return (layout){op, step, NULL, {op->journal, width}, {beta, width}, {alpha, width}};
+    return (layout){
+        .op = op,
+        .step = step,
+        .qkv = {op->journal, width},
+        .beta = {beta, width},
+        .alpha = {alpha, width},
+    };
 }
 
 static void write_journal(const void *job, int begin, int end, int thread) {
@@ -237,16 +244,17 @@ static void write_journal(const void *job, int begin, int end, int thread) {
 static void run(const void *argument, bee_step *step) {
     const bee_delta_rule *op = argument;
     const bee_batch *batch = step->batch;
-    const layout l = {op,
-                      step,
-                      batch->segments,
-                      op->qkv,
-                      op->beta,
-                      op->alpha,
-                      true,
-                      0,
-                      batch->rows,
-                      take_mixed(op, batch->rows, &step->shared)};
+    const layout l = {
+        .op = op,
+        .step = step,
+        .segments = batch->segments,
+        .qkv = op->qkv,
+        .beta = op->beta,
+        .alpha = op->alpha,
+        .outputs = true,
+        .rows = batch->rows,
+        .mixed = take_mixed(op, batch->rows, &step->shared),
+    };
     for (const bee_segment *s = batch->segments; s < batch->segments + batch->segment_count; s++) {
         float *state = strip_of(op, s->slot, 0, 0);
         const float *end = bee_row(history_of(op, s->slot), op->taps - 1);
@@ -256,6 +264,7 @@ static void run(const void *argument, bee_step *step) {
     advance(&l, batch->segment_count);
 }
 
+// Close up each path in the journal, then run it as a chain.
 static void commit(const void *argument, bee_step *step) {
     const bee_delta_rule *op = argument;
     layout l = journal_layout(op, step);

@@ -13,8 +13,8 @@
 #endif
 
 enum {
-    LINE = 128,  // Apple's cache line, and the pair of lines that x86 fetches.
-    SPINS = 512,
+    LINE = 128,    // Apple's cache line, and the pair of lines that x86 fetches.
+    SPINS = 2048,  // Some 50 microseconds: longer than most gaps within a step.
     SLEEP_AFTER_NS = 3 * 1000 * 1000,
     POLL_EVERY_NS = 50 * 1000 * 1000,
     STACK_BYTES = 8 << 20,
