@@ -5,7 +5,7 @@ from functools import partial
 import bee_core
 from bee_core.contracts.codec import Codec, CodecKernels
 
-from . import cpu, cuda
+from . import cpu, cuda, metal
 from .format import turbo_format
 
 BEE_CONTRACT = 1
@@ -36,4 +36,5 @@ def bee_kv_codecs() -> list[Codec]:
 
 @bee_core.hookimpl
 def bee_codec_kernels() -> list[CodecKernels]:
-    return [*(CodecKernels(name, "cpu", cpu.load) for name in SUMMARIES), *cuda.kernels()]
+    on_cpu = [CodecKernels(name, "cpu", cpu.load) for name in SUMMARIES]
+    return [*on_cpu, *cuda.kernels(), *metal.kernels()]

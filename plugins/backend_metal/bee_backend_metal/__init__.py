@@ -1,0 +1,61 @@
+"""Bee's backend for Apple silicon. It is verified by emulation and has not run on a Mac."""
+
+from collections.abc import Sequence
+
+import bee_core
+from bee_core.contracts import ops
+from bee_core.contracts.backend import TAPS, TREES, Backend, Device, Footprint
+from bee_core.contracts.codec import CodecKernels
+from bee_core.contracts.options import Option, Settings, choice
+from bee_core.contracts.program import Program
+
+from . import fragments, machine
+from .sources import WEIGHT_TYPES
+
+BEE_CONTRACT = 1
+
+
+def _size(programs: Sequence[Program], settings: Settings) -> list[Footprint]:
+    from .sizing import footprints  # Late: every start of `bee` imports this module.
+
+    return footprints(programs, settings)
+
+
+def _open(settings: Settings) -> Device:
+    from .framework import MetalGpu
+    from .objc import Runtime
+    from .self_check import CheckedDevice
+
+    return CheckedDevice(METAL, MetalGpu(Runtime.system()), settings)
+
+
+_ROW_WISE = (ops.Input, ops.Embed, ops.Norm, ops.MatMul, ops.FeedForward, ops.Experts, ops.Tap)
+_OTHERS = (ops.Select, ops.StoreKeys, ops.Attention, ops.DeltaRule)
+
+METAL = Backend(
+    name="metal",
+    priority=90,
+    ops=frozenset(kind.__name__ for kind in (*_ROW_WISE, *_OTHERS)),
+    weight_types=WEIGHT_TYPES,
+    features=frozenset({TREES, TAPS}),
+    probe=lambda settings: machine.probe(),
+    size=_size,
+    open=_open,
+    usable_bytes=machine.usual_working_set,
+)
+
+
+@bee_core.hookimpl
+def bee_backends() -> list[Backend]:
+    return [METAL]
+
+
+@bee_core.hookimpl
+def bee_codec_kernels() -> list[CodecKernels]:
+    return fragments.kernels()
+
+
+@bee_core.hookimpl
+def bee_options() -> list[Option]:
+    experts = "where Metal runs routed experts; auto takes the CPU if they overfill the GPU"
+    return [Option(("--metal-experts",), choice("auto", "gpu", "cpu"), "auto", experts, "compute")]

@@ -1,0 +1,81 @@
+"""The first use of Metal on a machine happens in a child process.
+
+A fault in a ctypes binding ends the process, and could not be reported or fallen back from.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import platform
+import subprocess
+import sys
+
+import numpy as np
+
+from bee_core.contracts.errors import DeviceError
+
+from . import verdicts
+from .framework import MetalGpu
+from .gpu import Buffer, Gpu, Launch
+from .objc import Runtime
+from .sources import Library
+
+CHILD = (sys.executable, "-m", __name__)
+PATIENCE = 120  # Seconds. Apple's compiler can be slow to start.
+
+
+def describe_gpu() -> tuple[str, int]:
+    """The GPU's name and working set. Raises DeviceError if it cannot be used."""
+    subject = f"first contact: {platform.platform()} {sys.version}"
+    if not verdicts.has_passed(subject):
+        _try_in_child()
+        verdicts.note_passed(subject)
+    with contextlib.closing(MetalGpu(Runtime.system())) as gpu:
+        gpu.require_apple_silicon()
+        return gpu.name, gpu.working_set
+
+
+def _try_in_child() -> None:
+    try:
+        child = subprocess.run(
+            CHILD, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=PATIENCE
+        )
+    except (OSError, subprocess.TimeoutExpired) as fault:
+        raise DeviceError(f"A trial of Metal did not finish: {fault}.") from None
+    if child.returncode:
+        said = child.stderr.strip().splitlines()
+        raise DeviceError(said[-1] if said else f"A trial of Metal died ({child.returncode}).")
+
+
+def trial(gpu: Gpu) -> None:
+    """Copy some rows on the GPU, which takes every call of the binding that a model needs."""
+    values = np.arange(gpu.page_bytes // 2, dtype=np.float32)
+    x, out = Buffer(values.nbytes), Buffer(values.nbytes)
+    gpu.allocate([x, out])
+    x.array(np.float32)[:] = values
+    wrapped = Buffer(values.nbytes)
+    gpu.wrap(wrapped, x.array(np.uint8))
+    arguments = {"width": len(values) // 2, "out_width": len(values) // 2, "out_column": 0}
+    launch = Launch(
+        Library("rowwise.metal"),
+        "copy_rows",
+        (2, 1, 1),
+        128,
+        arguments | {"picks": False},
+        {"x": wrapped if wrapped.handle else x, "wanted": None, "out": out},
+    )
+    gpu.run([gpu.prepare(launch)])
+    gpu.wait()
+    is_right = np.array_equal(out.array(np.float32), values)
+    gpu.free([wrapped, x, out])
+    if not is_right:
+        raise DeviceError("The Metal kernel copy_rows gave a wrong result.")
+
+
+if __name__ == "__main__":
+    try:
+        with contextlib.closing(MetalGpu(Runtime.system())) as system_gpu:
+            system_gpu.require_apple_silicon()
+            trial(system_gpu)
+    except DeviceError as error:
+        sys.exit(str(error))

@@ -1,0 +1,36 @@
+// What every kernel file starts with.
+//
+// The kernels keep to a small part of the Metal Shading Language, and assume SIMD groups of 32.
+// Buffer 0 is always a struct of 32-bit arguments. They are compiled with safe math.
+
+#include <metal_stdlib>
+using namespace metal;
+
+#define UNROLL _Pragma("clang loop unroll(full)")
+#define LANES 32
+#define HALF_MAX 65504.0f
+#define LOWEST (-1.0e30f)  // Stands for minus infinity, which could turn into NaN.
+
+// Round as the cache does: overflow is clamped, and NaN becomes zero.
+inline half finite_half(float x) {
+    bool is_nan = (as_type<uint>(x) & 0x7fffffffu) > 0x7f800000u;
+    return half(is_nan ? 0.0f : clamp(x, -HALF_MAX, HALF_MAX));
+}
+
+inline half4 clamped_half4(float4 x) {
+    return half4(clamp(x, float4(-HALF_MAX), float4(HALF_MAX)));
+}
+
+inline float logistic(float x) {
+    return 1.0f / (1.0f + exp(min(-x, 80.0f)));
+}
+
+inline float silu(float x) {
+    return x * logistic(x);
+}
+
+// The sum over each aligned run of four lanes, the same in all four.
+inline float sum_of_four_lanes(float x) {
+    x += simd_shuffle_xor(x, 1);
+    return x + simd_shuffle_xor(x, 2);
+}

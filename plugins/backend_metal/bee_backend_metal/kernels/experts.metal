@@ -1,0 +1,122 @@
+// Routing. A turn is one token's visit to one expert: turn = row * top_k + rank.
+
+#include "common.h"
+#include "expert_tiles.h"
+
+#define GATHER_THREADS 256
+
+struct Routing {
+    uint experts;
+    uint top_k;  // At most 32.
+};
+
+// A row's best experts, ties to the lower, and their softmax. Grid (rows), 32 threads.
+// Lane r keeps the expert of rank r. NaN counts as lowest, so that every route is in range.
+kernel void route(constant Routing& args [[buffer(0)]],
+                  device const float* logits [[buffer(1)]],
+                  device uint* routes [[buffer(2)]],
+                  device float* shares [[buffer(3)]],
+                  uint3 place [[threadgroup_position_in_grid]],
+                  uint lane [[thread_index_in_simdgroup]]) {
+    device const float* own = logits + ulong(place.x) * args.experts;
+    float last_logit = 0.0f, my_logit = LOWEST;
+    uint last_expert = 0, my_expert = 0;
+    for (uint rank = 0; rank < args.top_k; rank++) {
+        float best = 2.0f * LOWEST;
+        uint best_expert = args.experts - 1;
+        for (uint expert = lane; expert < args.experts; expert += LANES) {
+            float logit = own[expert] > LOWEST ? own[expert] : LOWEST;
+            bool is_left = logit < last_logit || (logit == last_logit && expert > last_expert);
+            if ((rank == 0 || is_left) && logit > best) {
+                best = logit;
+                best_expert = expert;
+            }
+        }
+        last_logit = simd_max(best);
+        last_expert = simd_min(best == last_logit ? best_expert : args.experts - 1);
+        if (lane == rank) {
+            my_logit = last_logit;
+            my_expert = last_expert;
+        }
+    }
+    float highest = simd_max(my_logit);
+    float power = lane < args.top_k ? exp(my_logit - highest) : 0.0f;
+    float total = simd_sum(power);
+    if (lane < args.top_k) {
+        routes[place.x * args.top_k + lane] = my_expert;
+        shares[place.x * args.top_k + lane] = power / total;
+    }
+}
+
+struct Gathering {
+    uint experts;
+    uint turns;
+    uint tiles;  // At least turns / TILE_ROWS + min(experts, turns).
+};
+
+// Sort the turns into tiles by expert. One threadgroup; a thread owns every 256th expert.
+kernel void gather(constant Gathering& args [[buffer(0)]],
+                   device const uint* routes [[buffer(1)]],
+                   device ExpertTile* tiles [[buffer(2)]],
+                   uint index [[thread_index_in_threadgroup]]) {
+    threadgroup uint needed[GATHER_THREADS];
+    uint mine = 0;
+    for (uint expert = index; expert < args.experts; expert += GATHER_THREADS) {
+        uint count = 0;
+        for (uint turn = 0; turn < args.turns; turn++) count += routes[turn] == expert ? 1 : 0;
+        mine += (count + TILE_ROWS - 1) / TILE_ROWS;
+    }
+    needed[index] = mine;
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+
+    uint next = 0, used = 0;
+    for (uint i = 0; i < GATHER_THREADS; i++) {
+        next += i < index ? needed[i] : 0;
+        used += needed[i];
+    }
+    for (uint tile = used + index; tile < args.tiles; tile += GATHER_THREADS) tiles[tile].count = 0;
+    for (uint expert = index; expert < args.experts; expert += GATHER_THREADS) {
+        uint count = 0;
+        for (uint turn = 0; turn < args.turns; turn++) {
+            if (routes[turn] != expert) continue;
+            device ExpertTile* tile = tiles + next + count / TILE_ROWS;
+            tile->expert = expert;
+            tile->rows[count % TILE_ROWS] = turn;
+            tile->count = count % TILE_ROWS + 1;
+            count++;
+        }
+        next += (count + TILE_ROWS - 1) / TILE_ROWS;
+    }
+}
+
+struct Blending {
+    uint width;
+    uint top_k;
+    uint has_shared;
+    uint has_gate;
+    uint has_residual;
+};
+
+// Sum a row's experts by rank, then the shared one, then the residual.
+// Grid (rows, groups of 64 channels), 64 threads.
+kernel void blend(constant Blending& args [[buffer(0)]],
+                  device const float* turns [[buffer(1)]],
+                  device const float* shares [[buffer(2)]],
+                  device const float* shared [[buffer(3)]],
+                  device const float* gates [[buffer(4)]],
+                  device const float* residual [[buffer(5)]],
+                  device float* out [[buffer(6)]],
+                  uint3 place [[threadgroup_position_in_grid]],
+                  uint index [[thread_index_in_threadgroup]]) {
+    uint channel = place.y * 64 + index;
+    if (channel >= args.width) return;
+    ulong at = ulong(place.x) * args.width + channel;
+    float sum = 0.0f;
+    for (uint turn = place.x * args.top_k; turn < (place.x + 1) * args.top_k; turn++) {
+        sum = fma(shares[turn], turns[ulong(turn) * args.width + channel], sum);
+    }
+    if (args.has_shared != 0) {
+        sum = fma(args.has_gate != 0 ? logistic(gates[place.x]) : 1.0f, shared[at], sum);
+    }
+    out[at] = args.has_residual != 0 ? sum + residual[at] : sum;
+}

@@ -1,0 +1,161 @@
+// The work on single heads, before and after attention. Grid (rows, heads), 32 threads.
+//
+// A basis is `signs`: the signs before the Walsh-Hadamard transform, then the signs after it.
+// Its size is 0 if there is none.
+
+#include "cache.h"
+
+// Before and after, lane l alone touches the channels l, l + 32...
+inline void change_basis(threadgroup float* head, uint size, device const float* before,
+                         device const float* after, uint lane) {
+    if (size == 0) return;
+    for (uint c = lane; c < HEAD_DIM; c += LANES) head[c] *= before[c & (size - 1)];
+    for (uint span = 1; span < size; span *= 2) {
+        threadgroup_barrier(mem_flags::mem_threadgroup);
+        for (uint pair = lane; pair < HEAD_DIM / 2; pair += LANES) {
+            uint low = 2 * pair - (pair & (span - 1));
+            float a = head[low], b = head[low + span];
+            head[low] = a + b;
+            head[low + span] = a - b;
+        }
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    float factor = rsqrt(float(size));
+    for (uint c = lane; c < HEAD_DIM; c += LANES) head[c] *= after[c & (size - 1)] * factor;
+}
+
+struct Storing {
+    Cache cache;
+    uint heads;         // Of queries. 0 when keys and values are only stored.
+    uint query_pitch;   // Twice the head's size, where a gate follows each query.
+    uint norms_queries;
+    uint norms_keys;
+    float epsilon;
+    uint pairs;  // That RoPE turns.
+    uint adjacent;
+    uint has_scales;
+    uint key_basis;
+    uint value_basis;
+};
+
+// Norm, RoPE, key scales and basis. The grid's heads are the keys', the values', then the queries'.
+// `turns` is each row's cosine and sine for each pair.
+kernel void store_heads(constant Storing& args [[buffer(0)]],
+                        device const float* q [[buffer(1)]],
+                        device const float* k [[buffer(2)]],
+                        device const float* v [[buffer(3)]],
+                        device const float* query_gains [[buffer(4)]],
+                        device const float* key_gains [[buffer(5)]],
+                        device const float2* turns [[buffer(6)]],
+                        device const float* key_scales [[buffer(7)]],
+                        device const float* key_signs [[buffer(8)]],
+                        device const float* value_signs [[buffer(9)]],
+                        device const Segment* segments [[buffer(10)]],
+                        device const Row* rows [[buffer(11)]],
+                        device half* window [[buffer(12)]],
+                        device half* queries [[buffer(13)]],
+                        uint3 place [[threadgroup_position_in_grid]],
+                        uint lane [[thread_index_in_simdgroup]]) {
+    threadgroup float head[HEAD_DIM];
+    ulong row = place.x;
+    uint kv_heads = args.cache.kv_heads;
+    bool is_query = place.y >= 2 * kv_heads;
+    bool is_value = !is_query && place.y >= kv_heads;
+    uint number = is_query ? place.y - 2 * kv_heads : place.y % kv_heads;
+    uint kv_head = is_query ? number / (args.heads / kv_heads) : number;
+
+    device const float* source = is_query
+        ? q + (row * args.heads + number) * args.query_pitch
+        : (is_value ? v : k) + (row * kv_heads + number) * HEAD_DIM;
+    if (!is_value && (is_query ? args.norms_queries : args.norms_keys) != 0) {
+        device const float* gains = is_query ? query_gains : key_gains;
+        float squares = 0.0f;
+        for (uint c = lane; c < HEAD_DIM; c += LANES) squares = fma(source[c], source[c], squares);
+        float factor = rsqrt(simd_sum(squares) / float(HEAD_DIM) + args.epsilon);
+        for (uint c = lane; c < HEAD_DIM; c += LANES) head[c] = source[c] * factor * gains[c];
+    } else {
+        for (uint c = lane; c < HEAD_DIM; c += LANES) head[c] = source[c];
+    }
+
+    if (!is_value) {
+        threadgroup_barrier(mem_flags::mem_threadgroup);
+        for (uint pair = lane; pair < args.pairs; pair += LANES) {
+            uint first = args.adjacent != 0 ? 2 * pair : pair;
+            uint second = first + (args.adjacent != 0 ? 1 : args.pairs);
+            float2 turn = turns[row * args.pairs + pair];
+            float a = head[first], b = head[second];
+            head[first] = a * turn.x - b * turn.y;
+            head[second] = a * turn.y + b * turn.x;
+        }
+        threadgroup_barrier(mem_flags::mem_threadgroup);
+        for (uint c = lane; args.has_scales != 0 && c < HEAD_DIM; c += LANES) {
+            float scale = key_scales[kv_head * HEAD_DIM + c];
+            head[c] = is_query ? head[c] / scale : head[c] * scale;
+        }
+    }
+    uint size = is_value ? args.value_basis : args.key_basis;
+    device const float* signs = is_value ? value_signs : key_signs;
+    change_basis(head, size, signs, signs + size, lane);
+
+    device const Segment* segment = segments + rows[row].segment;
+    int token = segment->start + int(row) - segment->first_row;
+    device half* target = is_query
+        ? queries + (row * args.heads + number) * HEAD_DIM
+        : window + window_head(args.cache, segment->slot, is_value ? 1 : 0, number) +
+              window_token(args.cache, token);
+    for (uint c = lane; c < HEAD_DIM; c += LANES) target[c] = finite_half(head[c]);
+}
+
+struct Merging {
+    Cache cache;
+    uint group;  // Query heads for each KV head.
+    uint capacity;
+    uint splits;
+    uint causal;
+    uint gated;
+    uint value_basis;
+};
+
+// Join a query's splits in order, turn the result back from the values' basis, and gate it.
+// `totals` holds each split's highest score and its sum of weights.
+kernel void merge_splits(constant Merging& args [[buffer(0)]],
+                         device const float* sums [[buffer(1)]],
+                         device const float2* totals [[buffer(2)]],
+                         device const float* q [[buffer(3)]],
+                         device const float* value_signs [[buffer(4)]],
+                         device const Segment* segments [[buffer(5)]],
+                         device const Row* rows [[buffer(6)]],
+                         device float* out [[buffer(7)]],
+                         uint3 place [[threadgroup_position_in_grid]],
+                         uint lane [[thread_index_in_simdgroup]]) {
+    threadgroup float head[HEAD_DIM];
+    uint number = uint(rows[place.x].segment);
+    int depth = args.causal != 0 ? rows[place.x].depth : segments[number].count - 1;
+    uint query = place.x * args.group + place.y % args.group;
+    ulong first = sums_index(place.y / args.group, args.capacity, number, query);
+    ulong pitch = ulong(args.cache.kv_heads) * args.capacity;
+
+    uint splits = 0;
+    float highest = LOWEST;
+    while (splits < args.splits && split_start(splits) <= segments[number].start + depth) {
+        highest = max(highest, totals[first + splits * pitch].x);
+        splits++;
+    }
+    float total = 0.0f;
+    for (uint c = lane; c < HEAD_DIM; c += LANES) head[c] = 0.0f;
+    for (uint split = 0; split < splits; split++) {
+        ulong at = first + split * pitch;
+        float factor = exp(max(totals[at].x - highest, -100.0f));
+        total = fma(factor, totals[at].y, total);
+        for (uint c = lane; c < HEAD_DIM; c += LANES) {
+            head[c] = fma(factor, sums[at * HEAD_DIM + c], head[c]);
+        }
+    }
+    change_basis(head, args.value_basis, value_signs + args.value_basis, value_signs, lane);
+
+    ulong at = (ulong(place.x) * args.cache.kv_heads * args.group + place.y) * HEAD_DIM;
+    for (uint c = lane; c < HEAD_DIM; c += LANES) {
+        float gate = args.gated != 0 ? logistic(q[2 * at + HEAD_DIM + c]) : 1.0f;
+        out[at + c] = head[c] / total * gate;
+    }
+}

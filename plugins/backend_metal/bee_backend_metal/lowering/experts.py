@@ -1,0 +1,70 @@
+"""Routed experts. A turn is one row's visit to one expert."""
+
+from bee_core.contracts import ops
+from bee_core.contracts.errors import ConfigError
+
+from ..gpu import groups
+from ..sources import Library
+from .context import ExpertsOnHost, Matrix, Pass
+from .products import TILE_ROWS, Routes, mlp, multiply
+
+LIBRARY = Library("experts.metal")
+MOST_CHOSEN = 32  # A lane keeps each.
+
+
+def experts(work: Pass, op: ops.Experts) -> None:
+    x, residual = work.values[op.x], work.find(op.residual)
+    out = work.define(op.out, x.rows)
+    if work.resources.host_experts:
+        work.steps += [ExpertsOnHost(op, x, residual, out)] if x.rows else []
+        return
+    routes, shares = _route(work, op, x)
+    turns = work.scratch("turns", x.rows * op.top_k, out.width)
+    mlp(work, op.experts, x, turns, routes=routes)
+    shared = gates = None
+    if op.shared:
+        shared = work.scratch("shared", x.rows, out.width)
+        mlp(work, op.shared, x, shared)
+    if op.shared_gate:
+        gates = work.scratch("shared gates", x.rows, 1)
+        multiply(work, ops.Linear(op.shared_gate), x, gates, exact=True)
+    arguments = {
+        "width": out.width,
+        "top_k": op.top_k,
+        "has_shared": shared is not None,
+        "has_gate": gates is not None,
+        "has_residual": residual is not None,
+    }
+    work.launch(
+        *(LIBRARY, "blend", (x.rows, groups(out.width, 64)), 64, arguments),
+        turns=turns,
+        shares=shares,
+        shared=shared,
+        gates=gates,
+        residual=residual,
+        out=out,
+    )
+
+
+def _route(work: Pass, op: ops.Experts, x: Matrix) -> tuple[Routes, Matrix]:
+    if op.top_k > MOST_CHOSEN:
+        raise ConfigError(
+            f"The Metal backend routes a token to at most {MOST_CHOSEN} experts, and this model "
+            f"uses {op.top_k}. Use --metal-experts cpu."
+        )
+    count, turns = op.router.rows, x.rows * op.top_k
+    logits = work.scratch("router", x.rows, count)
+    routes, shares = (work.scratch(name, x.rows, op.top_k) for name in ("routes", "shares"))
+    multiply(work, ops.Linear(op.router), x, logits, exact=True)  # Rounding would change routes.
+    work.launch(
+        *(LIBRARY, "route", (x.rows,), 32, {"experts": count, "top_k": op.top_k}),
+        logits=logits,
+        routes=routes,
+        shares=shares,
+    )
+    if not work.shape.prefill:
+        return Routes(routes.buffer, turns, op.top_k), shares
+    tiles = work.scratch("tiles", turns // TILE_ROWS + min(count, turns), 2 + TILE_ROWS)
+    arguments = {"experts": count, "turns": turns, "tiles": tiles.rows}
+    work.launch(LIBRARY, "gather", (1,), 256, arguments, routes=routes, tiles=tiles)
+    return Routes(tiles.buffer, tiles.rows, op.top_k), shares

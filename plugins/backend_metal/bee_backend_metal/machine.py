@@ -1,0 +1,52 @@
+"""Whether this machine has a GPU that the backend can use, and how much memory that may take."""
+
+from __future__ import annotations
+
+import functools
+import sys
+
+from bee_core.contracts.backend import Probe
+from bee_core.contracts.errors import DeviceError
+from bee_core.contracts.options import Settings
+from bee_core.loading import host_memory
+from bee_core.logs import get_logger
+
+log = get_logger("metal")
+
+UNPROVEN = "verified by emulation; it has not run on Apple hardware"
+ADVICE = "`bee doctor --backend metal` checks and times it on a Mac"
+
+
+def usual_working_set(total: int) -> int:
+    """What macOS lets the GPU wire of so much memory. Recent releases allow a little more."""
+    return total * 2 // 3 if total <= 32 << 30 else total * 3 // 4
+
+
+def working_set(settings: Settings) -> int:
+    """Of the Mac that `bee plan --memory` names, or else of this machine."""
+    if total := settings.get("memory"):
+        return usual_working_set(total)
+    return probe().free_bytes or usual_working_set(host_memory.total_bytes())
+
+
+@functools.cache
+def probe() -> Probe:
+    if not is_apple_silicon():
+        return Probe(f"needs a Mac with Apple silicon. Metal is {UNPROVEN}: {ADVICE}", False)
+    from . import first_contact
+
+    try:
+        name, limit = first_contact.describe_gpu()
+    except DeviceError as fault:
+        # Whoever has such a Mac expects its GPU, and must hear why it goes unused.
+        log.warning(f"Metal cannot be used, so --backend auto takes the CPU. {fault}")
+        return Probe(str(fault), available=False)
+    return Probe(f"{name}. Metal is {UNPROVEN}: {ADVICE}", available=True, free_bytes=limit)
+
+
+def is_apple_silicon() -> bool:
+    if sys.platform != "darwin":
+        return False
+    import platform
+
+    return platform.machine() == "arm64"

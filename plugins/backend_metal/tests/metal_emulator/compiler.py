@@ -1,0 +1,139 @@
+"""Compiling Metal source for this CPU, as C++ for OpenCL. Results are cached by their source."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+from bee_core.contracts.errors import DeviceError
+
+HERE = Path(__file__).parent
+CACHE = Path(os.environ.get("BEE_EMULATOR_CACHE", HERE.parent.parent / "build" / "emulator"))
+LANGUAGE = (
+    *("-x", "clcpp", "-cl-std=clc++2021", "-cl-no-stdinc", f"-I{HERE / 'include'}"),
+    *("-Xclang", "-cl-ext=-all,+cl_khr_fp16,+__opencl_c_generic_address_space"),
+    *("-Werror", "-Wno-unknown-attributes", "-Wno-pass-failed"),
+)
+SHARED = ("-O1", "-mavx2", "-mfma", "-mf16c", "-fno-strict-aliasing", "-fPIC", "-shared")
+TRAPS = ("-fsanitize=alignment,array-bounds", "-fsanitize-trap=all")
+
+POSITIONS = {
+    "threadgroup_position_in_grid": "uint3{emu_place[0], emu_place[1], emu_place[2]}",
+    "thread_index_in_threadgroup": "emu_index",
+    "simdgroup_index_in_threadgroup": "emu_index / 32",
+    "thread_index_in_simdgroup": "emu_index % 32",
+}
+
+
+class Parameter(NamedTuple):
+    type: str
+    name: str
+    attribute: str
+
+    @property
+    def index(self):
+        """Of its buffer; None for a position."""
+        match = re.fullmatch(r"buffer\((\d+)\)", self.attribute)
+        return match and int(match[1])
+
+
+@functools.cache
+def missing():
+    """Why the emulator cannot run here, or an empty string."""
+    if platform.system() != "Linux" or platform.machine() != "x86_64":
+        return "the Metal emulator needs Linux on x86-64"
+    if not {"avx2", "fma", "f16c"} <= set(Path("/proc/cpuinfo").read_text().split()):
+        return "the Metal emulator needs a CPU with AVX2"
+    if not shutil.which("clang") or int(_clang("-dumpversion").split(".")[0]) < 14:
+        return "the Metal emulator needs clang 14 or later"
+    return ""
+
+
+def without_comments(text):
+    return re.sub(r"//.*", "", text)
+
+
+def signatures(text):
+    """Each kernel's parameters."""
+    kernels = re.findall(r"kernel void (\w+)\((.*?)\) \{", without_comments(text), re.S)
+    pattern = re.compile(r"\s*(.+?)\s*(\w+) \[\[(.+)\]\]", re.S)
+    return {
+        name: [Parameter(*pattern.fullmatch(each).groups()) for each in parameters.split(",")]
+        for name, parameters in kernels
+    }
+
+
+def fields(text, struct):
+    """The (type, name) of each scalar in a struct, with those of inner structs."""
+    body = re.search(rf"struct {struct} \{{(.*?)\}};", without_comments(text), re.S)[1]
+    members = re.findall(r"(\w+) (\w+);", body)
+    return [f for m in members for f in (fields(text, m[0]) if m[0][0].isupper() else [m])]
+
+
+def syntax_tree(text):
+    return _clang(*LANGUAGE, "-fsyntax-only", "-Xclang", "-ast-dump", "-", given=text)
+
+
+@functools.cache
+def threads():
+    library = ctypes.CDLL(str(_threads_path()))
+    library.emu_dispatch.restype = ctypes.c_char_p
+    library.emu_dispatch.argtypes = [ctypes.c_void_p] * 3
+    return library
+
+
+@functools.cache
+def compile_library(text):
+    """A library with the function `emu_<kernel>` for each kernel."""
+    # The only change to the text: threadgroup arrays are announced, to be poisoned and counted.
+    announced = re.sub(r"(threadgroup \w+ (\w+)\[[^;]*;)", r"\1 emu_declare(\2, sizeof(\2));", text)
+    entries = "".join(_entry(*kernel) for kernel in signatures(text).items())
+    flags = (*LANGUAGE, *SHARED, *TRAPS, "-Wl,-Bsymbolic")
+    return ctypes.CDLL(str(_build(announced + entries, flags, str(_threads_path()), "-lm")))
+
+
+def _entry(name, parameters):
+    def argument(parameter):
+        if parameter.index is None:
+            return POSITIONS[parameter.attribute]
+        pointer = f"({parameter.type[:-1]}*)emu_buffers[{parameter.index}]"
+        return f"*{pointer}" if parameter.type.endswith("&") else pointer
+
+    return (
+        f'\nextern "C" void emu_{name}(thread ulong* emu_buffers, thread uint* emu_place, '
+        f"uint emu_index) {{ {name}({', '.join(map(argument, parameters))}); }}"
+    )
+
+
+@functools.cache
+def _threads_path():
+    return _build((HERE / "threads.c").read_text(), ("-x", "c", *SHARED, "-O2", "-Wl,-Bsymbolic"))
+
+
+@functools.cache
+def _toolchain():
+    return _clang("--version") + (HERE / "include" / "metal_stdlib").read_text()
+
+
+def _build(source, flags, *libraries):
+    key = hashlib.sha256(repr((source, flags, libraries, _toolchain())).encode()).hexdigest()
+    path = CACHE / f"{key[:32]}.so"
+    if not path.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(f".{os.getpid()}")
+        _clang(*flags, "-", "-x", "none", *libraries, "-o", str(partial), given=source)
+        partial.replace(path)
+    return path
+
+
+def _clang(*words, given=""):
+    done = subprocess.run(["clang", *words], input=given, capture_output=True, text=True)
+    if done.returncode:
+        raise DeviceError(f"clang refused the source:\n{done.stderr[:3000]}")
+    return done.stdout
