@@ -9,6 +9,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 EDITABLE := $(PIP) --no-build-isolation --config-settings editable_mode=compat
 
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
+PACKAGES := $(foreach plugin,$(notdir $(PLUGINS)),plugins/$(plugin)/bee_$(plugin))
 NATIVE := $(shell find bee_core plugins -name build -prune -o \
 	\( -name '*.pyx' -o -name '*.pxi' -o -name '*.c' -o -name '*.h' \) -print)
 # GPU libraries come only where a driver answers, in the version that it supports.
@@ -37,7 +38,7 @@ test-cuda: .venv/developing  ## The conformance suite and the models, on an NVID
 lint: .venv/developing
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy bee_core benchmarks $(wildcard plugins/*/bee_*/ examples/*/*.py)
+	$(BIN)/mypy bee_core benchmarks $(PACKAGES) $(filter-out %.egg-info,$(wildcard examples/*/bee_*))
 	$(BIN)/lint-imports
 
 clean:
@@ -53,7 +54,7 @@ clean:
 .venv/installed: .venv/tools pyproject.toml setup.py $(PLUGINS:=/pyproject.toml) $(NATIVE)
 	@echo "Building Bee. The kernels take a few minutes to compile."
 	$(EDITABLE) -e . $(foreach plugin,$(PLUGINS),-e '$(plugin)$(EXTRAS_$(plugin))')
-	$(BIN)/python -m compileall -q bee_core $(wildcard plugins/*/bee_*/)
+	$(BIN)/python -m compileall -q bee_core $(PACKAGES)
 	touch $@
 
 .venv/developing: .venv/installed requirements-dev.txt

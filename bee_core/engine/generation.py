@@ -20,7 +20,7 @@ from ..host_rows import HostRows
 from ..text.detokenizer import Detokenizer
 from .prompt import Keys, Prompt, text_coordinates
 from .results import Counters, Piece, Result, StopType
-from .sampler import Candidates, SampledDraft, Sampler
+from .sampler import SampledDraft, Sampler
 
 
 @attrs.frozen(eq=False)
@@ -122,13 +122,12 @@ class Generation:
 
         `top` holds the largest values of every row of `logits`, if the caller has them.
         """
-        count = self.shortlist
-        listed = top is not None and 0 < count <= top.ids.shape[1]
+        listed = top is not None and 0 < self.shortlist <= top.ids.shape[1]
         whole = None if listed else logits.take([row]).numpy()[0]
         if not self._forced:
             if whole is None:
                 assert top is not None
-                candidates = Candidates(top.ids[row, :count], top.values[row, :count])
+                candidates = self.sampler.shortlisted(top.ids[row], top.values[row])
             else:
                 candidates = self.sampler.candidates(whole, self.tokens)
             token = self.sampler.choose(candidates, self.size, draft)

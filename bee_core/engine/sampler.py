@@ -59,13 +59,24 @@ class Sampler:
         dry = settings["dry_multiplier"] and settings["dry_penalty_last_n"]
         self._dry = _Dry(settings, vocabulary) if dry else None
         self._count = 1 if not self.temperature else min(max(settings["top_k"], 0) or width, width)
-        self._edits = bool(self._bias or self._penalised or self._dry)
+        # Bans alone, as with ignore_eos, are met by a longer shortlist.
+        only_bans = self._bias and np.isneginf(self._bias[1]).all()
+        self._banned = frozenset(self._bias[0].tolist() if self._bias and only_bans else ())
+        edits = (self._bias and not only_bans) or self._penalised or self._dry
+        listed = self._count + len(self._banned)
+        self._listed = 0 if edits or listed > min(MOST_FROM_DEVICE, width) else listed
 
     @property
     def shortlist(self) -> int:
         """How many of the largest raw logits decide the next token; 0 if it takes the whole row."""
-        edits = self._edits or (self._constraint and self._constraint.active)
-        return 0 if edits or self._count > MOST_FROM_DEVICE else self._count
+        return 0 if self._constraint and self._constraint.active else self._listed
+
+    def shortlisted(self, ids: Ints, logits: Floats) -> Candidates:
+        """The top k, from at least `shortlist` of a row's largest logits."""
+        if not self._banned:
+            return Candidates(ids[: self._count], logits[: self._count])
+        allowed = [rank for rank, token in enumerate(ids.tolist()) if token not in self._banned]
+        return Candidates(ids[allowed[: self._count]], logits[allowed[: self._count]])
 
     def candidates(self, logits: Floats, history: Ints) -> Candidates:
         """Edit a whole row of logits, and keep the top k."""

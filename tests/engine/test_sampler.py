@@ -119,6 +119,15 @@ def test_logit_bias_in_each_spelling():
         edited("x", logit_bias=dict.fromkeys(range(128), False))
 
 
+def test_bans_need_only_a_longer_shortlist():
+    row = np.random.default_rng(0).normal(size=128).astype(np.float32)
+    ranked = np.argsort(-row).tolist()
+    one = sampler(top_k=3, logit_bias={ranked[0]: False, ranked[2]: False})
+    top = HostRows(row[None]).top(one.shortlist)
+    assert one.shortlisted(top.ids[0], top.values[0]).ids.tolist() == [ranked[i] for i in (1, 3, 4)]
+    assert sampler(top_k=3, logit_bias={ranked[0]: False, 5: 1.0}).shortlist == 0
+
+
 def test_a_row_of_nan_is_an_error_not_a_token():
     one = sampler()
     with pytest.raises(ModelError, match="not finite"):
