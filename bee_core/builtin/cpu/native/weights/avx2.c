@@ -15,7 +15,8 @@ BEGIN_TARGET("avx2,fma,f16c")
 
 #define LANES 8
 #define TILE_INPUTS 4
-#define FLOAT_ROWS 4
+#define FUSED_INPUTS 10
+#define REGISTERS 16
 #define PAIR_SUMS 1
 #define DROPPED_BITS 3
 #define SETTLE(vector) __asm__ volatile("" : : "x"(vector))

@@ -11,6 +11,8 @@
 #ifdef BEE_SIMDE
 #include <simde/x86/avx512.h>
 #include <simde/x86/f16c.h>
+#undef _mm512_madd_epi16  // SIMDe 0.7 gives this name the wrong arguments.
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define SETTLE(vector)
 #else
 #include <immintrin.h>
@@ -20,7 +22,8 @@ BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 
 #define LANES 16
 #define TILE_INPUTS 6
-#define FLOAT_ROWS 8
+#define FUSED_INPUTS 16
+#define REGISTERS 32
 #define PAIR_SUMS 0
 #define TABLES bee_weights_avx512
 #include "vectors.h"

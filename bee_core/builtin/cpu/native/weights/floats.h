@@ -3,6 +3,7 @@
 // Here lanes run along the columns. An output is the sum, in a fixed order, of one vector that took
 // its columns in order, so it does not depend on the tile. Prepared inputs end in zeros.
 
+#define FLOAT_ROWS (REGISTERS / 4)
 #define FLOAT_INPUTS 3
 #define FLOAT_BATCH_BYTES (192 * 1024)  // Of inputs that pass over the weights together.
 

@@ -9,7 +9,8 @@
 
 #include "arithmetic.h"
 #include "inputs.h"
-#include "tiles.h"
+#include "fused.h"
+#include "unpacked.h"
 
 #include "floats.h"
 #include "quantised.h"
@@ -40,24 +41,24 @@
 
 BEE_SCHEMES(DEFINE_SCHEME)
 
-#ifndef FUSE_TYPES
-#define FUSE_TYPES true
-#endif
-
 #define DEFINE_QUANTISED(id, name, scheme, columns, bytes, first_word, fused) \
     static void name##_pack(const uint8_t *source, size_t stride, size_t blocks, uint8_t *tile) { \
         pack_blocks(source, stride, blocks, tile, (block_shape){columns, bytes, first_word}); \
     } \
-    static inline void name##_single(const single_job *job) { \
-        multiply_single(*job, bytes, decode_##name, scheme()); \
+    static inline void name##_one(const fused_job *job) { \
+        multiply_one(*job, bytes, decode_##name, scheme()); \
+    } \
+    static inline void name##_few(const fused_job *job) { \
+        multiply_few(*job, bytes, decode_##name, scheme()); \
     } \
     static void name##_unpack(const uint8_t *tile, size_t blocks, term *terms) { \
         block_shape shape = {columns, bytes, first_word}; \
-        unpack_blocks(tile, blocks, terms, shape, decode_##name, scheme(), FUSE_TYPES && fused); \
+        unpack_blocks(tile, blocks, terms, shape, decode_##name, scheme(), FUSED_INPUTS && fused); \
     } \
     static const quantised_type name##_type = { \
         &scheme##_scheme, {columns, bytes, first_word}, name##_pack, \
-        FUSE_TYPES && fused ? name##_single : NULL, name##_unpack, scheme##_tiles};
+        FUSED_INPUTS && fused ? name##_one : NULL, FUSED_INPUTS && fused ? name##_few : NULL, \
+        name##_unpack, scheme##_tiles};
 
 BEE_QUANTISED_TYPES(DEFINE_QUANTISED)
 

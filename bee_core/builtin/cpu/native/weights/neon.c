@@ -17,7 +17,8 @@ BEGIN_TARGET("arch=armv8.2-a+dotprod")
 
 #define LANES 4
 #define TILE_INPUTS 6
-#define FLOAT_ROWS 8
+#define FUSED_INPUTS 10
+#define REGISTERS 32
 #define PAIR_SUMS 0
 #define SETTLE(vector) __asm__ volatile("" : : "w"(vector))
 #define TABLES bee_weights_neon

@@ -6,11 +6,11 @@
 
 #define LANES 4
 #define TILE_INPUTS 2
-#define FLOAT_ROWS 4
+#define FUSED_INPUTS 0  // Fusing would gain little, and takes most of the time to compile.
+#define REGISTERS 16
 #define PAIR_SUMS 1
 #define SETTLE(vector)
 #define TABLES bee_weights_portable
-#define FUSE_TYPES false  // It would gain little here, and takes most of the time to compile.
 #include "vectors.h"
 
 INLINE int operand_zero(scheme s) { return 0; }

@@ -4,17 +4,15 @@
 #define CHUNK_COLUMNS (LANES > 8 ? 512 : 1024)
 // Inputs that pass over the weights together. They should stay in the second-level cache.
 #define BATCH_INPUTS 96
-// Up to this many inputs, memory sets the pace rather than arithmetic.
-#define FEW_INPUTS (PAIR_SUMS ? 4 : 16)
-#define FEW_COLUMNS 256
 
+typedef void fused_kernel(const fused_job *job);
 typedef void tile_kernel(const tile_job *job);
 
 typedef struct {
     const scheme *scheme;
     block_shape shape;
     void (*pack)(const uint8_t *source, size_t stride, size_t blocks, uint8_t *tile);
-    void (*single)(const single_job *job);  // May be NULL.
+    fused_kernel *one, *few;  // NULL unless the type is fused.
     void (*unpack)(const uint8_t *tile, size_t blocks, term *terms);
     tile_kernel *const *tiles;  // For 1 to TILE_INPUTS inputs.
 } quantised_type;
@@ -92,57 +90,65 @@ static const int8_t *input_at(const layout *m, const int8_t *input, size_t block
     return input + block * m->type->shape.columns / s.block * input_block_bytes(s);
 }
 
-INLINE void store_tile(const floats totals[PANELS], size_t row, size_t end, float *out) {
-    if (row + TILE_ROWS <= end) {
-        EACH(p, PANELS) store_words(out + row + p * LANES, (words)totals[p]);
-    } else {
-        memcpy(out + row, totals, (end - row) * sizeof(float));
-    }
-}
-
-INLINE size_t stretch_rows(size_t begin, size_t end) {
-    return parts(end - begin, STREAMS * TILE_ROWS) * TILE_ROWS;
-}
-
-// Cut the range into STREAMS stretches and walk down all of them at once.
-static void one_input_packed(const layout *m, size_t begin, size_t end, const int8_t *input,
-                             float *out, workspace *work) {
-    size_t stretch = stretch_rows(begin, end);
-    // Prefetching too far ahead is slower, but decoders skip about within a block.
-    ptrdiff_t lead = 320 + TILE_ROWS * m->type->shape.bytes / 2;
-    for (size_t row = begin; row < begin + stretch; row += TILE_ROWS) {
-        const uint8_t *weights = position(m, row, 0);
-        size_t tiles = parts(end - row, stretch);
-        memset(work->totals, 0, STREAMS * sizeof *work->totals);
-        m->type->single(&(single_job){weights, tiles, stretch * m->row_bytes, m->blocks,
-                                      lead, input, work->totals});
-        for (size_t i = 0; i < tiles; i++) store_tile(work->totals[i], row + i * stretch, end, out);
-    }
-}
-
-// A tile's rows are read side by side, which no hardware foresees, so fetch the next tile whole.
-static void one_input_in_place(const layout *m, size_t begin, size_t end, const int8_t *input,
-                               float *out, workspace *work) {
-    size_t chunk = 256 / m->type->shape.columns;
-    for (size_t row = begin; row < end; row += TILE_ROWS) {
-        memset(work->totals, 0, sizeof *work->totals);
-        for (size_t block = 0; block < m->blocks; block += chunk) {
-            size_t blocks = smaller(chunk, m->blocks - block);
-            const uint8_t *weights = packed_chunk(m, row, block, blocks, work);
-            ptrdiff_t lead = (intptr_t)position(m, row + TILE_ROWS, block) - (intptr_t)weights;
-            m->type->single(&(single_job){weights, 1, 0, blocks, lead, input_at(m, input, block),
-                                          work->totals});
-        }
-        store_tile(work->totals[0], row, end, out);
-    }
-}
-
 typedef struct {
     const int8_t *inputs;
     size_t input_stride, count;  // At most BATCH_INPUTS.
     float *out;
     size_t out_stride;
 } batch;
+
+static void store_totals(floats totals[][PANELS], size_t row, size_t end, const batch *b) {
+    for (size_t i = 0; i < b->count; i++) {
+        float *out = b->out + i * b->out_stride + row;
+        if (row + TILE_ROWS <= end) {
+            EACH(p, PANELS) store_words(out + p * LANES, (words)totals[i][p]);
+        } else {
+            memcpy(out, totals[i], (end - row) * sizeof(float));
+        }
+    }
+}
+
+static void run_fused(const layout *m, fused_job job, size_t block, const batch *b) {
+    job.inputs = input_at(m, b->inputs, block);
+    job.count = b->count;
+    job.input_stride = b->input_stride;
+    (b->count == 1 ? m->type->one : m->type->few)(&job);
+}
+
+// Cut the range into STREAMS stretches and walk down all of them at once.
+static void fused_packed(const layout *m, size_t begin, size_t end, const batch *b, workspace *work) {
+    size_t stretch = parts(end - begin, STREAMS * TILE_ROWS) * TILE_ROWS;
+    // Prefetching too far ahead is slower, but decoders skip about within a block.
+    fused_job job = {.spacing = stretch * m->row_bytes,
+                     .blocks = m->blocks,
+                     .lead = 320 + TILE_ROWS * m->type->shape.bytes / 2,
+                     .totals = work->totals};
+    for (size_t row = begin; row < begin + stretch; row += TILE_ROWS) {
+        job.weights = position(m, row, 0);
+        job.tiles = parts(end - row, stretch);
+        memset(work->totals, 0, job.tiles * b->count * sizeof *work->totals);
+        run_fused(m, job, 0, b);
+        for (size_t tile = 0; tile < job.tiles; tile++) {
+            store_totals(work->totals + tile * b->count, row + tile * stretch, end, b);
+        }
+    }
+}
+
+// A tile's rows are read side by side, which no hardware foresees, so fetch the next tile whole.
+static void fused_in_place(const layout *m, size_t begin, size_t end, const batch *b, workspace *work) {
+    size_t chunk = 256 / m->type->shape.columns;
+    fused_job job = {.tiles = 1, .totals = work->totals};
+    for (size_t row = begin; row < end; row += TILE_ROWS) {
+        memset(work->totals, 0, b->count * sizeof *work->totals);
+        for (size_t block = 0; block < m->blocks; block += chunk) {
+            job.blocks = smaller(chunk, m->blocks - block);
+            job.weights = packed_chunk(m, row, block, job.blocks, work);
+            job.lead = (intptr_t)position(m, row + TILE_ROWS, block) - (intptr_t)job.weights;
+            run_fused(m, job, block, b);
+        }
+        store_totals(work->totals, row, end, b);
+    }
+}
 
 static void multiply_chunk(const quantised_type *type, tile_job job, size_t count) {
     for (size_t calls = parts(count, TILE_INPUTS); calls > 0; calls--) {
@@ -155,38 +161,26 @@ static void multiply_chunk(const quantised_type *type, tile_job job, size_t coun
     }
 }
 
-// A few inputs still wait for memory, so their range too is cut into stretches, which take turns
-// chunk by chunk. Meanwhile the tiles prefetch each stretch's next chunk or, in place, next tile.
-static void many_inputs(const layout *m, size_t begin, size_t end, batch b, workspace *work) {
+// Meanwhile the tiles prefetch the next chunk or, in place, their share of the next tile.
+static void unpacked(const layout *m, size_t begin, size_t end, const batch *b, workspace *work) {
     const quantised_type *type = m->type;
-    bool few = b.count <= FEW_INPUTS;
-    size_t stretch = few ? stretch_rows(begin, end) : round_up(end - begin, TILE_ROWS);
-    size_t chunk = smaller((few ? FEW_COLUMNS : CHUNK_COLUMNS) / type->shape.columns, m->blocks);
+    size_t chunk = smaller(CHUNK_COLUMNS / type->shape.columns, m->blocks);
     size_t lead = m->in_place ? m->blocks : chunk;
-    size_t groups = parts(b.count, TILE_INPUTS) * type->shape.columns / type->scheme->group;
+    size_t groups = parts(b->count, TILE_INPUTS) * type->shape.columns / type->scheme->group;
+    lookahead ahead = {.stride = parts(TILE_ROWS * type->shape.bytes, groups)};
+    tile_job job = {work->terms, .input_stride = b->input_stride, work->totals, &ahead};
 
-    for (size_t row = begin; row < begin + stretch; row += TILE_ROWS) {
-        size_t tiles = parts(end - row, stretch);
-        lookahead ahead = {.stride = parts(TILE_ROWS * type->shape.bytes, groups * tiles),
-                           .spacing = tiles > 1 ? stretch * m->row_bytes : 0};
-        memset(work->totals, 0, tiles * b.count * sizeof *work->totals);
+    for (size_t row = begin; row < end; row += TILE_ROWS) {
+        memset(work->totals, 0, b->count * sizeof *work->totals);
         for (size_t block = 0; block < m->blocks; block += chunk) {
             size_t blocks = smaller(chunk, m->blocks - block);
+            type->unpack(packed_chunk(m, row, block, blocks, work), blocks, work->terms);
             ahead.next = position(m, row, block + lead);
-            tile_job job = {work->terms, blocks * type->shape.columns / type->scheme->block,
-                            input_at(m, b.inputs, block), b.input_stride, work->totals, &ahead};
-            for (size_t tile = 0; tile < tiles; tile++, job.totals += b.count) {
-                const uint8_t *packed = packed_chunk(m, row + tile * stretch, block, blocks, work);
-                type->unpack(packed, blocks, work->terms);
-                multiply_chunk(type, job, b.count);
-            }
+            job.blocks = blocks * type->shape.columns / type->scheme->block;
+            job.inputs = input_at(m, b->inputs, block);
+            multiply_chunk(type, job, b->count);
         }
-        for (size_t tile = 0; tile < tiles; tile++) {
-            for (size_t i = 0; i < b.count; i++) {
-                store_tile(work->totals[tile * b.count + i], row + tile * stretch, end,
-                           b.out + i * b.out_stride);
-            }
-        }
+        store_totals(work->totals, row, end, b);
     }
 }
 
@@ -194,14 +188,15 @@ static void quantised_multiply(const bee_matrix *matrix, size_t begin, size_t en
                                const void *inputs, size_t count, float *out, size_t out_stride,
                                void *scratch) {
     layout m = describe(matrix);
-    if (count == 1 && m.type->single) {
-        (m.in_place ? one_input_in_place : one_input_packed)(&m, begin, end, inputs, out, scratch);
+    batch b = {inputs, matrix->kernels->input_bytes(matrix->columns), count, out, out_stride};
+    if (begin >= end || !count) return;
+    if (count <= FUSED_INPUTS && m.type->one) {
+        (m.in_place ? fused_in_place : fused_packed)(&m, begin, end, &b, scratch);
         return;
     }
-    batch b = {inputs, matrix->kernels->input_bytes(matrix->columns), 0, out, out_stride};
     for (size_t batches = parts(count, BATCH_INPUTS); batches > 0; batches--) {
         b.count = smaller(round_up(parts(count, batches), TILE_INPUTS), count);
-        many_inputs(&m, begin, end, b, scratch);
+        unpacked(&m, begin, end, &b, scratch);
         b.inputs += b.count * b.input_stride;
         b.out += b.count * out_stride;
         count -= b.count;

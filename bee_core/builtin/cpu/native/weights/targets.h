@@ -34,11 +34,18 @@
 #define ROLLED PRAGMA(GCC unroll 1)
 #endif
 
+#ifdef BEE_SIMDE  // Emulated instructions are long: inlined and unrolled, they compile for minutes.
+#undef UNROLLED
+#define UNROLLED
+#define INLINE static __attribute__((noinline, unused))
+#else
+#define INLINE static inline __attribute__((always_inline))
+#endif
+
 #define EACH(i, count) UNROLLED for (int i = 0; i < (count); i++)
 
 // Keeps the compiler from working out early, and then spilling, what depends on a pointer.
 #define SETTLE_POINTER(pointer) __asm__ volatile("" : "+r"(pointer))
 
-#define INLINE static inline __attribute__((always_inline))
 
 #endif

@@ -6,13 +6,14 @@
 // An instruction set's file defines these, includes this file, defines the functions declared
 // below, and then includes kernels.h:
 //
-//   LANES        32-bit lanes in a vector
-//   TILE_INPUTS  input rows that a tile multiplies at once: 2, 4 or 6
-//   FLOAT_ROWS   weight rows that a tile of floats multiplies by 3 inputs
-//   PAIR_SUMS    1 if `dot` keeps two 16-bit sums in each lane, 0 for one of 32 bits
-//   DROPPED_BITS optional: low bits that `dot` drops from each 16-bit sum of full-byte products
-//   SETTLE       a statement that makes the compiler finish computing a vector there
-//   TABLES       the name of its kernel_tables
+//   LANES         32-bit lanes in a vector
+//   REGISTERS     vector registers
+//   TILE_INPUTS   input rows that an unpacked tile multiplies at once: 2, 4 or 6
+//   FUSED_INPUTS  the most input rows for which fused kernels beat unpacking first
+//   PAIR_SUMS     1 if `dot` keeps two 16-bit sums in each lane, 0 for one of 32 bits
+//   DROPPED_BITS  optional: low bits that `dot` drops from each sum of full-byte products
+//   SETTLE        a statement that makes the compiler finish computing a vector there
+//   TABLES        the name of its kernel_tables
 
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
@@ -115,6 +116,11 @@ INLINE words gather_by_lane(const void *table, size_t stride, const void *indice
         entries[lane] = load_int((const uint8_t *)table + stride * index);
     }
     return (words)entries;
+}
+
+INLINE void prefetch_lines(const uint8_t *start, int count) {
+    SETTLE_POINTER(start);
+    EACH(line, (count + CACHE_LINE - 1) / CACHE_LINE) __builtin_prefetch(start + line * CACHE_LINE);
 }
 
 INLINE size_t parts(size_t total, size_t size) { return (total + size - 1) / size; }
