@@ -172,8 +172,7 @@ class Benchmarks:
 
     def same_text(self) -> Iterator[tuple[str, Race]]:
         """Drafts are always on, and a short tail puts encoded pages under most replies."""
-        short = [prompt for prompt in self._prompts() if 300 < len(prompt.text) < 900]
-        prompts = sample([Prompt(prompt.text, "") for prompt in short], 50)
+        prompts = sorted(self._prompts(), key=lambda prompt: abs(len(prompt.text) - 450))[:50]
         strategy = {"spec_type": "copyspec", "spec_dm_adaptive": False}
         for cache in ("f16", "turbo3"):
             options = {"cache_type_k": cache, "cache_type_v": cache, "kv_tail_tokens": 16}

@@ -80,6 +80,8 @@ def test_text_equals_plain_decoding(
 @pytest.mark.parametrize("setup", ["copyspec", "draft", "dflash + ddtree"])
 def test_a_cached_prompt_drafts_as_a_cold_one_does(speculating, setup, architecture):
     def last_turn(**options):
+        # Skipping old rows would renumber the rest, and RoPE then rounds in another way.
+        options["spec_dflash_cross_ctx"] = 512
         with speculating(architecture, setup, temperature=0, **options) as engine:
             conversation = PROMPTS[1] + engine.generate(PROMPTS[1]).tokens + PROMPTS[0][:9]
             engine.generate(PROMPTS[2])

@@ -113,10 +113,11 @@ def tokens_per_step(target, drafter):
 def test_training_raises_acceptance_in_the_engine(target, tmp_path, capsys):
     output = tmp_path / "drafter.gguf"
     job.train(settings(target, output, conversations=150, steps=0))
-    assert tokens_per_step(target, output) < 1.15
+    untrained = tokens_per_step(target, output)
     assert COMMAND.run(settings(target, output, conversations=150, steps=120, json=True)) == 0
     report = json.loads(capsys.readouterr().out)
-    assert tokens_per_step(target, output) > 2
+    trained = tokens_per_step(target, output)
+    assert untrained < 1.15 < 2 < trained
     assert report["held_out"] > 0
     assert report["tokens_per_step"] > 2
     assert open_gguf(output).weights["blk.0.ffn_up.weight"].type == "Q5_0"
