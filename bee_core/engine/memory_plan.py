@@ -14,8 +14,8 @@ from .blueprint import Blueprint
 
 MIB = 1 << 20
 # The interpreter with its libraries, and the tokenizer's tables, as measured on Linux.
-PROCESS_BYTES = 60 * MIB
-BYTES_PER_VOCABULARY_ENTRY = 500
+PROCESS_BYTES = 52 * MIB
+BYTES_PER_VOCABULARY_ENTRY = 200
 # A request's tokens, keys and coordinates, and the strategies' indexes over them.
 BYTES_PER_CONTEXT_TOKEN = 64
 # Weights read in place need not all be resident, but with less than this share they thrash.
