@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from bee_core import RequestError
 
@@ -34,7 +34,7 @@ def read_image(data: bytes, family: Family) -> Image.Image:
             raise
         except Image.DecompressionBombError:
             raise _too_large("more pixels than any camera gives") from None
-        except Image.UnidentifiedImageError:
+        except UnidentifiedImageError:
             raise RequestError(
                 f"The image is damaged, or is not a {', '.join(FORMATS)} or HEIC file. "
                 "Save it again as one of those."
