@@ -25,12 +25,12 @@ static void compare(const char *what, int size, int floats, float tolerance) {
 }
 
 // Run statements on each table `f`, with `out` holding y. Floats past the result are compared too.
-#define BOTH(size, floats, ...)                                    \
-    for (int table = 0; table < 2; table++) {                      \
-        const bee_floats *f = tables[table];                       \
-        float *out = outs[table];                                  \
-        memcpy(out, y, ((floats) + 32) * sizeof(float));           \
-        __VA_ARGS__;                                               \
+#define BOTH(size, floats, ...)                                       \
+    for (int table = 0; table < 2; table++) {                         \
+        const bee_floats *f = tables[table];                          \
+        float *out = outs[table];                                     \
+        memcpy(out, y, ((floats) + 32) * sizeof(float));              \
+        __VA_ARGS__;                                                  \
         if (table) compare(#__VA_ARGS__, size, (floats) + 32, 1e-4f); \
     }
 
@@ -56,7 +56,8 @@ static void check_rows(int n) {
 }
 
 // Softmax attention to tokens 16 to 100, on top of what `sums` holds.
-static void attend(const bee_floats *f, int head_dim, const float *queries, int count, float *sums) {
+static void attend(const bee_floats *f, int head_dim, const float *queries, int count,
+                   float *sums) {
     float scores[MOST_QUERIES * BEE_PAGE];
     bee_softmax softmax[MOST_QUERIES];
     f->score(halves, halves, head_dim, 16, 100, queries, count, scores);

@@ -8,6 +8,7 @@ import numpy as np
 import psutil
 import pytest
 
+from bee_core.loading import host_memory
 from bee_core.loading.gguf_file import open_gguf
 from bee_core.testing.conformance.graphs import attention_graphs
 from bee_core.testing.driver import Driver, installed, make_program
@@ -36,6 +37,18 @@ def test_mapped_experts_and_an_untied_table_are_pageable(backend, tiny, mapped):
     in_place = [w for name, w in file.weights.items() if "_exps" in name or "token_embd" in name]
     [footprint] = size(backend, make_program(backend, describe(file).graph))
     assert footprint.pageable == mapped * sum(weight.nbytes for weight in in_place)
+
+
+def test_experts_give_the_same_bits_packed_resident_or_streamed(on_cpu, tiny, monkeypatch):
+    def logits(mapped):
+        file = open_gguf(tiny("qwen3moe", weight_type="Q8_0"), mmap=mapped)
+        with on_cpu(describe(file).graph, threads=2) as driver:
+            return np.vstack([driver.prefill(range(20)), driver.decode([3, 4])])
+
+    packed, resident = logits(mapped=False), logits(mapped=True)
+    monkeypatch.setattr(host_memory, "available_bytes", lambda: 0)
+    assert np.array_equal(resident, packed)
+    assert np.array_equal(logits(mapped=True), packed)
 
 
 def test_the_window_is_three_blocks_whatever_the_prefill(backend):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import attrs
 import numpy as np
@@ -26,6 +26,7 @@ class Backing:
     """The memory that a program runs in."""
 
     weights: Mapping[Matrix, Bytes]
+    streamed: Collection[Matrix]  # Those that come from the disk as they are needed.
     cache: CacheMemory
     values: Bytes
 
@@ -121,6 +122,10 @@ class Binder:
         matrix = self._matrices[weight, use]
         address = self._backing.weights[matrix].ctypes.data if self._backing else 0
         return matrix.kernels(self._isa), address, matrix.rows
+
+    def streamed(self, experts: Weight) -> bool:
+        matrix = self._matrices[experts, ops.Experts]
+        return self._backing is not None and matrix in self._backing.streamed
 
     def array(self, values: np.ndarray, dtype: type = np.float32) -> int:
         self._kept.append(np.array(values, dtype, order="C"))

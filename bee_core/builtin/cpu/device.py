@@ -33,7 +33,8 @@ class CpuDevice:
         cache, values = CacheMemory(shape), allocate(compiler.values_bytes)
         self._weights.load(uses.values())
         weights = {matrix: self._weights.held[matrix] for matrix in uses.values()}
-        runner = CpuRunner(self._pool, compiler, Backing(weights, cache, values), self._profile)
+        backing = Backing(weights, self._weights.streamed, cache, values)
+        runner = CpuRunner(self._pool, compiler, backing, self._profile)
         self._runners.add(runner)
         return runner
 

@@ -92,6 +92,7 @@ def _can_stay(nbytes: int) -> bool:
 class WeightStore:
     def __init__(self, pool: _runtime.Pool, isa: str, lock: bool) -> None:
         self.held: dict[Matrix, Bytes] = {}
+        self.streamed: set[Matrix] = set()  # Experts that do not fit in memory.
         self._pool = pool
         self._isa = isa
         self._lock = MemoryLock() if lock else None
@@ -111,6 +112,8 @@ class WeightStore:
         if experts and _can_stay(sum(matrix.weight.nbytes for matrix in experts)):
             for matrix in experts:  # Now, so that no reply waits for the disk.
                 self._touch(self.held[matrix].reshape(-1), mmap.PAGESIZE, write=False)
+        else:
+            self.streamed.update(experts)
 
     def _touch(self, memory: Bytes, page_bytes: int, write: bool) -> None:
         for start in range(0, len(memory), CHUNK_BYTES):

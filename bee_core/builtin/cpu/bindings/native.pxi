@@ -145,6 +145,7 @@ cdef extern from "runtime/dense_ops.h" nogil:
         bee_linear router, shared_gate
         bee_mlp experts, shared
         int top_k
+        bint streamed
 
 
 cdef extern from "runtime/attention.h" nogil:

@@ -150,6 +150,7 @@ cdef class Plan:
         native.x, native.residual = self.value(op.x), self.value(op.residual)
         native.router.matrix, native.top_k = self.matrix(op.router), op.top_k
         native.experts, native.out = self.mlp(op.experts, ops.Experts), self.value(op.out)
+        native.streamed = self.binder.streamed(op.experts.up.weight)
         if op.shared:
             native.shared = self.mlp(op.shared)
             native.shared_gate.matrix = self.matrix(op.shared_gate)

@@ -27,6 +27,7 @@ typedef struct {
     bee_mlp experts;  // The first of them. The others' matrices follow it.
     bee_mlp shared;
     int top_k;
+    bool streamed;  // The experts are a mapped file that does not fit in memory.
 } bee_experts;
 
 extern const bee_op_type bee_matmul_type, bee_feed_forward_type, bee_experts_type;

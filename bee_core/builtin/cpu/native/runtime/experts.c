@@ -3,6 +3,8 @@
 // whatever else the batch holds.
 #include <math.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "dense_ops.h"
 
@@ -100,6 +102,24 @@ static void sort_visits(const layout *l) {
     for (int i = visits - 1; i >= 0; i--) l->visits[i].place = --l->starts[l->visits[i].expert];
 }
 
+static void request(bee_matrix first, int expert) {
+    const uintptr_t begin = (uintptr_t)bee_nth_matrix(first, expert).data;
+    const uintptr_t end = (uintptr_t)bee_nth_matrix(first, expert + 1).data;
+    const uintptr_t page = begin - begin % sysconf(_SC_PAGESIZE);
+    posix_madvise((void *)page, end - page, POSIX_MADV_WILLNEED);
+}
+
+// Have the disk fetch all the chosen experts at once, rather than one fault after another.
+static void request_experts(const void *job, int begin, int end, int thread) {
+    const layout *l = job;
+    for (int expert = begin; expert < end; expert++) {
+        if (l->starts[expert] == l->starts[expert + 1]) continue;
+        request(l->op->experts.gate.matrix, expert);
+        request(l->op->experts.up.matrix, expert);
+        request(l->op->experts.down.matrix, expert);
+    }
+}
+
 static size_t input_bytes(const bee_factor *factor) {
     return factor->linear.matrix.kernels->input_bytes(factor->linear.matrix.columns);
 }
@@ -172,6 +192,7 @@ static void run(const void *argument, bee_step *step) {
     bee_pool_run_light(step->pool, route_rows, &l, step->rows, 4 * l.logits.width);
     if (bee_pool_abandoned(step->pool)) return;  // The visits may be unwritten.
     sort_visits(&l);
+    if (op->streamed) bee_pool_run(step->pool, request_experts, &l, l.logits.width, 16);
     bee_pool_run_light(step->pool, gather_inputs, &l, l.sorted_x.rows, op->x.width / 4);
     bee_multiply(step, l.products, split_by_expert(&l, &l.routed.widen));
 
