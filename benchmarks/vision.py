@@ -16,17 +16,19 @@ import sys
 import time
 from typing import Any
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 REPOSITORY = "HuggingFaceTB/SmolVLM-256M-Instruct"
-QUESTION = "What word is written, and on what colour?"
+QUESTION = "Describe the picture in detail."
 WARM_UP = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
 REPLY_TOKENS = 24
 
 
 def conversation(options: argparse.Namespace) -> list[dict[str, Any]]:
     width, height = options.size
-    image = Image.new("RGB", (width, height), "yellow")
+    # A slanted gradient: Bee would encode equal tiles only once.
+    shade = Image.linear_gradient("L").rotate(30).crop((64, 64, 192, 192))
+    image = ImageOps.colorize(shade.resize((width, height)), "yellow", "gold")
     font = ImageFont.load_default(min(width // 5, height // 2))
     ImageDraw.Draw(image).text((width / 2, height / 2), "HONEY", "black", font, anchor="mm")
     file = io.BytesIO()

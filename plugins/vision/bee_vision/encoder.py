@@ -69,11 +69,9 @@ class ImageEncoder:
 
     def _summarise(self, file: _File) -> _Summary:
         image = self._images(file)
-        digest = hashlib.sha256(repr(image.size).encode())
-        digest.update(image.tobytes())
         if len(self._summaries) >= KEPT_SUMMARIES:
             self._summaries.clear()
-        summary = self._summaries[file.digest] = _Summary(Size(*image.size), digest.digest())
+        summary = self._summaries[file.digest] = _Summary(Size(*image.size), _digest(image))
         return summary
 
     def _read(self, file: _File) -> Image:
@@ -82,15 +80,22 @@ class ImageEncoder:
         return read_image(file.data, self._family)
 
     def _encode(self, file: _File) -> Floats:
-        views, rows = list(self._family.views(self._images(file))), []
-        with progress.bar("Encoding the image", len(views)) as advance:
-            for view in views:
-                rows.append(self._tower.encode(np.asarray(view)))
+        views = [(_digest(view), view) for view in self._family.views(self._images(file))]
+        distinct, rows = dict(views), {}  # Pages and diagrams repeat a blank tile.
+        with progress.bar("Encoding the image", len(distinct)) as advance:
+            for digest, view in distinct.items():
+                rows[digest] = self._tower.encode(np.asarray(view))
                 advance(1)
-        embeddings = np.concatenate(rows)
+        embeddings = np.concatenate([rows[digest] for digest, _ in views])
         if not np.isfinite(embeddings).all():
             raise ModelError(
                 f"{self._family.projector.file.path} turned the image into NaN or infinity. "
                 "Download it again, or try --no-mmproj-offload."
             )
         return embeddings
+
+
+def _digest(image: Image) -> bytes:
+    digest = hashlib.sha256(repr(image.size).encode())
+    digest.update(image.tobytes())
+    return digest.digest()

@@ -96,6 +96,21 @@ def test_a_chat_of_many_images_encodes_each_once(load, ask, noise, passes):
         assert engine.generate(messages[:-1], cache_prompt=False, **GREEDY).tokens == reply.tokens
 
 
+def test_equal_tiles_are_encoded_once(smol, load, embed, saved, passes):
+    with load(smol.model, mmproj=smol.projector) as engine:
+        assert len(embed(engine, saved(Image.new("RGB", (50, 50), "red")))) == 40
+    assert len(passes) == 1
+
+
+def test_parallel_requests_keep_their_own_images(load, engine, ask, noise):
+    chats = [ask(noise(256, 256, seed), "?") for seed in range(3)]
+    with load(parallel=3, ubatch_size=20) as busy:
+        streams = [busy.stream(chat, temperature=0, max_tokens=20) for chat in chats]
+        replies = [stream.result.text for stream in streams]
+    assert replies == [engine.generate(chat, temperature=0, max_tokens=20).text for chat in chats]
+    assert len(set(replies)) == 3
+
+
 def test_the_reply_goes_on_from_the_image_s_positions(engine, ask, noise):
     messages = ask(noise(256, 128), "What?")
     reply = engine.generate(messages, temperature=0, max_tokens=40)
@@ -121,8 +136,8 @@ def dflash(fresh_path, target):
 
 
 @pytest.mark.parametrize("cache", ["f16", "turbo3"])
-@pytest.mark.parametrize("strategies", ["copyspec", "dflash", "dflash,ddtree"])
-def test_speculation_drafts_and_keeps_the_text(load, ask, noise, dflash, strategies, cache):
+@pytest.mark.parametrize("strategies", ["copyspec", "draft", "dflash", "dflash,ddtree"])
+def test_speculation_drafts_and_keeps_the_text(load, ask, noise, target, dflash, strategies, cache):
     for plugin in ("spec_copyspec", "spec_ddtree", "kvquant_turbo"):
         pytest.importorskip(f"bee_{plugin}")
     letters = "".join(np.random.default_rng(0).choice(list("abcd"), 120))
@@ -130,9 +145,9 @@ def test_speculation_drafts_and_keeps_the_text(load, ask, noise, dflash, strateg
     messages = ask(noise(256, 192), letters, noise(160, 96))
     common = {"cache_type_k": cache, "cache_type_v": cache, "kv_tail_tokens": 32, "max_tokens": 90}
     drafting = {"spec_type": strategies, "spec_dm_controller": "fixed", "spec_draft_n_max": 4}
-    drafting["spec_draft_model"] = dflash if "dflash" in strategies else None
+    drafting["spec_draft_model"] = {"copyspec": None, "draft": target()}.get(strategies, dflash)
     with load(**common) as plain, load(**common, **drafting) as fast:
-        for sampling in ({"temperature": 0}, {"temperature": 1, "seed": 1}):
+        for sampling in ({"temperature": 0}, {"temperature": 1, "seed": 1, "repeat_penalty": 1.2}):
             result = fast.generate(messages, **sampling)
             assert result.tokens == plain.generate(messages, **sampling).tokens
             assert result.timings["draft_n_accepted"] > 0
