@@ -8,6 +8,7 @@ import resource
 import gguf
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from bee_core import BeeError, ConfigError, ModelError, progress
 from bee_core.cli.convert import COMMAND
@@ -270,3 +271,17 @@ def test_command_names_its_output_and_reports_only_when_asked(
     assert open_gguf("checkpoint-F16.gguf").architecture == "llama"
     with pytest.raises(ConfigError, match="not a folder"):
         COMMAND.run(settings.replace(source="./absent"))
+
+
+@pytest.mark.parametrize("prefix", ["model.text_model.", "language_model.model."])
+def test_a_multimodal_checkpoint_gives_its_language_model(checkpoint, output, prefix):
+    folder, tensors = checkpoint()
+    convert(folder, output)
+    alone = output.read_bytes()
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({"model_type": "eyes", "text_config": config}))
+    nested = {name.replace("model.", prefix): values for name, values in tensors.items()}
+    nested["model.vision_model.norm.weight"] = np.ones(4, np.float32)
+    safetensors.numpy.save_file(nested, folder / "model.safetensors")
+    convert(folder, output)
+    assert output.read_bytes() == alone

@@ -178,3 +178,16 @@ def test_long_conversations_render_from_several_threads():
 
     with concurrent.futures.ThreadPoolExecutor() as pool:
         assert list(pool.map(rendered, "abc")) == [letter * 3_200_000 for letter in "abc"]
+
+
+@pytest.mark.parametrize(
+    ("content", "rendered"),
+    [("Hi", " Hi"), ("", " "), ("@a@", "@a@"), ("<image>@", " <image>@")],
+)
+def test_a_template_that_takes_only_parts(content, rendered):
+    template = ChatTemplate(
+        "{% set parts = messages[0].content %}{{ '' if parts[0].type == 'image' else ' ' }}"
+        "{% for part in parts %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}"
+    )
+    messages = [{"role": "user", "content": content}]
+    assert template.render(messages, image_marker="@") == rendered
