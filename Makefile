@@ -10,6 +10,7 @@ EDITABLE := $(PIP) --no-build-isolation --config-settings editable_mode=compat
 
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 PACKAGES := $(foreach plugin,$(notdir $(PLUGINS)),plugins/$(plugin)/bee_$(plugin))
+EXAMPLES := $(patsubst %/pyproject.toml,%,$(wildcard examples/*/pyproject.toml))
 NATIVE := $(shell find bee_core plugins -name build -prune -o \
 	\( -name '*.pyx' -o -name '*.pxi' -o -name '*.c' -o -name '*.h' \) -print)
 # GPU libraries come only where a driver answers, in the version that it supports.
@@ -18,7 +19,7 @@ EXTRAS_plugins/backend_cuda := $(if $(CUDA),[cuda$(CUDA)])
 
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: run install test test-slow test-cuda lint bench clean
+.PHONY: run install test test-slow test-cuda test-examples lint clean
 
 run: install  ## Edit a piece of code with a turbo3 cache and CopySpec.
 	$(BIN)/bee run -hf $(DEMO_MODEL) -f examples/edit-prompt.txt --temp 0 -n 600 \
@@ -34,6 +35,11 @@ test-slow: .venv/developing  ## Real models, emulated instruction sets, a browse
 
 test-cuda: .venv/developing  ## The conformance suite and the models, on an NVIDIA card.
 	$(BIN)/pytest -m cuda
+
+test-examples: .venv/developing  ## The example plugins, installed for this run only.
+	rm -rf build/examples
+	$(PIP) --no-deps --no-build-isolation --target build/examples $(EXAMPLES:%=./%)
+	PYTHONPATH=build/examples $(BIN)/pytest $(EXAMPLES)
 
 lint: .venv/developing
 	$(BIN)/ruff check .
