@@ -74,7 +74,7 @@ def measure(
     return [
         _row(strategy, category, prompts, results[strategy], results[PLAIN])
         for strategy in reversed(results)
-        for category in [*categories, None][len(categories) == 1 :]
+        for category in (categories if len(categories) == 1 else [*categories, None])
     ]
 
 

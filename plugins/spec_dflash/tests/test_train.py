@@ -110,6 +110,7 @@ def tokens_per_step(target, drafter):
     return 3 * 32 / sum(result.timings["verify_steps"] for result in results)
 
 
+@pytest.mark.slow
 def test_training_raises_acceptance_in_the_engine(target, tmp_path, capsys):
     output = tmp_path / "drafter.gguf"
     job.train(settings(target, output, conversations=150, steps=0))
