@@ -102,7 +102,7 @@ def _check_libraries() -> None:
     supported = _ask("cuDriverGetVersion") // 1000
     if supported < OLDEST_DRIVER:
         raise UnavailableError(
-            f"The NVIDIA driver supports CUDA {supported}, and Bee needs {OLDEST_DRIVER}. Update it."
+            f"The NVIDIA driver supports CUDA {supported}, not {OLDEST_DRIVER}. Update it."
         )
     install = f"pip install 'bee-backend-cuda[cuda{min(supported, 13)}]'"
     built_for = cupy_cuda_version()

@@ -11,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 from pathlib import Path
 
-from bee_core import BeeError, ConfigError, progress
+from bee_core import BeeError, progress
+from bee_core.contracts.errors import DeviceError
 from bee_core.loading.cache import cache_folder
 from bee_core.loading.whole_files import replacing
 
@@ -34,9 +35,9 @@ class Compiler:
 
         self._nvrtc = nvrtc
         # The driver translates PTX for a card that is newer than this NVRTC.
-        known = max(a for a in nvrtc.getSupportedArchs() if a <= architecture)
-        self._machine_code = known == architecture
-        self.target = f"{'sm' if self._machine_code else 'compute'}_{known}"
+        self.architecture: int = max(a for a in nvrtc.getSupportedArchs() if a <= architecture)
+        self._machine_code = self.architecture == architecture
+        self.target = f"{'sm' if self._machine_code else 'compute'}_{self.architecture}"
         everything = (nvrtc.getVersion(), self.target, OPTIONS, sources())
         self._digest = hashlib.sha256(repr(everything).encode())
 
@@ -70,7 +71,7 @@ class Compiler:
         except nvrtc.NVRTCError as error:
             log = nvrtc.getProgramLog(program).strip().splitlines() or [str(error)]
             first = next((line for line in log if "error" in line), log[0])
-            raise ConfigError(
+            raise DeviceError(
                 f"NVRTC cannot compile {module.file} for {self.target}: {first}. "
                 "Try another cache type, or --backend cpu."
             ) from error

@@ -34,6 +34,8 @@ FORMATS = {
     "Q4_K": Format(9),
     "Q5_K": Format(11),
     "Q6_K": Format(13, header=2),
+    "IQ2_XXS": Format(4, header=2, has_grid=True),
+    "IQ2_XS": Format(5, has_grid=True),
     "IQ2_S": Format(5, header=2, has_grid=True),
     "IQ3_XXS": Format(6, header=2, has_grid=True),
     "IQ3_S": Format(7, has_grid=True),

@@ -15,6 +15,7 @@ import numpy as np
 
 from bee_core import ConfigError
 from bee_core.contracts.arrays import Bytes
+from bee_core.contracts.errors import DeviceError
 
 from . import cards
 from .compiler import Compiler
@@ -72,7 +73,7 @@ class Gpu:
 
             self._compiler = Compiler(card.architecture)
         except (ImportError, RuntimeError) as error:
-            raise ConfigError(
+            raise DeviceError(
                 f"The CUDA libraries do not load ({str(error).strip().splitlines()[0]}). Run "
                 f"pip install 'bee-backend-cuda[cuda{cards.cupy_cuda_version() or 13}]'."
             ) from error
@@ -121,7 +122,10 @@ class Gpu:
         self._runtime.freeHost(array.ctypes.data)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
-        self._runtime.memcpyAsync(target, source, nbytes, self._runtime.memcpyDefault, self.stream)
+        runtime = self._runtime
+        self._checked(
+            runtime.memcpyAsync, target, source, nbytes, runtime.memcpyDefault, self.stream
+        )
 
     def copy_lines(
         self, target: tuple[int, int], source: tuple[int, int], nbytes: int, lines: int
@@ -136,7 +140,7 @@ class Gpu:
         self.copy(address, array.ctypes.data, array.nbytes)
 
     def wait(self) -> None:
-        self._runtime.streamSynchronize(self.stream)
+        self._checked(self._runtime.streamSynchronize, self.stream)
 
     def load(self, modules: Iterable[Module]) -> None:
         images = self._compiler.images(m for m in modules if m not in self._modules)
@@ -156,6 +160,19 @@ class Gpu:
             self._cublas.destroy(self._blas)
         for module in self._modules.values():
             self._driver.moduleUnload(module)
+
+    def _checked(self, call: Callable[..., None], *arguments: int) -> None:
+        """For the calls that report a fault of the work queued before them."""
+        try:
+            call(*arguments)
+        except self._runtime.CUDARuntimeError as error:
+            raise self._failure(str(error)) from error
+
+    def _failure(self, cause: str) -> DeviceError:
+        return DeviceError(
+            f"{self.card} failed ({cause}). Start Bee again, and check the card with "
+            "`bee doctor --backend cuda`."
+        )
 
     def _function(self, launch: Launch) -> ctypes.c_void_p:
         key = (launch.module, launch.kernel)
@@ -180,7 +197,7 @@ class Gpu:
             launch.shared_bytes,
             self.stream,
             ctypes.addressof(self._early_start),
-            self.card.architecture >= 90,
+            self._compiler.architecture >= 90,
         )
         call = functools.partial(
             cards.driver().cuLaunchKernelEx, ctypes.byref(config), function, None, extra
@@ -188,7 +205,7 @@ class Gpu:
 
         def task(keep_alive: object = (parameters, size)) -> None:
             if status := call():
-                raise RuntimeError(f"{launch.kernel}: {cards.describe_status(status)}")
+                raise self._failure(f"{launch.kernel}: {cards.describe_status(status)}")
 
         return task
 

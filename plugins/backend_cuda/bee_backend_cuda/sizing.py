@@ -41,7 +41,10 @@ def _shapes(resources: Resources, every_kernel: bool) -> Iterator[Shape]:
     narrower = [rows for rows in VARIED_ROWS if rows < most and every_kernel]
     seals = int(resources.cache is not None and resources.cache.paged is not None)
     for graph in resources.program.graphs:
-        for prefill, rows in ((True, limits.prefill_rows), *((False, n) for n in (most, *narrower))):
+        for prefill, rows in (
+            (True, limits.prefill_rows),
+            *((False, n) for n in (most, *narrower)),
+        ):
             longest = rows if prefill else min(rows, limits.draft_rows)
             queries = splitting.queries(longest) if splitting else 0
             wanted = min(rows, limits.wanted_rows)

@@ -15,7 +15,7 @@ from bee_core.contracts.codec import PAGE_TOKENS, SINK_TOKENS
 from bee_core.contracts.ops import Attention, DeltaRule
 from bee_core.contracts.program import Encoding, PagedCache, Program
 
-from .formats import round_up
+from .formats import blocks, round_up
 from .fragments import plain_fragment
 from .launches import Buffer, Module
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 LARGEST_HEAD = 256
 LARGEST_GROUP = 64
+RECURRENCE_THREADS = 128
 
 
 class KeyValueCache:
@@ -109,22 +110,24 @@ class RecurrentStates:
     def __init__(self, program: Program) -> None:
         layers, limits = program.recurrent_layers(), program.limits
         op = layers[0]
-        if len({_delta_shape(layer) for layer in layers}) > 1 or op.key_dim % 4 or op.value_dim % 2:
+        usual = all(n % 4 == 0 and n <= LARGEST_HEAD for n in (op.key_dim, op.value_dim))
+        if not usual or len({_delta_shape(layer) for layer in layers}) > 1:
             raise ConfigError(
-                "The CUDA backend needs DeltaNet layers of one shape, with keys a multiple of 4 "
-                f"wide and values of 2; this model's are {op.key_dim} and {op.value_dim} wide. "
-                "Use --backend cpu."
+                "The CUDA backend needs DeltaNet layers of one shape, with head sizes that are "
+                f"multiples of 4, up to {LARGEST_HEAD}; this model's are {op.key_dim} and "
+                f"{op.value_dim}. Use --backend cpu."
             )
         self.layers = len(layers)
-        self.lanes = next(lanes for lanes in (8, 4, 2, 1) if op.key_dim % (4 * lanes) == 0)
+        lanes = next(lanes for lanes in (8, 4, 2, 1) if op.key_dim % (4 * lanes) == 0)
         self.columns = op.value_heads * op.value_dim
+        self.blocks = op.value_heads * blocks(op.value_dim * lanes, 2 * RECURRENCE_THREADS)
         channels, taps = op.convolution.shape
         names = ("KEY_HEADS", "VALUE_HEADS", "KEY_DIM", "VALUE_DIM", "TAPS", "LANES")
-        defines = zip(names, (*_delta_shape(op), self.lanes), strict=True)
+        defines = zip(names, (*_delta_shape(op), lanes), strict=True)
         self.module = Module("delta.cu", tuple(defines))
-        state_floats = round_up(self.columns * op.key_dim + (taps - 1) * channels, 4)
+        state_floats = self.columns * op.key_dim + (taps - 1) * channels
         self.slot_bytes = 4 * self.layers * state_floats
-        self.tape_row_bytes = 4 * round_up(2 * channels + 2 * op.value_heads, 4)
+        self.tape_row_bytes = 4 * (2 * channels + 4 * op.value_heads)
         self.tape_rows = limits.slots * limits.draft_rows  # Of each layer, when decoding.
         self.buffer = Buffer(limits.slots * self.slot_bytes)
         # Prefill needs one layer's tape at a time.

@@ -159,7 +159,9 @@ class Tables:
             depth = max(tree.depths) if tree else segment.count - 1
             last_index = max(last_index, segment.start + depth)
         if batch.role == "prefill":
-            return queries, splitting.prefill_far(last_index, first_row, len(self._far) // TILE_INTS)
+            return queries, splitting.prefill_far(
+                last_index, first_row, len(self._far) // TILE_INTS
+            )
         return queries, splitting.decode_far(last_index)
 
     def _plan_seals(self, segment: Segment, layers: int) -> None:

@@ -80,61 +80,64 @@ struct Share {
     }
 };
 
-DEVICE void run_tiles(const Job &job, const Share &share, Sums &sums) {
-    Line *lines = reinterpret_cast<Line *>(dynamic_shared()), *queries = lines + 2 * TILE;
+// `ids` are the sequence's page ids, if the feeds need them.
+template <class Keys, class Values>
+DEVICE void run_tiles(const Job &job, const Share &share, const Keys &keys, const Values &values,
+                      const int *ids, Sums &sums) {
+    Line *queries = values.lines + TILE;
+    const auto id_of = [&](u32 key) { return ids && key < share.stop ? ids[key / PAGE_TOKENS] : 0; };
+    u32 key = share.first, id = id_of(key), next_id = id_of(key + share.stride);
+    keys.announce(id, key), values.announce(id, key);
+    await_earlier_kernels();
+    for (u32 i = threadIdx.x; i < share.queries * PIECES; i += THREADS) {
+        const u16 *query = job.queries + u64(share.number(job, i / PIECES)) * HEAD_DIM;
+        start_copy16(&queries[i / PIECES][i % PIECES * 8], query + i % PIECES * 8);
+    }
+    keys.stage(id, key), values.stage(id, key);
+    if (Keys::STAGED) sync_copies();
+    keys.fill(id, key);
+    sync_copies();
+    if (sums.count > 0) sums.begin(queries);
+    for (;;) {
+        const u32 next = key + share.stride, later_id = id_of(next + share.stride);
+        const bool more = next < share.stop;
+        if (more) keys.stage(next_id, next);
+        values.fill(id, key);
+        if (sums.count > 0) sums.score(keys.lines);
+        sync_copies();
+        if (more) values.stage(next_id, next);
+        if (more) keys.fill(next_id, next);
+        if (sums.count > 0) sums.gather(values.lines, key, job.scale);
+        if (!more) return;
+        sync_copies();
+        key = next, id = next_id, next_id = later_id;
+    }
+}
+
+DEVICE void run_share(const Job &job, const Share &share, Sums &sums) {
+    Line *lines = reinterpret_cast<Line *>(dynamic_shared());  // Keys, values, queries.
     if (CHANNELS > HEAD_DIM)
         for (int line = threadIdx.x; line < 2 * TILE + share.queries; line += THREADS)
             for (int c = HEAD_DIM; c < CHANNELS; c += 8) write(&lines[line][c], make_uint4(0, 0, 0, 0));
     const Row &row = job.rows[share.first_row];
-    const Window &window = job.window;
-    const Feed<keys::Codec, KEYS> keys{lines, window.head(row.slot, job.layer, KEYS, share.head), window.ring};
-    const Feed<values::Codec, VALUES> values{lines + TILE, window.head(row.slot, job.layer, VALUES, share.head), window.ring};
-    const int *ids = job.lists + row.pages;
-    const int *path = row.path == CHAIN || !job.sees.causal ? nullptr : job.lists + row.path;
-    const int start = row.start, depth = row.depth;
-
-    const auto id_of = [&](u32 key) { return share.far && key < share.stop ? ids[key / PAGE_TOKENS] : -1; };
-    const auto page = [&](int id, Side side) { return id < 0 ? nullptr : job.pages.page(job.layer, id, side, share.head); };
-    const auto fill = [&](const auto &feed, const u8 *from, u32 key) {
-        if (share.far)
-            feed.fill_from_page(from, key);
-        else
-            feed.fill_from_window(key, path, start, depth);
-    };
-    const auto announce_encoded = [&](int id, u32 key) {
-        if (!keys::Codec::PLAIN && id >= 0) keys.announce(page(id, KEYS), key);
-        if (!values::Codec::PLAIN && id >= 0) values.announce(page(id, VALUES), key);
-    };
-
-    u32 key = share.first;
-    int id = id_of(key), next_id = id_of(key + share.stride);
-    keys.announce(page(id, KEYS), key), values.announce(page(id, VALUES), key);
-    announce_encoded(next_id, key + share.stride);
-    await_earlier_kernels();
-    copy_lines<16 * QUERY_BLOCKS>(queries, share.queries, [&](u32 i) {
-        return job.queries + u64(share.number(job, i)) * HEAD_DIM;
-    });
-    if (share.far && !keys::Codec::PLAIN) keys.stage(page(id, KEYS), key);
-    if (share.far && !values::Codec::PLAIN) values.stage(page(id, VALUES), key);
-    if (share.far && !keys::Codec::PLAIN) sync_copies();
-    fill(keys, page(id, KEYS), key);
-    for (;;) {
-        const u32 next = key + share.stride;
-        const bool more = next < share.stop;
-        const int later_id = id_of(next + share.stride);
-        sync_copies();
-        if (more) keys.stage(page(next_id, KEYS), next);
-        fill(values, page(id, VALUES), key);
-        if (sums.count > 0) sums.score(queries, keys.lines);
-        sync_copies();
-        if (more) {
-            values.stage(page(next_id, VALUES), next);
-            announce_encoded(later_id, next + share.stride);
-            fill(keys, page(next_id, KEYS), next);
-        }
-        if (sums.count > 0) sums.gather(values.lines, key, job.scale);
-        if (!more) return;
-        key = next, id = next_id, next_id = later_id;
+    const u32 ring = job.window.ring;
+    const u16 *key_window = job.window.head(row.slot, job.layer, KEYS, share.head);
+    const u16 *value_window = job.window.head(row.slot, job.layer, VALUES, share.head);
+    if (share.far) {
+        // The shuffle stops the compiler from working this out again for every tile.
+        const u64 offset = job.pages.page(job.layer, 0, KEYS, share.head) - job.pages.data;
+        const u8 *pages = job.pages.data + __shfl_sync(WARP, offset, 0);
+        const u32 pitch = KV_HEADS * (job.pages.key_bytes + job.pages.value_bytes);
+        const u64 sinks = u64(ring) * HEAD_DIM;
+        const PageFeed<keys::Codec, KEYS> keys{lines, pages, pitch, key_window + sinks};
+        const PageFeed<values::Codec, VALUES> values{lines + TILE, pages + job.pages.key_bytes, pitch, value_window + sinks};
+        run_tiles(job, share, keys, values, job.lists + row.pages, sums);
+    } else {
+        const int *path = row.path == CHAIN || !job.sees.causal ? nullptr : job.lists + row.path;
+        const u32 start = row.start, depth = row.depth;
+        const WindowFeed keys{lines, key_window, ring, path, start, depth};
+        const WindowFeed values{lines + TILE, value_window, ring, path, start, depth};
+        run_tiles(job, share, keys, values, nullptr, sums);
     }
 }
 
@@ -149,7 +152,7 @@ KERNEL void __launch_bounds__(THREADS, RESIDENT) attend(const __grid_constant__ 
         sums.visible[half] = visible_keys(job.sees, job.rows[share.row(job, query + 8 * half)], share.far);
 
     if (share.first < share.stop)
-        run_tiles(job, share, sums);
+        run_share(job, share, sums);
     else
         await_earlier_kernels();
     UNROLL for (int half = 0; half < 2; ++half)

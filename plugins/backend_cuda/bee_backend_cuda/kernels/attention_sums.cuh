@@ -10,6 +10,7 @@
 
 constexpr int KEY_EIGHTS = TILE / 8, OWN_KEY_EIGHTS = KEY_EIGHTS / SLICES;
 constexpr int OWN_CHANNEL_EIGHTS = CHANNELS / 8 / SLICES;
+constexpr bool HOLDS_QUERIES = SLICES == 4 || (QUERY_BLOCKS == 8 && CHANNELS <= 128);  // In registers.
 
 struct Range {
     int first, stop;
@@ -20,42 +21,45 @@ struct Sums {
     int count;         // How many of the 16 exist.
     Range visible[2];
     float largest[2] = {NO_SCORE, NO_SCORE}, total[2] = {};
-    float scores[KEY_EIGHTS][4];
+    const u16 *query;
+    uint4 held[CHANNELS / 16];
+    float2 scores[2][KEY_EIGHTS];
     float out[OWN_CHANNEL_EIGHTS][4] = {};
 
-    DEVICE float4 &swapped(int eight) const {
-        __shared__ float4 swap[SLICES > 1 ? QUERY_BLOCKS * KEY_EIGHTS * 32 : 1];
-        return swap[(block * KEY_EIGHTS + eight) * 32 + lane_id()];
+    DEVICE float2 &swapped(int half, int eight) const {
+        __shared__ float2 swap[SLICES > 1 ? QUERY_BLOCKS * 2 * KEY_EIGHTS * 32 : 1];
+        return swap[((block * 2 + half) * KEY_EIGHTS + eight) * 32 + lane_id()];
     }
 
-    DEVICE void score(const Line *queries, const Line *keys) {
+    DEVICE void begin(const Line *queries) {
+        query = queries[16 * block + min(lane_id() % 16, count - 1)] + lane_id() / 16 * 8;
+        if (HOLDS_QUERIES) UNROLL for (int c = 0; c < CHANNELS; c += 16) held[c / 16] = load_matrices(query + c);
+    }
+
+    DEVICE uint4 query_channels(int c) const { return HOLDS_QUERIES ? held[c / 16] : load_matrices(query + c); }
+
+    DEVICE void score(const Line *keys) {
         const int lane = lane_id();
-        const u16 *query = queries[16 * block + min(lane % 16, count - 1)] + lane / 16 * 8;
         const Line *key = keys + 8 * OWN_KEY_EIGHTS * slice + lane % 8;
         float own[OWN_KEY_EIGHTS][4] = {};
         UNROLL for (int c = 0; c < CHANNELS; c += 32) {
-            const uint4 q = load_matrices(query + c), r = load_matrices(query + c + 16);
+            const uint4 q = query_channels(c), r = query_channels(c + 16);
             UNROLL for (int n = 0; n < OWN_KEY_EIGHTS; ++n) {
                 const uint4 k = load_matrices(&key[8 * n][c + lane / 8 * 8]);
                 mma(own[n], q.x, q.y, q.z, q.w, k.x, k.y);
                 mma(own[n], r.x, r.y, r.z, r.w, k.z, k.w);
             }
         }
-        UNROLL for (int n = 0; n < OWN_KEY_EIGHTS; ++n) {
-            if (SLICES > 1)
-                swapped(OWN_KEY_EIGHTS * slice + n) = make_float4(own[n][0], own[n][1], own[n][2], own[n][3]);
-            else
-                UNROLL for (int i = 0; i < 4; ++i) scores[n][i] = own[n][i];
-        }
+        UNROLL for (int half = 0; half < 2; ++half)
+            UNROLL for (int n = 0; n < OWN_KEY_EIGHTS; ++n) {
+                const float2 two = make_float2(own[n][2 * half], own[n][2 * half + 1]);
+                if (SLICES == 1) scores[half][n] = two;
+                if (SLICES > 1 && count > 8 * half) swapped(half, OWN_KEY_EIGHTS * slice + n) = two;
+            }
     }
 
     // After a barrier: turn the scores into weights, and add the values.
     DEVICE void gather(const Line *values, int first_key, float scale) {
-        if (SLICES > 1)
-            UNROLL for (int n = 0; n < KEY_EIGHTS; ++n) {
-                const float4 four = swapped(n);
-                scores[n][0] = four.x, scores[n][1] = four.y, scores[n][2] = four.z, scores[n][3] = four.w;
-            }
         Pair upper[KEY_EIGHTS], lower[KEY_EIGHTS] = {};
         weigh(0, first_key, scale, upper);
         if (SLICES == 1 || count > 8) weigh(1, first_key, scale, lower);
@@ -69,7 +73,8 @@ struct Sums {
     }
 
     DEVICE void weigh(int half, int first_key, float scale, Pair (&weights)[KEY_EIGHTS]) {
-        const auto at = [&](int i) -> float & { return scores[i / 2][2 * half + i % 2]; };
+        if (SLICES > 1) UNROLL for (int n = 0; n < KEY_EIGHTS; ++n) scores[half][n] = swapped(half, n);
+        const auto at = [&](int i) -> float & { return i % 2 ? scores[half][i / 2].y : scores[half][i / 2].x; };
         const int first = visible[half].first - first_key, stop = visible[half].stop - first_key;
         if (__ballot_sync(WARP, first > 0 || stop < TILE))
             UNROLL for (int i = 0; i < 2 * KEY_EIGHTS; ++i) {

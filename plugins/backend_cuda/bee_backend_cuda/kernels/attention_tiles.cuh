@@ -1,8 +1,8 @@
 // How a tile of TILE keys or values reaches shared memory, as float16 lines.
 //
-// A side is fed in two moves, with a barrier between them. `stage` brings a page's encoded bytes
-// in, and `fill` decodes them. Float16 needs no decoding: there `stage` only warms the L2 cache,
-// and `fill` copies. Copies have landed after the next `sync_copies`.
+// A feed makes two moves, with a barrier between them: `stage` brings in a page's encoded bytes,
+// and `fill` decodes them. Float16 needs no staging, and its `fill` only copies. Copies have landed
+// after the next `sync_copies`. `announce` warms the L2 cache, and may run before the kernel waits.
 #pragma once
 
 #include "codecs.cuh"
@@ -13,100 +13,97 @@ constexpr int PIECES = HEAD_DIM / 8;
 // CHANNELS pads a head with zeros. The eight more put eight lines on distinct banks.
 using Line = u16[CHANNELS + 8];
 
-DEVICE void sync_copies() {
-    await_copies();
-    __syncthreads();
+// Call `work` with each number below COUNT, shared out among the block.
+template <int COUNT, class Work>
+DEVICE void share_out(Work work) {
+    UNROLL for (int first = 0; first < COUNT; first += THREADS)
+        if (first + THREADS <= COUNT || first + threadIdx.x < COUNT) work(first + threadIdx.x);
 }
 
-// Start to copy `count` of at most MOST lines; `source(line)` is where each lies.
-template <int MOST, class Source>
-DEVICE void copy_lines(Line *lines, int count, Source source) {
-    UNROLL for (int turn = 0; turn < (MOST * PIECES + THREADS - 1) / THREADS; ++turn) {
-        const u32 i = turn * THREADS + threadIdx.x, line = i / PIECES, channel = i % PIECES * 8;
-        if (i < count * PIECES) start_copy16(&lines[line][channel], source(line) + channel);
-    }
-}
-
-template <int BYTES>
-DEVICE void copy_bytes(u8 *target, const u8 *source) {
-    UNROLL for (int turn = 0; turn < (BYTES / 16 + THREADS - 1) / THREADS; ++turn) {
-        const int at = 16 * (turn * THREADS + threadIdx.x);
-        if (at < BYTES) start_copy16(target + at, source + at);
-    }
+// Start to copy COUNT consecutive tokens.
+template <int COUNT>
+DEVICE void copy_tokens(Line *lines, const u16 *tokens) {
+    share_out<COUNT * PIECES>([&](u32 i) { start_copy16(&lines[i / PIECES][i % PIECES * 8], tokens + 8 * i); });
 }
 
 template <int BYTES>
-DEVICE void prefetch_bytes(const u8 *source) {
-    UNROLL for (int first = 0; first < BYTES; first += LINE * THREADS)
-        if (first + LINE * threadIdx.x < BYTES) prefetch_line(source + first + LINE * threadIdx.x);
+DEVICE void prefetch_bytes(const void *source) {
+    share_out<(BYTES + 127) / 128>([&](u32 i) { prefetch_line(static_cast<const u8 *>(source) + 128 * i); });
 }
 
-// The keys, or the values, of one head of one sequence.
+// The keys, or the values, of one head of one sequence, from its pages.
 template <class Codec, Side SIDE>
-struct Feed {
-    static constexpr int TILE_BYTES = TILE / STRIP_TOKENS * Codec::STRIP_BYTES;
+struct PageFeed {
+    static constexpr bool STAGED = !Codec::PLAIN;
+    static constexpr int HEADER_BYTES = Codec::HEADER_BYTES, TILE_BYTES = TILE / STRIP_TOKENS * Codec::STRIP_BYTES;
 
     Line *lines;
-    const u16 *window;
-    int ring;
+    const u8 *pages;  // This head's part of the page whose id is 0.
+    u32 page_pitch;
+    const u16 *sinks;
 
     static DEVICE u8 *staged() {
-        __shared__ __align__(16) u8 bytes[Codec::PLAIN ? 16 : Codec::HEADER_BYTES + TILE_BYTES];
+        __shared__ __align__(16) u8 bytes[STAGED ? HEADER_BYTES + TILE_BYTES : 16];
         return bytes;
     }
 
-    static DEVICE const u8 *tile_in(const u8 *page, u32 key) {
-        return page + Codec::HEADER_BYTES + key % PAGE_TOKENS / TILE * TILE_BYTES;
-    }
+    DEVICE const u8 *page(u32 id) const { return pages + u64(id) * page_pitch; }
+    static DEVICE u32 skipped_bytes(u32 key) { return key % PAGE_TOKENS / TILE * TILE_BYTES; }
 
-    DEVICE const u16 *exact(u32 position) const { return window + u64(position % ring) * HEAD_DIM; }
-    DEVICE const u16 *sink(int token) const { return window + u64(ring + token) * HEAD_DIM; }
+    DEVICE void announce(u32 id, u32 key) const { prefetch_bytes<HEADER_BYTES + TILE_BYTES>(page(id) + skipped_bytes(key)); }
 
-    // Without a page, the tile is the window's. Nothing here waits, so it may run early.
-    DEVICE void announce(const u8 *page, u32 key) const {
-        if (!page) return prefetch_bytes<2 * TILE * HEAD_DIM>(reinterpret_cast<const u8 *>(exact(key)));
-        prefetch_bytes<Codec::HEADER_BYTES>(page);
-        prefetch_bytes<TILE_BYTES>(tile_in(page, key));
-    }
-
-    DEVICE void stage(const u8 *page, u32 key) const {
-        if (!page || Codec::PLAIN) return PLAIN_AHEAD ? announce(page, key) : void();
-        copy_bytes<Codec::HEADER_BYTES>(staged(), page);
-        copy_bytes<TILE_BYTES>(staged() + Codec::HEADER_BYTES, tile_in(page, key));
-    }
-
-    DEVICE void fill_from_page(const u8 *page, u32 key) const {
-        if constexpr (Codec::PLAIN) {
-            const u16 *tokens = reinterpret_cast<const u16 *>(tile_in(page, key));
-            const u16 *first_tokens = key == 0 ? sink(0) : tokens;
-            copy_lines<TILE>(lines, TILE, [&](u32 line) {
-                return (line < SINK_TOKENS ? first_tokens : tokens) + line * HEAD_DIM;
+    DEVICE void stage(u32 id, u32 key) const {
+        if constexpr (STAGED)
+            share_out<(HEADER_BYTES + TILE_BYTES) / 16>([&](u32 i) {
+                start_copy16(staged() + 16 * i, page(id) + (16 * i < HEADER_BYTES ? 0 : skipped_bytes(key)) + 16 * i);
             });
-        } else {
-            constexpr int RUNS = TILE * HEAD_DIM / 32;
-            UNROLL for (int turn = 0; turn < (RUNS + THREADS - 1) / THREADS; ++turn) {
-                const u32 i = turn * THREADS + threadIdx.x, line = i % TILE, channel = i / TILE * 32;
-                if (RUNS % THREADS && i >= RUNS) break;
-                const u8 *strip = staged() + Codec::HEADER_BYTES + line / STRIP_TOKENS * Codec::STRIP_BYTES;
-                Pair pairs[16];
-                Codec::decode(staged(), strip, line % STRIP_TOKENS, channel, pairs);
-                write_pairs(&lines[line][channel], pairs);
-            }
-            if (key != 0) return;
-            __syncthreads();
-            copy_lines<SINK_TOKENS>(lines, SINK_TOKENS, [&](u32 line) { return sink(line); });
-        }
     }
 
-    // `path` leads to a draft row of a tree, whose ancestors are gathered in order of depth.
-    DEVICE void fill_from_window(u32 key, const int *path, int start, int depth) const {
-        if (!path || key + TILE <= start) {
-            const u16 *tokens = exact(key);
-            return copy_lines<TILE>(lines, TILE, [&](u32 line) { return tokens + line * HEAD_DIM; });
+    // A thread takes 32 channels of one token in each of STRIPS strips, and so reads what they
+    // share of the header once.
+    DEVICE void decode() const {
+        constexpr int STRIPS = SLICES > 1 && TILE * HEAD_DIM / 32 > THREADS ? TILE / STRIP_TOKENS : 1, LINES = TILE / STRIPS;
+        share_out<LINES * HEAD_DIM / 32>([&](u32 i) {
+            const u32 line = i % LINES, channel = i / LINES * 32;
+            const u8 *strip = staged() + HEADER_BYTES + line / STRIP_TOKENS * Codec::STRIP_BYTES;
+            Pair pairs[STRIPS][16];
+            UNROLL for (int s = 0; s < STRIPS; ++s)
+                Codec::decode(staged(), strip + s * Codec::STRIP_BYTES, line % STRIP_TOKENS, channel, pairs[s]);
+            UNROLL for (int s = 0; s < STRIPS; ++s) write_pairs(&lines[line + s * LINES][channel], pairs[s]);
+        });
+    }
+
+    DEVICE void fill(u32 id, u32 key) const {
+        if constexpr (STAGED) {
+            decode();
+        } else {
+            copy_tokens<TILE>(lines, reinterpret_cast<const u16 *>(page(id) + skipped_bytes(key)));
         }
+        if (key != 0) return;
+        sync_copies();
+        copy_tokens<SINK_TOKENS>(lines, sinks);
+    }
+};
+
+// The same from the window. `path` leads to the one row of a tree, or is null for a chain.
+struct WindowFeed {
+    static constexpr bool STAGED = false;
+
+    Line *lines;
+    const u16 *window;
+    u32 ring;
+    const int *path;
+    u32 start, depth;
+
+    DEVICE const u16 *token(u32 position) const { return window + u64(position % ring) * HEAD_DIM; }
+    DEVICE void announce(u32, u32 key) const { prefetch_bytes<2 * TILE * HEAD_DIM>(token(key)); }
+    DEVICE void stage(u32, u32) const {}
+
+    DEVICE void fill(u32, u32 key) const {
+        if (!path || key + TILE <= start) return copy_tokens<TILE>(lines, token(key));
         _Pragma("unroll 1") for (u32 i = threadIdx.x; i < TILE * PIECES; i += THREADS) {
             const u32 line = i / PIECES, channel = i % PIECES * 8, below = key + line - start;
-            start_copy16(&lines[line][channel], exact(below <= depth ? start + path[below] : key + line) + channel);
+            start_copy16(&lines[line][channel], token(below <= depth ? start + path[below] : key + line) + channel);
         }
     }
 };

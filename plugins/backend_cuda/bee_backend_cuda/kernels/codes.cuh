@@ -11,7 +11,7 @@ DEVICE constexpr Pair biased(int offset) { return (0x6400 + offset) * 0x10001u; 
 
 // Bytes 0 and 1 (half 0) or 2 and 3 (half 1), less `offset`.
 DEVICE Pair byte_pair(u32 bytes, int half, int offset) {
-    return sub2(pick_bytes(bytes, 0x64646464, half ? 0x4342 : 0x4140), biased(offset));
+    return sub2(pick_bytes(bytes, pinned(0x64646464), half ? 0x4342 : 0x4140), biased(offset));
 }
 
 // BITS bits (1, 2 or 4) of each value, BITS words for 32 values. A pair's values lie 16 bits
@@ -76,11 +76,11 @@ struct Levels {
     }
 
     // 128 + the level of each of the low four nibbles, which are under 8.
-    DEVICE u32 of_eight(u32 nibbles) const { return pick_bytes(words[0], words[1], nibbles); }
+    DEVICE u32 of_eight(u32 nibbles) const { return pick_bytes(pinned(words[0]), words[1], nibbles); }
 
     // The same for any nibbles, given as their low three bits and their top bit moved down one.
     DEVICE u32 of_sixteen(u32 low, u32 top) const {
-        return pick_bytes(of_eight(low), pick_bytes(words[2], words[3], low), top);
+        return pick_bytes(of_eight(low), pick_bytes(pinned(words[2]), words[3], low), top);
     }
 
     // The levels of eight nibbles, lowest first.

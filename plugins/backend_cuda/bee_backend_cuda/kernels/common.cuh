@@ -17,6 +17,15 @@ DEVICE int lane_id() { return threadIdx.x % 32; }
 DEVICE int warp_id() { return threadIdx.x / 32; }
 DEVICE float infinity() { return __uint_as_float(0x7f800000); }
 
+// A constant that the compiler keeps in a register, instead of moving it there before each use.
+// Blocks have one dimension, so this adds 0.
+DEVICE u32 pinned(u32 constant) { return constant + threadIdx.y; }
+
+DEVICE void sync_copies() {
+    await_copies();
+    __syncthreads();
+}
+
 DEVICE void begin_kernel() {
     admit_next_kernel();
     await_earlier_kernels();

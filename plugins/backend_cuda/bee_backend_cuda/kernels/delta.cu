@@ -13,10 +13,11 @@
 
 constexpr int KEY_CHANNELS = KEY_HEADS * KEY_DIM, COLUMNS = VALUE_HEADS * VALUE_DIM;
 constexpr int CHANNELS = 2 * KEY_CHANNELS + COLUMNS;
-constexpr int HISTORY_AT = COLUMNS * KEY_DIM, STATE_FLOATS = (HISTORY_AT + (TAPS - 1) * CHANNELS + 3) / 4 * 4;
-constexpr int INPUT_AT = CHANNELS, GATES_AT = 2 * CHANNELS, TAPE_FLOATS = (GATES_AT + 2 * VALUE_HEADS + 3) / 4 * 4;
-constexpr int FOURS = KEY_DIM / 4 / LANES;  // LANES lanes share one column of S.
-constexpr int AHEAD = 6;
+constexpr int HISTORY_AT = COLUMNS * KEY_DIM, STATE_FLOATS = HISTORY_AT + (TAPS - 1) * CHANNELS;
+constexpr int INPUT_AT = CHANNELS, GATES_AT = 2 * CHANNELS, TAPE_FLOATS = GATES_AT + 4 * VALUE_HEADS;
+constexpr int FOURS = KEY_DIM / 4 / LANES;  // LANES lanes share two columns of S.
+constexpr int THREADS = 128, BLOCK_COLUMNS = 2 * THREADS / LANES, CHUNK = KEY_DIM > 128 ? 4 : 8;
+constexpr int HEAD_BLOCKS = (VALUE_DIM + BLOCK_COLUMNS - 1) / BLOCK_COLUMNS;
 
 struct States {
     float *data;
@@ -57,7 +58,7 @@ KERNEL void convolve(const int *lists, const Row *rows, const float *qkv, const 
         const int at = blockIdx.x * VALUE_HEADS + value_head;
         const float x = gates.alpha[at] + bias, rate = sigmoid(gates.beta[at]);
         const float softplus = fmaxf(x, 0.0f) + log1pf(expf(-fabsf(x)));
-        write(line + GATES_AT + 2 * value_head, make_float2(expf(decay * softplus), rate));
+        write(line + GATES_AT + 4 * value_head, make_float2(expf(decay * softplus), rate));
     }
     float value = 0.0f;
     UNROLL for (int tap = 0; tap < TAPS; ++tap) value = fmaf(taps[tap], inputs[tap], value);
@@ -67,32 +68,27 @@ KERNEL void convolve(const int *lists, const Row *rows, const float *qkv, const 
     if (real) line[channel] = value, line[INPUT_AT + channel] = inputs[TAPS - 1];
 }
 
-// A lane's share of one row of the tape.
-struct Token {
-    float4 q[FOURS], k[FOURS];
-    float2 gates;
-    float v;
-    int row;
-
-    DEVICE Token(const float *tape, int row, int column, int part) : row(row) {
-        const float *line = tape + u64(row) * TAPE_FLOATS;
-        const float *head = line + column / VALUE_DIM % KEY_HEADS * KEY_DIM + 4 * part;
-        UNROLL for (int i = 0; i < FOURS; ++i) {
-            q[i] = read<float4>(head + 4 * LANES * i);
-            k[i] = read<float4>(head + KEY_CHANNELS + 4 * LANES * i);
-        }
-        gates = read<float2>(line + GATES_AT + column / VALUE_DIM * 2);
-        v = line[2 * KEY_CHANNELS + column];
-    }
-
-    // Between them, a warp's lanes name every part of a row that they read.
-    static DEVICE int part_to_announce(int column) {
-        const int lane = lane_id(), head = column / VALUE_DIM;
-        if (lane == 0) return GATES_AT + 2 * head;
-        if (lane == 1) return 2 * KEY_CHANNELS + column;
-        return lane % 2 * KEY_CHANNELS + head % KEY_HEADS * KEY_DIM + (lane / 2 - 1) * 16 % KEY_DIM;
-    }
+// A block's share of one row of the tape.
+struct __align__(16) Token {
+    float q[KEY_DIM], k[KEY_DIM], v[BLOCK_COLUMNS];
+    float decay, rate, unused[2];
 };
+
+// Start to copy the rows from `first` on, as many as the chunk and the walk have.
+DEVICE void fetch_chunk(Token *chunk, const int *lists, const Walk &walk, const float *tape, int first) {
+    constexpr int FOURS_OF_TOKEN = sizeof(Token) / 16;
+    const int head = blockIdx.x / HEAD_BLOCKS, first_column = blockIdx.x % HEAD_BLOCKS * BLOCK_COLUMNS;
+    for (int i = threadIdx.x; i < min(CHUNK, walk.length - first) * FOURS_OF_TOKEN; i += THREADS) {
+        const int at = i % FOURS_OF_TOKEN * 4, column = at - 2 * KEY_DIM;
+        int source = GATES_AT + 4 * head;
+        if (column < 0)
+            source = at / KEY_DIM * KEY_CHANNELS + head % KEY_HEADS * KEY_DIM + at % KEY_DIM;
+        else if (column < BLOCK_COLUMNS)
+            source = 2 * KEY_CHANNELS + head * VALUE_DIM + min(first_column + column, VALUE_DIM - 4);
+        const int row = walk.first_row + on_path(lists, walk.path, first + i / FOURS_OF_TOKEN);
+        start_copy16(reinterpret_cast<float4 *>(chunk) + i, tape + u64(row) * TAPE_FLOATS + source);
+    }
+}
 
 DEVICE float4 multiply_add(float4 a, float4 b, float4 c) {
     return make_float4(fmaf(a.x, b.x, c.x), fmaf(a.y, b.y, c.y), fmaf(a.z, b.z, c.z), fmaf(a.w, b.w, c.w));
@@ -106,6 +102,24 @@ DEVICE float column_dot(const float4 (&a)[FOURS], const float4 (&b)[FOURS]) {
     float sum = (sums.x + sums.y) + (sums.z + sums.w);
     UNROLL for (int distance = 1; distance < LANES; distance *= 2) sum += __shfl_xor_sync(WARP, sum, distance);
     return sum;
+}
+
+// Take two columns of S past a token, and return their outputs.
+DEVICE float2 advance(float4 (&s)[2][FOURS], const Token &token, int column, int part) {
+    float4 q[FOURS], k[FOURS];
+    UNROLL for (int i = 0; i < FOURS; ++i) {
+        q[i] = read<float4>(token.q + 4 * (LANES * i + part));
+        k[i] = read<float4>(token.k + 4 * (LANES * i + part));
+    }
+    const float decay = token.decay;
+    float changes[2];
+    UNROLL for (int c = 0; c < 2; ++c) changes[c] = token.rate * (token.v[column + c] - decay * column_dot(s[c], k));
+    UNROLL for (int c = 0; c < 2; ++c)
+        UNROLL for (int i = 0; i < FOURS; ++i) {
+            const float4 old = s[c][i], faded = make_float4(decay * old.x, decay * old.y, decay * old.z, decay * old.w);
+            s[c][i] = multiply_add(k[i], four_times(changes[c]), faded);
+        }
+    return make_float2(column_dot(s[0], q), column_dot(s[1], q));
 }
 
 DEVICE void shift_history(const int *lists, const Walk &walk, const float *tape, float *history) {
@@ -123,43 +137,39 @@ DEVICE void shift_history(const int *lists, const Walk &walk, const float *tape,
 }
 
 // Blocks: columns of S in x, walks in y, layers in z, whose tapes lie `tape_rows` rows apart.
-KERNEL void __launch_bounds__(128)
+KERNEL void __launch_bounds__(THREADS)
     recur(const int *lists, const Walk *walks, const float *tape, States states, float *out,
           int first_layer, int tape_rows) {
     admit_next_kernel();
     const Walk walk = walks[blockIdx.y];
-    const int thread = blockIdx.x * blockDim.x + threadIdx.x, part = thread % LANES;
-    const bool real = thread / LANES < COLUMNS;
-    const int column = real ? thread / LANES : 0;
+    const int part = threadIdx.x % LANES, own = threadIdx.x / LANES * 2;
+    const int in_head = blockIdx.x % HEAD_BLOCKS * BLOCK_COLUMNS + own;
+    const int column = blockIdx.x / HEAD_BLOCKS * VALUE_DIM + in_head;
+    const bool real = in_head < VALUE_DIM;
     float *state = states.of(walk.slot, first_layer + blockIdx.z);
     float *share = state + column * KEY_DIM + 4 * part;
     tape += u64(blockIdx.z) * tape_rows * TAPE_FLOATS;
-    float4 s[FOURS];
-    UNROLL for (int i = 0; i < FOURS; ++i)
-        s[i] = real && walk.start > 0 ? read<float4>(share + 4 * LANES * i) : four_times(0.0f);
-    const auto token_at = [&](int depth) {
-        return Token(tape, walk.first_row + on_path(lists, walk.path, min(depth, walk.length - 1)), column, part);
-    };
-    const int announced = Token::part_to_announce(column);
+    float4 s[2][FOURS];
+    UNROLL for (int c = 0; c < 2; ++c)
+        UNROLL for (int i = 0; i < FOURS; ++i)
+            s[c][i] = real && walk.start > 0 ? read<float4>(share + c * KEY_DIM + 4 * LANES * i) : four_times(0.0f);
     await_earlier_kernels();
 
-    Token next = token_at(0);
+    __shared__ Token chunks[2][CHUNK];
+    fetch_chunk(chunks[0], lists, walk, tape, 0);
     if (walk.keep) shift_history(lists, walk, tape, state + HISTORY_AT);
-    _Pragma("unroll 2") for (int depth = 0; depth < walk.length; ++depth) {
-        const Token token = next;
-        next = token_at(depth + 1);
-        if (walk.path == CHAIN && depth + AHEAD < walk.length)  // Prefill's tape is too long to stay in the L2 cache.
-            prefetch_line(tape + u64(next.row + AHEAD - 1) * TAPE_FLOATS + announced);
-        const float decay = token.gates.x, rate = token.gates.y;
-        const float change = rate * (token.v - decay * column_dot(s, token.k));
-        UNROLL for (int i = 0; i < FOURS; ++i) {
-            const float4 faded = make_float4(decay * s[i].x, decay * s[i].y, decay * s[i].z, decay * s[i].w);
-            s[i] = multiply_add(token.k[i], four_times(change), faded);
+    for (int first = 0, turn = 0; first < walk.length; first += CHUNK, turn ^= 1) {
+        sync_copies();
+        fetch_chunk(chunks[turn ^ 1], lists, walk, tape, first + CHUNK);
+        _Pragma("unroll 2") for (int depth = first; depth < min(first + CHUNK, walk.length); ++depth) {
+            const u64 row = walk.first_row + on_path(lists, walk.path, depth);
+            const float2 result = advance(s, chunks[turn][depth - first], own, part);
+            if (depth >= walk.first_output && real && part == 0) write(out + row * COLUMNS + column, result);
         }
-        const float result = column_dot(s, token.q);
-        if (depth >= walk.first_output && real && part == 0) out[u64(token.row) * COLUMNS + column] = result;
     }
-    if (walk.keep && real) UNROLL for (int i = 0; i < FOURS; ++i) write(share + 4 * LANES * i, s[i]);
+    if (!walk.keep || !real) return;
+    UNROLL for (int c = 0; c < 2; ++c)
+        UNROLL for (int i = 0; i < FOURS; ++i) write(share + c * KEY_DIM + 4 * LANES * i, s[c][i]);
 }
 
 // RMS norm(x) * weight * SiLU(z). Blocks: rows in x, value heads in y.

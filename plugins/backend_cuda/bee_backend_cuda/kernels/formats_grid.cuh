@@ -14,6 +14,9 @@ DEVICE void expand_grid(u32 first, u32 second, u32 signs, u32 header, u32 intege
                       scales ^ (spread << (15 - 2 * i) & 0x80008000));
 }
 
+// The eighth sign makes the count of negative values even.
+DEVICE u32 with_parity(u32 seven) { return seven | (__popc(seven) & 1) << 7; }
+
 DEVICE void copy_words(u32 *words, const u8 *bytes, int count) {
     for (int i = 0; i < count; ++i) words[i] = read32(bytes + 4 * i);
 }
@@ -31,7 +34,7 @@ struct IQ3_XXS : Format<6, 2> {
 
     static DEVICE void expand(const Row &strip, int piece, const u32 *grid, Pair *out) {
         const u32 indices = strip.words[piece / 2], group = strip.words[4 + piece / 4];
-        const u32 seven = field(group, piece % 4, 7), signs = seven | (__popc(seven) & 1) << 7;
+        const u32 signs = with_parity(field(group, piece % 4, 7));
         expand_grid(grid[field(indices, piece % 2 * 2, 8)], grid[field(indices, piece % 2 * 2 + 1, 8)],
                     signs, strip.header, group >> 28, 0.25f, out);
     }
@@ -79,5 +82,42 @@ struct IQ2_S : Format<5, 2> {
         const uint2 entry = read<uint2>(grid + 2 * index);
         expand_grid(entry.x, entry.y, field(strip.words[2 + piece / 4], piece % 4, 8), strip.header,
                     field(strip.words[4], 4 + piece / 2, 4), 0.125f, out);
+    }
+};
+
+// Words: 8 times a grid index of nine bits and 7 signs, then four scales.
+struct IQ2_XS : Format<5, 0, true> {
+    static constexpr int GRID_WORDS = 1024;
+
+    static DEVICE void pack(const u8 *row, int column, int, Row &strip) {
+        const u8 *block = row + column / 256 * 74;
+        copy_words(strip.words, block + 2 + column % 256 / 4, 4);
+        strip.words[4] = read16(block + 66 + column % 256 / 32);
+        strip.header = read16(block);
+    }
+
+    static DEVICE void expand(const Row &strip, int piece, const u32 *grid, Pair *out) {
+        const u32 both = field(strip.words[piece / 2], piece % 2, 16);
+        const uint2 entry = read<uint2>(grid + 2 * (both & 511));
+        expand_grid(entry.x, entry.y, with_parity(both >> 9), strip.header,
+                    field(strip.words[4], piece / 2, 4), 0.125f, out);
+    }
+};
+
+// Words: for each group of 32, its 4 grid indices, then four times 7 signs and the scale.
+struct IQ2_XXS : Format<4, 2> {
+    static constexpr int GRID_WORDS = 512;
+
+    static DEVICE void pack(const u8 *row, int column, int, Row &strip) {
+        const u8 *block = row + column / 256 * 66;
+        copy_words(strip.words, block + 2 + column % 256 / 4, 4);
+        strip.header = read16(block);
+    }
+
+    static DEVICE void expand(const Row &strip, int piece, const u32 *grid, Pair *out) {
+        const u32 indices = strip.words[piece / 4 * 2], group = strip.words[piece / 4 * 2 + 1];
+        const uint2 entry = read<uint2>(grid + 2 * field(indices, piece % 4, 8));
+        expand_grid(entry.x, entry.y, with_parity(field(group, piece % 4, 7)), strip.header,
+                    group >> 28, 0.125f, out);
     }
 };

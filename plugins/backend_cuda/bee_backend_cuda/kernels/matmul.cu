@@ -99,11 +99,7 @@ DEVICE void multiply(const Job &job, const Part &part, const Batch &batch, Sums 
     const auto load = [&](int step) {
         if (step < steps) UNROLL for (int t = 0; t < TILES; ++t) weights[t].load(tiles[t] + step * BYTES);
     };
-    const auto announce = [&](int step) {
-        if (step < steps) UNROLL for (int t = 0; t < TILES; ++t) prefetch(tiles[t] + step * BYTES, BYTES);
-    };
     load(warp_id());
-    UNROLL for (int turn = 1; turn <= AHEAD; ++turn) announce(warp_id() + turn * WARPS);
 
     __shared__ __align__(8) u32 grid[F::GRID_WORDS ? F::GRID_WORDS : 1];
     if constexpr (F::GRID_WORDS > 0) {

@@ -116,20 +116,26 @@ DEVICE u8 *dynamic_shared() {
     return bytes;
 }
 
-// Weights are read once, so they leave the L1 cache to the activations.
+DEVICE u64 evict_first() {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+// Weights are read once, so they leave both caches to activations, tables and the kernels' code.
 DEVICE uint4 stream16(const u8 *source) {
     uint4 v;
-    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                  : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "l"(source));
+                 : "l"(source), "l"(evict_first()));
     return v;
 }
 
 DEVICE uint2 stream8(const u8 *source) {
     uint2 v;
-    asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
+    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v2.u32 {%0, %1}, [%2], %3;"
                  : "=r"(v.x), "=r"(v.y)
-                 : "l"(source));
+                 : "l"(source), "l"(evict_first()));
     return v;
 }
 
@@ -142,16 +148,6 @@ DEVICE void start_copy16(void *shared, const void *global) {
 DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 DEVICE void prefetch_line(const void *line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
-
-// A whole warp asks for a range to be brought into L2. Both ends are multiples of 16.
-DEVICE void prefetch(const u8 *start, int bytes) {
-#if __CUDA_ARCH__ >= 900
-    if (threadIdx.x % 32 == 0)
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
-#else
-    for (int at = threadIdx.x % 32 * 64; at < bytes; at += 32 * 64) prefetch_line(start + at);
-#endif
-}
 
 // From sm_90 on a kernel starts while those before it still run, and may read weights and the
 // step's tables. Every thread must call `await_earlier_kernels` before it touches anything else,

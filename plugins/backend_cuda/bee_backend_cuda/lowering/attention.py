@@ -11,7 +11,6 @@ from bee_core.contracts.codec import PAGE_TOKENS
 
 from ..formats import round_up
 from ..launches import Buffer, Launch, Pointer, Work
-from ..splits import TUNE
 from ..state import KeyValueCache
 from .context import Pass
 
@@ -64,7 +63,7 @@ def attention(step: Pass, op: ops.Attention) -> Iterator[Work]:
     )
     variant = splitting.variant(shape.queries)
     defines = {name.upper(): value for name, value in variant._asdict().items()}
-    module = cache.spliced_module("attention.cu", TILE=splitting.tile, LINE=TUNE["line"], PLAIN_AHEAD=TUNE["plain_ahead"], **defines)
+    module = cache.spliced_module("attention.cu", TILE=splitting.tile, **defines)
     per_head = shape.near_tiles * near_splits + shape.far_tiles * shape.far_splits
     grid, shared_bytes = (per_head * op.kv_heads,), splitting.shared_bytes(shape.queries)
     yield Launch(module, "attend", grid, 32 * variant.warps, (job,), shared_bytes)

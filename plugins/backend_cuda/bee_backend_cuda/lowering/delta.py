@@ -4,12 +4,10 @@ from collections.abc import Iterator
 
 from bee_core.contracts import ops
 
-from ..formats import blocks, round_up
+from ..formats import round_up
 from ..launches import Buffer, Launch, Pointer, Work
-from ..state import RecurrentStates
+from ..state import RECURRENCE_THREADS, RecurrentStates
 from .context import Pass
-
-THREADS = 128
 
 
 def delta_rule(step: Pass, op: ops.DeltaRule) -> Iterator[Work]:
@@ -51,6 +49,6 @@ def _recur(
     out: Buffer | None,
     layers: range,
 ) -> Launch:
-    grid = (blocks(recurrent.columns * recurrent.lanes, THREADS), count, len(layers))
+    grid = (recurrent.blocks, count, len(layers))
     arguments = (lists, walks, tape, recurrent.states, out, layers.start, recurrent.tape_rows)
-    return Launch(recurrent.module, "recur", grid, THREADS, arguments)
+    return Launch(recurrent.module, "recur", grid, RECURRENCE_THREADS, arguments)

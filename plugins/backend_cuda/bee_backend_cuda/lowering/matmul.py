@@ -119,4 +119,6 @@ def _finish(
 ) -> Launch:
     first, second, *_ = (*terms, (None, None))
     arguments = (first, second, residual, out, width, ACTIVATIONS[activation])
-    return Launch(ROWWISE, "finish_rows", (rows, blocks(width, PER_THREAD * THREADS)), THREADS, arguments)
+    return Launch(
+        ROWWISE, "finish_rows", (rows, blocks(width, PER_THREAD * THREADS)), THREADS, arguments
+    )

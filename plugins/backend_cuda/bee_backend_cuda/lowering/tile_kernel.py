@@ -7,14 +7,16 @@ from typing import NamedTuple
 
 from bee_core.contracts.ops import Linear
 
-from ..formats import TILE_ROWS, Tiling, blocks, outputs
+from ..formats import FORMATS, TILE_ROWS, Tiling, blocks, outputs
 from ..launches import Buffer, Launch, Module, Pointer
 from .context import Operand, Pass, Sink
 
 ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3}
 MOST_PARTS, MOST_FORMATS, MOST_ROW_TILES = 4, 2, 4
 NEVER = 2**31 - 1
-TUNE = {"warps_per_sm": 24, "ahead": 0, "regs1": 64, "regs2": 85, "regs3": 128, "tiles1": 1, "tiles2": 2, "least": 4}
+LEAST_WARPS, MOST_WARPS = 4, 16
+RESIDENT_WARPS = 32  # On a multiprocessor, when one row is multiplied.
+REGISTERS = 65536
 
 
 class Routing(NamedTuple):
@@ -31,12 +33,21 @@ def row_tiles(rows: int) -> int:
 
 def _warps(tiles: int, steps: int, multiprocessors: int) -> int:
     """Enough to fill the card. It orders the sums, so it must not depend on the rows."""
-    warps = TUNE["least"]
-    while warps < 16 and 2 * warps * tiles <= 1.34 * TUNE["warps_per_sm"] * multiprocessors:
+    warps = LEAST_WARPS
+    while warps < MOST_WARPS and 2 * warps * tiles <= RESIDENT_WARPS * multiprocessors:
         warps *= 2
     while warps > steps:
         warps //= 2
     return warps
+
+
+def _registers(words: int, tiles: int, row_tiles: int) -> int:
+    """The fewest that do not spill: resident warps are what hides the memory's latency."""
+    if row_tiles > 1:
+        return 128 if row_tiles == 2 else 168
+    if tiles == 1:
+        return 64 if words <= 13 else 80
+    return 80 if words <= 9 else 128
 
 
 def tile_matmul(
@@ -59,9 +70,8 @@ def tile_matmul(
         step.resources.card.multiprocessors,
     )
     wide = routing.row_tiles if routing else row_tiles(step.rows)
-    tiles = 2 if gated else TUNE["tiles2"] if wide > 1 else TUNE["tiles1"]
-    if not gated and all_tiles < step.resources.card.multiprocessors:
-        tiles = 1
+    # Two tiles share each load of the input, which pays once that has several rows.
+    tiles = 2 if gated or (wide > 1 and all_tiles >= step.resources.card.multiprocessors) else 1
     block_outputs = TILE_ROWS if gated else TILE_ROWS * tiles
 
     described, first_block = [], 0
@@ -73,10 +83,12 @@ def tile_matmul(
         )
         first_block += blocks(outputs(weight), block_outputs)
     described += [(None, None, None, Sink(), 0, NEVER, 0)] * (MOST_PARTS - len(parts))
-    route = (routing.groups, tilings[0].tiles, routing.choices_per_input) if routing else (None, 0, 0)
+    route = (
+        (routing.groups, tilings[0].tiles, routing.choices_per_input) if routing else (None, 0, 0)
+    )
     job = (*described, x, residual, route, step.rows, ACTIVATIONS[activation])
 
-    registers = TUNE["regs1"] if wide == 1 and tiles == 1 else TUNE["regs2"] if wide == 1 else TUNE["regs3"]
+    registers = _registers(max(FORMATS[name].words for name in formats), tiles, wide)
     module = Module.of(
         "matmul.cu",
         **dict(zip(("FIRST", "SECOND"), formats, strict=False)),
@@ -86,8 +98,7 @@ def tile_matmul(
         GATED=int(gated),
         ROUTED=int(routing is not None),
         TILED=int(x.tiled),
-        AHEAD=TUNE["ahead"],
-        RESIDENT=max(1, 2048 // (warps * registers)),
+        RESIDENT=max(1, REGISTERS // (32 * warps * registers)),
     )
     grid = (
         routing.group_count if routing else blocks(step.rows, 8 * wide),

@@ -46,7 +46,9 @@ def build(module):
         name = wanted.pop()
         files[name] = available[name]
         wanted += [n for n in re.findall(r'#include "(.*)"', files[name]) if n not in files]
-    kernels = re.findall(r"^KERNEL void(?: __launch_bounds__\(.*?\))?\s+(\w+)", files[module.file], re.M)
+    kernels = re.findall(
+        r"^KERNEL void(?: __launch_bounds__\(.*?\))?\s+(\w+)", files[module.file], re.M
+    )
     files[module.file] += "".join(f"EXPORT({kernel})\n" for kernel in kernels)
     digest = hashlib.sha256(repr((files, module.defines)).encode()).hexdigest()[:32]
     library = cache_folder() / "cuda-emulator" / f"{digest}.so"

@@ -121,6 +121,5 @@ inline uint2 stream8(const u8 *source) { return *reinterpret_cast<const uint2 *>
 inline void start_copy16(void *shared, const void *global) { *static_cast<uint4 *>(shared) = *static_cast<const uint4 *>(global); }
 inline void await_copies() {}
 inline void prefetch_line(const void *) {}
-inline void prefetch(const u8 *, int) {}
 inline void admit_next_kernel() {}
 inline void await_earlier_kernels() {}

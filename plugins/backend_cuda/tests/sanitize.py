@@ -1,0 +1,43 @@
+"""Run conformance checks that reach every kernel, for compute-sanitizer to watch.
+
+    compute-sanitizer --tool memcheck python plugins/backend_cuda/tests/sanitize.py [PATTERN...]
+
+Each buffer gets an allocation of its own here, so that an overrun into a neighbour shows.
+"""
+
+import sys
+
+from bee_backend_cuda import memory
+
+from bee_core.testing.conformance import backend_checks, select
+
+PATTERNS = (
+    "models/qwen35moe",
+    "invariance/trees-qwen35moe",
+    "ops/rows",
+    "ops/layer-norm",
+    "shapes/F32-33x7",
+    "shapes/Q4_0-1031x96",
+    "weights/Q6_K",
+    "experts/IQ3_XXS",
+    "attention/heads-of-80",
+    "attention/6-heads-on-1-of-256",
+    "recent/sliding-bidirectional",
+    "delta-rule/odd-sizes",
+    "/q4_1/values-64",
+    "turbo4/attention-256",
+    "turbo3_tcq/attention-128",
+)
+
+
+def allocate_apart(gpu, buffers):
+    for buffer in buffers:
+        buffer.address = gpu.allocate(buffer.nbytes)
+    return gpu.allocate(1)
+
+
+if __name__ == "__main__":
+    memory.allocate = allocate_apart
+    for check in select(backend_checks("cuda"), *(sys.argv[1:] or PATTERNS)):
+        check.run()
+        print(check.name, "passed", flush=True)
