@@ -6,6 +6,7 @@ A fault in a ctypes binding ends the process, and could not be reported or falle
 from __future__ import annotations
 
 import contextlib
+import mmap
 import platform
 import subprocess
 import sys
@@ -20,7 +21,7 @@ from .gpu import Buffer, Gpu, Launch
 from .objc import Runtime
 from .sources import Library
 
-CHILD = (sys.executable, "-m", __name__)
+CHILD = (sys.executable, "-P", "-m", __name__)
 PATIENCE = 120  # Seconds. Apple's compiler can be slow to start.
 
 
@@ -50,24 +51,24 @@ def _try_in_child() -> None:
 def trial(gpu: Gpu) -> None:
     """Copy some rows on the GPU, which takes every call of the binding that a model needs."""
     values = np.arange(gpu.page_bytes // 2, dtype=np.float32)
-    x, out = Buffer(values.nbytes), Buffer(values.nbytes)
-    gpu.allocate([x, out])
-    x.array(np.float32)[:] = values
-    wrapped = Buffer(values.nbytes)
-    gpu.wrap(wrapped, x.array(np.uint8))
-    arguments = {"width": len(values) // 2, "out_width": len(values) // 2, "out_column": 0}
-    launch = Launch(
-        Library("rowwise.metal"),
-        "copy_rows",
-        (2, 1, 1),
-        128,
-        arguments | {"picks": False},
-        {"x": wrapped if wrapped.handle else x, "wanted": None, "out": out},
-    )
-    gpu.run([gpu.prepare(launch)])
-    gpu.wait()
-    is_right = np.array_equal(out.array(np.float32), values)
-    gpu.free([wrapped, x, out])
+    x, wrapped, out = (Buffer(values.nbytes) for _ in range(3))
+    width = len(values) // 2
+    try:
+        gpu.allocate([x, out])
+        x.write(values)
+        pages = np.frombuffer(mmap.mmap(-1, values.nbytes), np.uint8)
+        pages[:] = x.array(np.uint8)
+        gpu.wrap(wrapped, pages)
+        launch = Launch(
+            *(Library("rowwise.metal"), "copy_rows", (2, 1, 1), 128),
+            {"width": width, "out_width": width, "out_column": 0, "picks": False},
+            {"x": wrapped if wrapped.handle else x, "wanted": None, "out": out},
+        )
+        gpu.run([gpu.prepare(launch)])
+        gpu.wait()
+        is_right = np.array_equal(out.array(np.float32), values)
+    finally:
+        gpu.free([x, wrapped, out])
     if not is_right:
         raise DeviceError("The Metal kernel copy_rows gave a wrong result.")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 import platform
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -80,6 +81,8 @@ class MetalGpu:
                     "other programs."
                 )
             contents = (ctypes.c_uint8 * length).from_address(self._send(buffer.handle, "contents"))
+            # A view may outlive `free`, as a caller's last logits do, and must not dangle.
+            weakref.finalize(contents, self._send, self._send(buffer.handle, "retain"), "release")
             buffer.memory = np.frombuffer(contents, np.uint8)
 
     def wrap(self, buffer: Buffer, memory: Bytes) -> None:
@@ -153,8 +156,7 @@ class MetalGpu:
                 arguments = objc.string(library.text()), options, ctypes.byref(error)
                 made = self._send(self._device, "newLibraryWithSource:options:error:", *arguments)
                 if not made:
-                    lines = objc.describe(error.value).splitlines() or [""]
-                    reason = next((line for line in lines if "error" in line), lines[0])
+                    reason = objc.describe(error.value)
                     raise DeviceError(f"Metal could not compile {library}: {reason}.")
             self._libraries[library] = made
         return self._libraries[library]

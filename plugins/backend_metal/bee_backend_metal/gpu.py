@@ -36,7 +36,7 @@ class Buffer:
         return groups(self.nbytes, PAGE_BYTES) * PAGE_BYTES
 
     def array(self, dtype: DTypeLike) -> NDArray[Any]:
-        """The contents. They must not be touched while the GPU runs, nor after `Gpu.free`."""
+        """The contents. They must not be touched while the GPU runs."""
         assert self.memory is not None, "the buffer is not allocated"
         return self.memory[: self.nbytes].view(dtype)
 

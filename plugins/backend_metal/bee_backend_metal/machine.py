@@ -14,7 +14,7 @@ from bee_core.logs import get_logger
 log = get_logger("metal")
 
 UNPROVEN = "verified by emulation; it has not run on Apple hardware"
-ADVICE = "`bee doctor --backend metal` checks and times it on a Mac"
+ADVICE = "on a Mac, `bee bench --backend metal -m MODEL` checks it and times it"
 
 
 def usual_working_set(total: int) -> int:

@@ -78,7 +78,7 @@ PROTOTYPES = {
     "endEncoding": "v",
     "commit": "v",
     "waitUntilCompleted": "v",
-    "status": "Q",
+    "status": "q",  # Two protocols have it, one signed and one not. Either fits the register.
     "error": "@",
 }
 
@@ -156,7 +156,11 @@ class Runtime:
         return str(self.send(string, "UTF8String").decode(errors="replace")) if string else ""
 
     def describe(self, error: int | None) -> str:
-        return self.text(self.send(error, "localizedDescription")) if error else "no reason given"
+        """An NSError in one line. The compiler's have many, and may begin with warnings."""
+        lines = self.text(self.send(error, "localizedDescription")).splitlines() if error else []
+        return next(
+            (line for line in lines if "error" in line), " ".join(lines) or "no reason given"
+        )
 
     @contextlib.contextmanager
     def pool(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""A loaded program. Each shape of batch is lowered once; a step writes its tables and replays it."""
+"""A loaded program. A shape of batch is lowered once; a step writes its tables and replays it."""
 
 from __future__ import annotations
 

@@ -37,7 +37,8 @@ class Library(NamedTuple):
             return re.sub(r'^#include "(.+)"$', lambda m: expand(m[1]), read(name), flags=re.M)
 
         constants = [*self.constants, *_weight_constants(self.weight_type)]
-        return "".join(f"#define {name} {value}\n" for name, value in constants) + expand(self.file)
+        defines = "".join(f"#define {name} {value}\n" for name, value in constants)
+        return f"#include <metal_stdlib>\nusing namespace metal;\n{defines}{expand(self.file)}"
 
 
 @functools.cache

@@ -141,7 +141,8 @@ kernel void attend(constant Attending& args [[buffer(0)]],
     for (int first_key = begin / KEYS * KEYS; first_key < stop; first_key += KEYS) {
         bool by_row = is_tree && first_key + KEYS > start;
         int first_turn = first_key < window_start(args, highest) ? FROM_PAGE : 0;
-        int turns = first_key < window_start(args, lowest) ? 0 : by_row ? last_row - first_row + 1 : 1;
+        int turns = by_row ? last_row - first_row + 1 : 1;
+        if (first_key < window_start(args, lowest)) turns = 0;
         for (int turn = first_turn; turn < turns; turn++) {
             bool from_page = turn == FROM_PAGE, one_row = by_row && !from_page;
             int row = first_row + max(turn, 0);
@@ -153,9 +154,9 @@ kernel void attend(constant Attending& args [[buffer(0)]],
             stage_step(args, source, false, page, key_head, lists, staged, index);
             threadgroup_barrier(mem_flags::mem_threadgroup);
 
-            simdgroup_float8x8 products[TILES];
+            simdgroup_float8x8 dots[TILES];
             UNROLL for (uint t = 0; t < TILES; t++) {
-                products[t] = make_filled_simdgroup_matrix<float, 8>(0.0f);
+                dots[t] = make_filled_simdgroup_matrix<float, 8>(0.0f);
             }
             for (uint c = 0; c < HEAD_DIM; c += 8) {
                 simdgroup_half8x8 some_keys, some_queries;
@@ -163,11 +164,11 @@ kernel void attend(constant Attending& args [[buffer(0)]],
                 simdgroup_load(some_keys, corner, HEAD_DIM, ulong2(0, 0), true);
                 UNROLL for (uint t = 0; t < TILES; t++) {
                     simdgroup_load(some_queries, query_halves + t * 8 * HEAD_DIM + c, HEAD_DIM);
-                    simdgroup_multiply_accumulate(products[t], some_queries, some_keys, products[t]);
+                    simdgroup_multiply_accumulate(dots[t], some_queries, some_keys, dots[t]);
                 }
             }
             UNROLL for (uint t = 0; t < TILES; t++) {
-                simdgroup_store(products[t], scores + t * 8 * KEYS + simd_index * 8, KEYS);
+                simdgroup_store(dots[t], scores + t * 8 * KEYS + simd_index * 8, KEYS);
             }
             threadgroup_barrier(mem_flags::mem_threadgroup);
 
@@ -224,8 +225,8 @@ kernel void attend(constant Attending& args [[buffer(0)]],
         }
     }
 
-    uint tile_query = uint(segment->first_row) * args.group + first_query;
-    ulong first = sums_index(split * args.cache.kv_heads + place.y, args.capacity, number, tile_query);
+    ulong first = sums_index(split * args.cache.kv_heads + place.y, args.capacity, number,
+                             uint(segment->first_row) * args.group + first_query);
     UNROLL for (uint t = 0; t < TILES; t++) {
         UNROLL for (uint o = 0; o < OWN_OCTETS; o++) {
             uint c = (4 * o + simd_index) * 8;

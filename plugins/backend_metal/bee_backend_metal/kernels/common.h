@@ -1,24 +1,21 @@
-// What every kernel file starts with.
+// What every kernel file starts with, after metal_stdlib and the host's constants.
 //
 // The kernels keep to a small part of the Metal Shading Language, and assume SIMD groups of 32.
 // Buffer 0 is always a struct of 32-bit arguments. They are compiled with safe math.
 
-#include <metal_stdlib>
-using namespace metal;
-
 #define UNROLL _Pragma("clang loop unroll(full)")
 #define LANES 32
-#define HALF_MAX 65504.0f
+#define LARGEST_HALF 65504.0f
 #define LOWEST (-1.0e30f)  // Stands for minus infinity, which could turn into NaN.
 
 // Round as the cache does: overflow is clamped, and NaN becomes zero.
 inline half finite_half(float x) {
     bool is_nan = (as_type<uint>(x) & 0x7fffffffu) > 0x7f800000u;
-    return half(is_nan ? 0.0f : clamp(x, -HALF_MAX, HALF_MAX));
+    return half(is_nan ? 0.0f : clamp(x, -LARGEST_HALF, LARGEST_HALF));
 }
 
 inline half4 clamped_half4(float4 x) {
-    return half4(clamp(x, float4(-HALF_MAX), float4(HALF_MAX)));
+    return half4(clamp(x, float4(-LARGEST_HALF), float4(LARGEST_HALF)));
 }
 
 inline float logistic(float x) {

@@ -70,7 +70,7 @@ kernel void convolve(constant Delta& args [[buffer(0)]],
     float squares = 0.0f;
     for (uint c = first + lane; c < stop; c += LANES) {
         float sum = 0.0f;
-        UNROLL for (uint tap = 0; tap < TAPS; tap++) sum = fma(inputs[tap][c], taps[c * TAPS + tap], sum);
+        UNROLL for (uint t = 0; t < TAPS; t++) sum = fma(inputs[t][c], taps[c * TAPS + t], sum);
         float mixed = silu(sum);
         squares = fma(mixed, mixed, squares);
         entry[c] = mixed;
@@ -153,7 +153,9 @@ kernel void gate_heads(constant Delta& args [[buffer(0)]],
                        uint lane [[thread_index_in_simdgroup]]) {
     ulong first = ulong(place.x) * VALUE_DIM;
     float squares = 0.0f;
-    for (uint c = lane; c < VALUE_DIM; c += LANES) squares = fma(x[first + c], x[first + c], squares);
+    for (uint c = lane; c < VALUE_DIM; c += LANES) {
+        squares = fma(x[first + c], x[first + c], squares);
+    }
     float factor = rsqrt(simd_sum(squares) / float(VALUE_DIM) + args.epsilon);
     for (uint c = lane; c < VALUE_DIM; c += LANES) {
         out[first + c] = x[first + c] * factor * gains[c] * silu(z[first + c]);

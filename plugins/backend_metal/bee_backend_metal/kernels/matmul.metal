@@ -105,9 +105,10 @@ kernel void embed(constant Lookup& args [[buffer(0)]],
                   uint3 place [[threadgroup_position_in_grid]],
                   uint lane [[thread_index_in_simdgroup]]) {
     if (tokens[place.x] < 0) return;
+    device float4* row = out + ulong(place.x) * args.pieces * 4;
     for (uint piece = lane; piece < args.pieces; piece += LANES) {
         float4 w[4];
         decode(entries + ulong(place.x) * args.row_bytes, piece, w);
-        UNROLL for (uint i = 0; i < 4; i++) out[(ulong(place.x) * args.pieces + piece) * 4 + i] = w[i];
+        UNROLL for (uint i = 0; i < 4; i++) row[4 * piece + i] = w[i];
     }
 }

@@ -55,5 +55,6 @@ inline void finish(constant Product& args, float sum, uint row, uint output,
 // A row of the weights. Rows beyond the last repeat it, so that no load needs a branch.
 inline device const uchar* weight_row(constant Product& args, device const uchar* weights,
                                       uint expert, uint output) {
-    return weights + (ulong(expert) * args.outputs + min(output, args.outputs - 1)) * args.row_bytes;
+    ulong row = ulong(expert) * args.outputs + min(output, args.outputs - 1);
+    return weights + row * args.row_bytes;
 }

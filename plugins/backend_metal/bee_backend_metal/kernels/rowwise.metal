@@ -57,7 +57,7 @@ kernel void copy_rows(constant Copying& args [[buffer(0)]],
                       device float* out [[buffer(3)]],
                       uint3 place [[threadgroup_position_in_grid]],
                       uint index [[thread_index_in_threadgroup]]) {
-    uint row = args.picks != 0 ? wanted[place.x] : place.x;
+    device const float* row = x + ulong(args.picks != 0 ? wanted[place.x] : place.x) * args.width;
     device float* target = out + ulong(place.x) * args.out_width + args.out_column;
-    for (uint c = index; c < args.width; c += ROW_THREADS) target[c] = x[ulong(row) * args.width + c];
+    for (uint c = index; c < args.width; c += ROW_THREADS) target[c] = row[c];
 }

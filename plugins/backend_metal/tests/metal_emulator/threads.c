@@ -73,7 +73,7 @@ static void end_round(int operation, uint32_t argument) {
         turn -= LANES;
     } else if (turn == threads) {
         for (uint32_t i = 0; i < threads; i += LANES) {
-            if ((uint32_t)fibers[i].stop != (uint32_t)lanes->stop) fail("a barrier was not reached by all");
+            if ((uint32_t)(fibers[i].stop ^ lanes->stop)) fail("some threads missed a barrier");
         }
         if (operation == BARRIER) turn = 0;
     }
@@ -119,7 +119,7 @@ static void run_threadgroup(void) {
 }
 
 static void on_signal(int number) {
-    if (running) fail(number == SIGILL ? "a misaligned access or an array overrun" : "a buffer overrun");
+    if (running) fail(number == SIGILL ? "a misaligned or stray access" : "a buffer overrun");
     sigaction(number, outer_handlers + number, NULL);  // Not ours: it comes again, to its owner.
 }
 

@@ -15,10 +15,10 @@ def kernels() -> list[CodecKernels]:
 
 def _fragment(page_format: PageFormat) -> str:
     assert isinstance(page_format, TurboFormat)
-    codebook = page_format.codebook
+    codebook, block = page_format.codebook, page_format.block
     return "\n".join(
         [
-            f"enum {{ BITS = {codebook.bits}, BLOCK = {page_format.block}, TRIES = {len(GAINS)} }};",
+            f"enum {{ BITS = {codebook.bits}, BLOCK = {block}, TRIES = {len(GAINS)} }};",
             _array("LEVELS", codebook.levels),
             _array("GAINS", (gain * codebook.deviation for gain in GAINS)),
             (files(__package__) / "turbo.metal").read_text(),

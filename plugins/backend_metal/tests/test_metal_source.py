@@ -1,0 +1,102 @@
+"""The lint for the emulator's blind spots and, on a Mac, Apple's own compiler."""
+
+import contextlib
+import sys
+
+import pytest
+from bee_backend_metal.framework import MetalGpu
+from bee_backend_metal.objc import Runtime
+from bee_backend_metal.sources import KERNELS, WEIGHT_TYPES, Library
+from metal_emulator import lint
+
+from bee_core.testing.driver import installed
+
+DELTA = (("KEY_HEADS", 16), ("VALUE_HEADS", 32), ("KEY_DIM", 128), ("VALUE_DIM", 128), ("TAPS", 4))
+HEAD = ("HEAD_DIM", 128)
+CODECS = [codec for codec, backend in installed().kernels if backend == "metal"]
+
+
+def with_codec(file, codec, *constants):
+    fragment = installed().encoding(codec, 128, "metal").kernels
+    return Library(file, (HEAD, *constants), fragments=(fragment, fragment))
+
+
+ONE_OF_EACH = [
+    Library("rowwise.metal"),
+    Library("experts.metal"),
+    Library("delta.metal", DELTA),
+    Library("heads.metal", (HEAD,)),
+    Library("matvec.metal", (("ROWS", 8),), "Q4_K"),
+    Library("matmul.metal", (), "IQ3_XXS"),
+    with_codec("seal.metal", "q5_1"),
+    with_codec("attention.metal", "f16", ("TILES", 4)),
+]
+BY_TYPE = [Library("matvec.metal", (("ROWS", 1),), kind) for kind in sorted(WEIGHT_TYPES)]
+BY_CODEC = [with_codec("attention.metal", codec, ("TILES", 1)) for codec in CODECS]
+
+
+def kernel(body="", parameters="", before=""):
+    return (
+        f"#include <metal_stdlib>\nusing namespace metal;\n{before}\n"
+        f"kernel void k(device float* out [[buffer(0)]]{parameters}) {{\n{body}\n}}\n"
+    )
+
+
+def test_the_kernels_and_fragments_pass_the_lint():
+    assert {library.file for library in ONE_OF_EACH} == {p.name for p in KERNELS.glob("*.metal")}
+    assert {str(each): lint.faults(each.text()) for each in ONE_OF_EACH + BY_CODEC} == {
+        str(each): [] for each in ONE_OF_EACH + BY_CODEC
+    }
+
+
+@pytest.mark.parametrize(
+    "library",
+    [*ONE_OF_EACH, *(pytest.param(each, marks=pytest.mark.slow) for each in BY_TYPE + BY_CODEC)],
+    ids=str,
+)
+def test_every_pointer_names_its_address_space(emulator, library):
+    assert lint.unqualified_pointers(library.text()) == []
+
+
+@pytest.mark.parametrize("body", ["float* p = out;", "float& p = *out;", "*(float*)out = 1.0f;"])
+def test_an_unqualified_pointer_is_found(emulator, body):
+    assert lint.unqualified_pointers(kernel(body))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        kernel("long long x = 0;"),
+        kernel("goto end; end:;"),
+        kernel("auto f = [&]() { return 1; };"),
+        kernel("out[0] = float4(1.0f).s0;"),
+        kernel("float4 v = (float4)(1.0f, 2.0f, 3.0f, 4.0f);"),
+        kernel("out[0] = __builtin_expf(1.0f);"),
+        kernel("int vertex = 0;"),
+        kernel("out[0] = tanh(out[0]);"),
+        kernel("out[0] *= 0.5;"),
+        kernel("half sum = 0; sum += half(out[0]);"),
+        kernel("threadgroup_barrier(mem_flags::mem_none);"),
+        kernel(parameters=", device float* again [[buffer(0)]]"),
+        kernel(parameters=", device float* far [[buffer(31)]]"),
+        kernel(parameters=", uint place [[threadgroup_position_in_grid]]"),
+        kernel(parameters=", uint lane [[thread_index_in_simd_group]]"),
+        kernel(before="#define HALF_MAX 65504.0f"),
+        kernel(before="struct A {};\nstruct B : A {};"),
+        kernel(before="inline int f(int n) {\n    return n ? f(n - 1) : 0;\n}"),
+        kernel(before="inline float level(float x) {\n    return x;\n}"),
+    ],
+)
+def test_the_lint_finds_each_blind_spot(text):
+    assert lint.faults(kernel("out[0] = 0.5f;")) == []
+    assert lint.faults(text)
+
+
+@pytest.mark.skipif(sys.platform != "darwin", reason="Apple's compiler needs macOS")
+@pytest.mark.parametrize("library", ONE_OF_EACH + BY_TYPE + BY_CODEC, ids=str)
+def test_apples_compiler_accepts_the_source(library):
+    """This needs no M1, so it also runs in a virtual machine."""
+    if not Runtime.system().call("MTLCreateSystemDefaultDevice"):
+        pytest.skip("Metal finds no device")
+    with contextlib.closing(MetalGpu(Runtime.system())) as gpu:
+        assert gpu.compile(library)
