@@ -35,7 +35,7 @@ def request(chance: random.Random) -> tuple[str, dict[str, Any]]:
         words *= 500  # Beyond the context.
     chat = {"messages": [{"role": "user", "content": "Be brief. " * 8 + words}]}
     schema = {"type": "object", "properties": {f"field{chance.randrange(99)}": {"enum": [1, 2]}}}
-    path, body = chance.choice([
+    kinds: list[tuple[str, dict[str, Any]]] = [
         ("/v1/chat/completions", chat | {"logprobs": True, "n": 2}),
         ("/v1/chat/completions", chat | {"json_schema": schema}),
         ("/v1/chat/completions", chat | {"tools": [{"name": "f", "parameters": schema}]}),
@@ -44,7 +44,8 @@ def request(chance: random.Random) -> tuple[str, dict[str, Any]]:
         ("/v1/completions", {"prompt": words, "stop": ["a"]}),
         ("/completion", {"prompt": words, "grammar": "root ::= [a-z]+"}),
         ("/tokenize", {"content": words}),
-    ])  # fmt: skip
+    ]
+    path, body = chance.choice(kinds)
     return path, body | {"max_tokens": chance.randrange(1, 40), "stream": chance.random() < 0.5}
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import traceback
 from collections.abc import Awaitable, Callable, Mapping
 from importlib.resources import files
 from pathlib import PurePath
@@ -88,6 +89,8 @@ class _Endpoint:
             pass
         except Exception as fault:
             await error_response(HttpError.of(fault), scope["path"])(scope, receive, send)
+            # Its frames hold the body and the prompt, in a cycle that would linger.
+            traceback.clear_frames(fault.__traceback__)
 
 
 class App:

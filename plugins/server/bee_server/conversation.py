@@ -14,7 +14,7 @@ from bee_core.text import thinking
 
 from .fields import Json
 from .reading.calls import CallForm
-from .task import Chat, Tool
+from .task import Chat, Tool, check_length
 
 # Claude Code opens its system prompt with this line, and changes it in every request.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:(?: ?[\w-]+=[^;\n]*;?)*\s*")
@@ -97,6 +97,8 @@ class Conversations:
         return self._engine.render(messages, **arguments) + begun
 
     def prompt(self, chat: Chat, options: Json) -> Prompt:
+        parts = (part for message in chat.messages for part in message["content"])
+        check_length(sum(len(part.get("text", "")) for part in parts), self._engine.context_size)
         messages, arguments, begun = self._fit(chat, options)
         prompt = self._engine.prepare(messages, **arguments)
         return _extended(prompt, self._engine.tokenize(begun, add_special=False))

@@ -66,8 +66,35 @@ class Step:
     last: bool = False
 
 
+class Bell:
+    """Wakes the event loop for one reply.
+
+    The engine holds this and not the reply, so a finished reply is freed without a collection.
+    """
+
+    def __init__(self, task: Task) -> None:
+        self._progress = task.progress
+        self._pause = STREAM_SECONDS if task.stream else WHOLE_SECONDS
+        self._loop = asyncio.get_running_loop()
+        self._rung = asyncio.Event()
+        self._quiet_until = 0.0
+
+    def ring(self, generation: Generation) -> None:
+        """Called on the engine's thread, after each step."""
+        now = time.monotonic()
+        has_news = generation.pieces or self._progress
+        if generation.done or (has_news and now >= self._quiet_until):
+            self._quiet_until = now + self._pause
+            with contextlib.suppress(RuntimeError):  # The loop has closed: the server is leaving.
+                self._loop.call_soon_threadsafe(self._rung.set)
+
+    async def wait(self) -> None:
+        await self._rung.wait()
+        self._rung.clear()
+
+
 class Reply:
-    """Belongs to the event loop, except for `notify`."""
+    """Belongs to the event loop."""
 
     def __init__(self, task: Task, engine: Engine, model: str) -> None:
         self.task = task
@@ -75,19 +102,8 @@ class Reply:
         self.model = model
         self.created = int(time.time())
         self.choices: list[Choice] = []
-        self._loop = asyncio.get_running_loop()
-        self._news = asyncio.Event()
-        self._quiet_until = 0.0
+        self.bell = Bell(task)
         self._progress: dict[Choice, int] = {}
-
-    def notify(self, generation: Generation) -> None:
-        """Called by the engine after each step."""
-        now = time.monotonic()
-        has_news = generation.pieces or self.task.progress
-        if generation.done or (has_news and now >= self._quiet_until):
-            self._quiet_until = now + (STREAM_SECONDS if self.task.stream else WHOLE_SECONDS)
-            with contextlib.suppress(RuntimeError):  # The loop has closed: the server is leaving.
-                self._loop.call_soon_threadsafe(self._news.set)
 
     def cancel(self) -> None:
         for choice in self.choices:
@@ -96,8 +112,7 @@ class Reply:
     async def steps(self) -> AsyncIterator[Step]:
         running = list(self.choices)
         while running:
-            await self._news.wait()
-            self._news.clear()
+            await self.bell.wait()
             for choice in list(running):
                 for step in self._collect(choice):
                     yield step

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from .fields import Json
 
-_DEFINITIONS = ("$defs", "definitions")
-_NAMED = ("properties", "patternProperties", *_DEFINITIONS)
+_NAMED = ("properties", "patternProperties", "$defs", "definitions")
 _UNIONS = ("anyOf", "oneOf", "allOf")
 _LISTED = (*_UNIONS, "prefixItems")
 _SINGLE = ("items", "additionalProperties")
@@ -25,7 +25,18 @@ def parameter(schema: Json, name: str) -> Json:
 
 
 def standalone(part: Json, root: Json) -> Json:
-    return {key: root[key] for key in _DEFINITIONS if key in root} | part
+    """References may point anywhere in the root, so a part that has any takes the root along."""
+
+    def moved(schema: Json) -> Json:
+        target = schema.get("$ref")
+        local = isinstance(target, str) and target.partition("/")[0] == "#"
+        return schema | {"$ref": f"#/$defs/root{schema['$ref'][1:]}"} if local else schema
+
+    copy: Json = rewritten(part, moved)
+    if copy == part:
+        return part
+    plain = {key: value for key, value in root.items() if key not in ("$id", "$schema")}
+    return copy | {"$defs": {"root": rewritten(plain, moved)}}
 
 
 def takes_text(schema: Json) -> bool:
@@ -53,8 +64,8 @@ def _alternatives(schema: Json) -> list[Json]:
         if "type" in node or _choices(node):
             plain.append(node)
         elif isinstance(target := node.get("$ref"), str):
-            group, name = target.removeprefix("#/").partition("/")[::2]
-            pending.append(_object(_object(schema.get(group)).get(name)))
+            steps = target.split("/")[1:]
+            pending.append(functools.reduce(lambda at, name: _object(at.get(name)), steps, schema))
         elif branches := [each for key in _UNIONS for each in _array(node.get(key))]:
             pending += map(_object, branches)
         else:
@@ -90,6 +101,11 @@ def rewritten(schema: Any, change: Callable[[Json], Json]) -> Any:
         elif key in _SINGLE:
             copy[key] = rewritten(value, change)
     return change(copy)
+
+
+def size(value: object) -> int:
+    """How many JSON values it is made of."""
+    return 1 + sum(map(size, value.values() if isinstance(value, dict) else _array(value)))
 
 
 def required(schema: Json) -> list[str]:

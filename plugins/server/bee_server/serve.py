@@ -24,6 +24,7 @@ log = get_logger("server")
 
 DEFAULT_PARALLEL = 4
 IDLE_CONNECTION_SECONDS = 75  # Longer than clients keep one, so none is closed as it is reused.
+STACK_BYTES = 128 << 20  # llguidance compiles by recursion. Only what is touched costs memory.
 
 
 def run(settings: Settings) -> int:
@@ -71,6 +72,7 @@ class Server:
 
     def run(self) -> None:
         """Load the model, and serve until `drain` has had its effect."""
+        threading.stack_size(STACK_BYTES)
         threading.Thread(target=self._serve_http, name="bee-http", daemon=True).start()
         try:
             with Engine(self._settings, self._registry) as engine:

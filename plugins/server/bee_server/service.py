@@ -61,6 +61,7 @@ class Service:
         self._numbers = itertools.count()
         self._work = threading.Event()
         engine.submit([0]).cancel()  # Settings that no request could use are refused now.
+        engine.step()
 
     def run(self, until: threading.Event) -> None:
         """Step the engine on this thread."""
@@ -73,12 +74,12 @@ class Service:
                     self.metrics.note_step()
 
     def prepare(self, task: Task) -> list[Order]:
+        if len(task.prompts) * task.choices > MOST_CHOICES:
+            raise RequestError(f"A request may ask for {MOST_CHOICES} completions. Split it up.")
         if task.chat:
             prompts = [self.conversations.prompt(task.chat, task.options)]
         else:
             prompts = [self.engine.prepare(tokens) for tokens in task.prompts]
-        if len(prompts) * task.choices > MOST_CHOICES:
-            raise RequestError(f"A request may ask for {MOST_CHOICES} completions. Split it up.")
         tools = task.chat.callable_tools() if task.chat else []
         grammar = self._grammar(task, tools)
         return [self._order(task, p, tools, grammar) for p in prompts for _ in range(task.choices)]
@@ -132,7 +133,7 @@ class Service:
         return Order(prompt, layout, constraint, pacer.Pacer(task, vocabulary, paced, must_answer))
 
     def _submit(self, reply: Reply, order: Order, sibling: int) -> Generation:
-        task, number = reply.task, next(self._numbers)
+        task, bell, number = reply.task, reply.bell, next(self._numbers)
 
         def listener(generation: Generation) -> None:
             if generation.slot is not None:
@@ -141,7 +142,7 @@ class Service:
             if generation.done:
                 self.metrics.record(generation)
                 _log_end(number, generation)
-            reply.notify(generation)
+            bell.ring(generation)
 
         options, seed = task.options, task.options.get("seed", self.engine.settings["seed"])
         if sibling and isinstance(seed, int) and seed not in (-1, 2**32 - 1):

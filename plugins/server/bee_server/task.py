@@ -195,6 +195,15 @@ class TaskReader:
         return branches
 
 
+def check_length(characters: int, context: int) -> None:
+    """Refuse text that is far beyond the context, without the seconds that counting would take."""
+    if characters > max(2**20, 32 * context):
+        raise RequestError(
+            f"request ({characters} characters) exceeds the available context size "
+            f"({context} tokens) many times over. Shorten it."
+        )
+
+
 def _with_flat_speculation(body: Fields) -> Fields:
     nested = body.child("speculative").values
     return Fields({f"speculative.{name}": value for name, value in nested.items()} | body.values)

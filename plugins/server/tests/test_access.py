@@ -1,7 +1,6 @@
 """Keys, other sites' pages, and the limits on a request."""
 
 import json
-import os
 import shutil
 import subprocess
 
@@ -186,8 +185,9 @@ VALID = {
     "/detokenize": {"tokens": [1]},
 }  # fmt: skip
 ODD = st.sampled_from([
-    None, True, 0, -1, 2**31, 2**63 - 1, 2**64, 1e308, 1e-320, "", "a", "\x00\n\"", "\ud800", "#", [], {},
-    [None], [[]], [{}], [2**70], {"type": "image"}, {"a": {}}, ["a", 1], "system", "assistant",
+    None, True, 0, -1, 2**31, 2**63 - 1, 2**64, 1e308, 1e-320,
+    "", "a", "\x00\n\"", "\ud800", "#", "system", "assistant",
+    [], [None], [[]], [{}], [2**70], ["a", 1], {}, {"type": "image"}, {"a": {}},
 ])  # fmt: skip
 
 
@@ -204,7 +204,7 @@ def test_the_bodies_that_are_damaged_below_are_valid(with_template, path):
 
 
 @settings(
-    max_examples=int(os.environ.get("BEE_FUZZ_EXAMPLES", 100)),
+    max_examples=100,
     suppress_health_check=list(HealthCheck),
 )
 @given(path=st.sampled_from(list(VALID)), data=st.data())

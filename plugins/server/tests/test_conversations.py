@@ -116,6 +116,7 @@ def test_a_prompt_one_token_too_long_is_refused_with_both_counts(start):
             error = reply.json()["error"]
             assert (reply.status_code, error["type"]) == (400, "exceed_context_size_error")
             assert (error["n_prompt_tokens"], error["n_ctx"]) == (size, 256)
+    assert "many times over" in client.refusal(CHAT, messages=[say("user", "word " * 300_000)])
     full = client.ask("/completion", prompt=[65] * 250)
     assert (full["tokens_predicted"], full["truncated"], full["stop_type"]) == (6, True, "limit")
 
@@ -141,6 +142,29 @@ def test_by_default_an_image_must_be_in_the_request(client, tmp_path):
         assert way_out in client.refusal("/v1/messages", messages=[say("user", [block])])
     local = {"type": "image", "image": str(file)}  # The engine's own form, which reads a path.
     assert "type" in client.refusal(CHAT, messages=[say("user", [local])])
+
+
+def test_an_image_is_seen_alike_in_every_dialect(start, shared):
+    pytest.importorskip("bee_vision")
+    folder = shared / "fixtures"
+    flags = ("--mmproj", folder / "qwen35-mmproj.gguf", "--media-path", folder, "-c", 1024)
+    client = start(*flags, "--reasoning", "off", "--temp", 0, model=folder / "qwen35.gguf")
+    data = base64.b64encode((folder / "image.png").read_bytes()).decode()
+
+    def chat(*urls):
+        parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+        return client.chat(parts, max_tokens=6)["choices"][0]["message"]["content"]
+
+    seen = chat(url := f"data:image/png;base64,{data}")
+    assert seen == chat("file://image.png") != chat()
+    block = {"type": "image", "source": {"type": "base64", "data": data}}
+    reply = client.ask("/v1/messages", messages=[say("user", [block])], max_tokens=6)
+    assert reply["content"][0]["text"] == seen
+    part = {"type": "input_image", "image_url": url}
+    reply = client.ask("/v1/responses", input=[say("user", [part])], max_tokens=6)
+    assert reply["output"][0]["content"][0]["text"] == seen
+    block["source"]["data"] = "AAAA"
+    assert "image" in client.refusal("/v1/messages", messages=[say("user", [block])])
 
 
 def test_a_media_folder_gives_its_own_files_only(tmp_path):

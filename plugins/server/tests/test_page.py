@@ -1,6 +1,6 @@
 """The chat page, in headless Chromium."""
 
-import base64
+import re
 import shutil
 
 import pytest
@@ -139,19 +139,21 @@ def test_it_asks_for_a_key_and_hands_back_a_refused_message(start, visit):
     assert page.get_by_label("Message").input_value() == "x" * 200
 
 
-def test_an_image_is_attached_when_the_model_sees(start, visit):
-    """The page's part alone: the answers of a server with vision are stood in for."""
-    client = start()
-    client.engine.takes_images = True
-    page = visit(client)
+def test_an_image_reaches_a_model_that_sees(start, visit, shared):
+    pytest.importorskip("bee_vision")
+    folder = shared / "fixtures"
+    flags = ("--mmproj", folder / "qwen35-mmproj.gguf", "-c", 1024, "--script", "Seen")
+    page = visit(start(*flags, model=folder / "qwen35.gguf"), loaded="qwen35.gguf")
+
+    def tokens_read():
+        read, reused = re.search(r"(\d+) read, (\d+)", send(page, "Look").inner_text()).groups()
+        return int(read) + int(reused)
+
+    words_alone = tokens_read()
+    page.get_by_role("button", name="New chat").click()
     with page.expect_file_chooser() as chooser:
         page.get_by_role("button", name="Image").click()
-    chooser.value.set_files({"name": "a.png", "mimeType": "image/png", "buffer": b"pixels"})
+    chooser.value.set_files(folder / "image.png")
     page.get_by_title("Remove").wait_for()
-    with page.expect_request("**/completions") as request:
-        send(page, "Look", finish=False)
-    image, text = request.value.post_data_json["messages"][0]["content"]
-    assert (
-        image["image_url"]["url"] == "data:image/png;base64," + base64.b64encode(b"pixels").decode()
-    )
-    assert text["text"] == "Look"
+    assert tokens_read() > words_alone
+    assert page.locator(".user img").evaluate("image => image.naturalWidth") > 0

@@ -65,7 +65,7 @@ CASES = [
     (TAGGED, f"Sure.\n\n{CALL}\n{CALL}\n", [("text", "Sure."), WRITE_A, WRITE_A]),
     (OPENED, f"I will.\n{CALL}", [("reasoning", "I will."), WRITE_A]),
     (OPENED, f"a{xml(path='a')}\n</think>\nb", [("reasoning", "a"), WRITE_A, ("text", "b")]),
-    (OPENED, "Use <tool_call> tags</think>b", [("reasoning", "Use <tool_call> tags"), ("text", "b")]),
+    (OPENED, "A <tool_call> tag</think>b", [("reasoning", "A <tool_call> tag"), ("text", "b")]),
     (TAGGED, tagged('{"arguments": {"path": "a"}, "name": "write"}'), [WRITE_A]),
     (TAGGED, tagged(r'{"name": "write", "arguments": "{\"path\": \"a\"}"}'), [WRITE_A]),
     (TAGGED, tagged('{"name": "write"}'), [("write", {})]),

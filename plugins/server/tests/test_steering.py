@@ -18,8 +18,9 @@ ORDER = {
         "hot": {"type": "boolean"},
         "extras": {"type": "array", "items": {"$ref": "#/$defs/Size"}, "maxItems": 2},
         "cup": {"type": "string", "enum": ["1", "2"]},
+        "spoons": {"$ref": "#/properties/count"},
     },
-    "required": ["size", "count", "hot", "extras", "cup"],
+    "required": ["size", "count", "hot", "extras", "cup", "spoons"],
 }
 AS_ORDER = {"type": "json_schema", "json_schema": {"name": "order", "schema": ORDER}}
 
@@ -107,11 +108,29 @@ def test_gbnf(client):
         assert "grammar" in client.refusal("/completion", prompt="a", grammar=broken)
 
 
+@pytest.mark.parametrize(("links", "status"), [(254, 200), (5000, 400)])
+def test_long_chains_of_rules_cannot_overflow_the_stack(client, links, status):
+    def nested(schema):
+        for _ in range(13):
+            schema = {"items": schema}
+        return schema
+
+    chain = {f"d{n}": nested({"$ref": f"#/$defs/d{n + 1}"}) for n in range(links)}
+    rules = "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(links))
+    for field in (
+        {"json_schema": {"$defs": chain | {f"d{links}": {}}, "$ref": "#/$defs/d0"}},
+        {"grammar": f'root ::= r0\n{rules}r{links} ::= "b"'},
+    ):
+        reply = client.post("/completion", json={"prompt": "a", "n_predict": 2, **field})
+        assert reply.status_code == status, reply.text
+
+
 @pytest.mark.parametrize("template", ["json", "xml", "bare"])
 def test_sixty_tools_with_long_strings(start, tiny_path, template):
     long = {"type": "string", "maxLength": 65536}
     mail = {"type": "string", "format": "postal", "pattern": r"^(?!\.)\S+$"}
-    rest = {"to": mail, "tags": {"type": "array", "uniqueItems": True}}
+    size = {"type": "number", "maximum": 1.7976931348623157e308, "multipleOf": 1e-20}
+    rest = {"to": mail, "size": size, "tags": {"type": "array", "uniqueItems": True}}
     tools = [
         tool(f"t{n}", {"properties": {"text": long, f"f{n}": long, **rest}, "required": ["text"]})
         for n in range(60)

@@ -34,7 +34,7 @@ def send(client, sample, **more):
     body = sample["request"]
     if isinstance(body, str):
         return client.post(sample["path"], content=body.replace("\\xff", "\xff").encode("latin-1"))
-    return client.request(sample["method"], sample["path"], json=body and body | more or body)
+    return client.request(sample["method"], sample["path"], json=body | more if body else body)
 
 
 def missing(theirs, ours, path=""):

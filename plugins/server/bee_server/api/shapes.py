@@ -10,7 +10,7 @@ from bee_core import Engine, Piece
 
 from ..fields import Fields, Json, new_id
 from ..reply import Choice, Reply, Step
-from ..task import Chat, Task, Tool
+from ..task import Chat, Task, Tool, check_length
 
 BUILD = f"bee-{importlib.metadata.version('bee-core')}"
 LEAST_LOGPROB = -9999.0  # JSON has no infinity.
@@ -44,6 +44,7 @@ def read_prompts(engine: Engine, body: Fields) -> list[list[int]]:
             if type(part) is int:
                 tokens.append(part)
             elif isinstance(part, str):
+                check_length(len(part), engine.context_size)
                 tokens += engine.tokenize(part, add_special=not tokens)
             else:
                 raise body.fault("prompt", "text, token ids, or an array of prompts")

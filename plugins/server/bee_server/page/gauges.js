@@ -12,8 +12,9 @@ function size(bytes) {
 
 export function showGauges({ timings, live }, contextSize) {
   const accepted = timings.draft_n_accepted / timings.draft_n;
+  const meanDrafts = timings.draft_n ? timings.draft_n / timings.verify_steps : 0;
   byId("speed").textContent = `${timings.predicted_per_second.toFixed(1)} tokens/s`;
-  byId("depth").textContent = live.draft_depth;
+  byId("depth").textContent = `${live.draft_depth} (${meanDrafts.toFixed(1)} drafts a step)`;
   byId("accepted").textContent = timings.draft_n
     ? `${count(100 * accepted)}% of ${count(timings.draft_n)}`
     : "–";

@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 
 import llguidance
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from bee_core import RequestError
 
@@ -15,9 +16,14 @@ from ..fields import Json
 from ..reading.calls import CallForm
 from ..task import Tool
 
+# llguidance's time and stack grow with a grammar's size.
+MOST_RULES, LONGEST_GBNF = 256, 32768
+MOST_SCHEMA_VALUES, LONGEST_SCHEMA = 4096, 131072
+
 # White space is bounded, since a model that is unsure what comes next will pad for ever.
 _JSON_STYLE = {"whitespace_pattern": r"(?: |\n[ \t]{0,20})"}
 _COMBINERS = ("allOf", "anyOf", "oneOf", "$ref", "patternProperties")
+_LIMITS = ("pattern", "multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _MOST_CHECKS = 200  # In search of the field at fault.
 
 _CALL_RULES = {
@@ -42,10 +48,12 @@ _CALL_RULES = {
 
 
 def from_gbnf(text: str) -> str:
+    if len(text) > LONGEST_GBNF or text.count("::=") > MOST_RULES:
+        raise RequestError(f"'grammar' takes {MOST_RULES} rules in {LONGEST_GBNF} characters.")
     try:
-        return llguidance.grammar_from("gbnf", text)
-    except ValueError as fault:
-        raise RequestError(f"'grammar' cannot be used. {one_line(str(fault))}") from None
+        return gbnf_to_lark(text)
+    except Exception as fault:  # The converter raises plain Exceptions.
+        raise RequestError(f"'grammar' is not GBNF: {one_line(str(fault))}") from None
 
 
 def from_schema(schema: Json, strict: bool) -> str:
@@ -82,12 +90,14 @@ def call_trigger(tools: Sequence[Tool], form: CallForm) -> re.Pattern[bytes]:
 def one_line(message: str) -> str:
     """llguidance's message, without its quotation of the grammar."""
     lines = [line for line in message.splitlines() if line and not line[0].isspace()]
-    return re.sub(r"^at \d+\(\d+\): ", "", " ".join(lines))[:300].rstrip(".") + "."
+    return re.sub(r"^at \d+\(\d+\): | <non-verbose/>", "", " ".join(lines))[:300].rstrip(".") + "."
 
 
 def _xml_rules(rule: str, tool: Tool, schema: Json) -> list[str]:
     """Required parameters come in the schema's order; the others may come anywhere."""
-    lines, needed, optional = [], [], []
+    lines: list[str] = []
+    needed: list[str] = []
+    optional: list[str] = []
     required = schemas.required(schema)
     for number, name in enumerate(dict.fromkeys([*schemas.properties(schema), *required])):
         tag = _literal(f"<parameter={name}>\n")
@@ -113,13 +123,19 @@ def _xml_value(schema: Json, strict: bool) -> str:
 
 
 def _usable(schema: Json, strict: bool, owner: str) -> Json:
-    """The schema to enforce. Unless it is strict, patterns that cannot be enforced are dropped."""
-    if "allOf" not in json.dumps(schema):  # Its branches each list only some of the properties.
+    """The schema to enforce. Unless it is strict, limits that cannot be enforced are dropped."""
+    text = json.dumps(schema)
+    if len(text) > LONGEST_SCHEMA or schemas.size(schema) > MOST_SCHEMA_VALUES:
+        raise RequestError(
+            f"{owner} is too large. Keep to {MOST_SCHEMA_VALUES} values in {LONGEST_SCHEMA} "
+            "characters."
+        )
+    if "allOf" not in text:  # Its branches each list only some of the properties.
         schema = schemas.rewritten(schema, _closed)
     if not _fault(schema, strict):
         return schema
     if not strict:
-        schema = schemas.rewritten(schema, _without_hard_pattern)
+        schema = schemas.rewritten(schema, _loosened)
     if fault := _fault(schema, strict):
         field = _field_at_fault(schema, strict)
         raise RequestError(f"{owner} cannot be used{f', at {field!r}' if field else ''}: {fault}")
@@ -135,10 +151,9 @@ def _closed(schema: Json) -> Json:
     return schema
 
 
-def _without_hard_pattern(schema: Json) -> Json:
-    if "pattern" in schema and _fault({"type": "string", "pattern": schema["pattern"]}, False):
-        return {key: value for key, value in schema.items() if key != "pattern"}
-    return schema
+def _loosened(schema: Json) -> Json:
+    hard = [key for key in _LIMITS if key in schema and _fault({key: schema[key]}, False)]
+    return {key: value for key, value in schema.items() if key not in hard}
 
 
 def _field_at_fault(root: Json, strict: bool) -> str:
