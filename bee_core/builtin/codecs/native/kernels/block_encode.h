@@ -69,17 +69,16 @@ INLINE void encode_block(const block_type *type, const float *block, uint16_t *s
 }
 
 static void pack_tile(int bits, const uint8_t *tile, uint32_t *words) {
-    int width = bits == 8 ? 8 : 4, count = TILE * width / 32;
     memset(words, 0, TILE * bits / 8);
-    for (int shift = 0; shift < 32; shift += width, tile += count) {
-        for (int word = 0; word < count; word++) {
-            words[word] |= (tile[word] & ((1u << width) - 1)) << shift;
-        }
-        for (int quarter = 0; bits == 5 && quarter < 4; quarter++) {
-            for (int word = 0; word < FIFTH_WORDS; word++) {
-                uint32_t fifth = tile[quarter * FIFTH_WORDS + word] >> 4;
-                words[count + word] |= fifth << (shift + quarter);
-            }
+    for (int at = 0; at < TILE; at += GROUP) {
+        int chunk = at / CHUNK, half = at / (4 * GROUP) % 2, shift = 8 * (at / GROUP % 4);
+        uint32_t *group = words + GROUP * (bits == 8 ? 2 * chunk + half : chunk);
+        if (bits < 8) shift += 4 * half;
+        for (int word = 0; word < GROUP; word++) {
+            uint32_t code = tile[at + word];
+            group[word] |= (bits == 8 ? code : code & 15) << shift;
+            if (bits != 5) continue;
+            words[TILE / 8 + chunk / 4 * GROUP + word] |= code >> 4 << (shift + chunk % 4);
         }
     }
 }

@@ -4,12 +4,13 @@
 // Strip  f16 scales [128 tokens]; f16 minima [128 tokens], if the type has them; then the codes
 //        of a tile. Keys are summed over channels and values over tokens, so a key tile is
 //        [32 channels][128 tokens] and a value tile the transpose: lanes are results in both.
-// Codes  Field i of 32-bit word w is code w + i * (number of words), so one load gives a whole
-//        vector for each field. Fields are bytes or nibbles. Fifth bits follow the nibbles: bit
-//        4 i + j of their word w completes field i of word w + 128 j.
+// Codes  A tile is 64 chunks of two halves. A half's code 8 b + w is byte b of word w, in a group
+//        of eight 32-bit words, so shifts and masks make whole vectors. With 8 bits each half has
+//        a group; otherwise the two are the low and high nibbles of one. Fifth bits follow all
+//        the nibbles: four chunks share a group, at bit 4 * half + chunk % 4 of each byte.
 #pragma once
 
-enum { TILE = TOKENS * BLOCK, FIFTH_WORDS = TILE / 32 };
+enum { TILE = TOKENS * BLOCK, CHUNK = 64, GROUP = 8 };
 
 typedef enum { KEYS, VALUES } cache_side;
 
