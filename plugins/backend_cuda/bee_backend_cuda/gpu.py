@@ -116,7 +116,7 @@ class Gpu:
     def allocate_mapped(self, nbytes: int) -> Bytes:
         """Host memory that kernels can write, at the same address."""
         address = self._runtime.hostAlloc(nbytes, self._runtime.hostAllocMapped)
-        return np.frombuffer((ctypes.c_uint8 * nbytes).from_address(address), np.uint8)
+        return np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(address))
 
     def free_mapped(self, array: Bytes) -> None:
         self._runtime.freeHost(array.ctypes.data)

@@ -47,6 +47,7 @@ class CudaRunner:
             name: [op for op in graph.ops if isinstance(op, ops.Input | ops.Embed)]
             for name, graph in graphs.items()
         }
+        self._embeddings = {name: u.table.bytes() for name, u in resources.uses.items() if u.table}
         self._tap_widths = {name: graph.tap_width for name, graph in graphs.items()}
         self._compiled: OrderedDict[Shape, Compiled] = OrderedDict()
         self._segments: Sequence[Segment] = ()
@@ -54,7 +55,7 @@ class CudaRunner:
     def tables(self, batch: Batch) -> Tables:
         resources = self.resources
         layers = resources.cache.layers if resources.cache else 0
-        table = resources.uses[batch.graph].table
+        table = self._embeddings.get(batch.graph)
         return Tables(batch, table, resources.splitting, layers, resources.recurrent is not None)
 
     def forward(self, batch: Batch) -> Output:

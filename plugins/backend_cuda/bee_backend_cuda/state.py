@@ -128,12 +128,9 @@ class RecurrentStates:
         state_floats = self.columns * op.key_dim + (taps - 1) * channels
         self.slot_bytes = 4 * self.layers * state_floats
         self.tape_row_bytes = 4 * (2 * channels + 4 * op.value_heads)
-        self.tape_rows = limits.slots * limits.draft_rows  # Of each layer, when decoding.
+        self.tape_rows = limits.slots * limits.draft_rows  # Of each layer.
         self.buffer = Buffer(limits.slots * self.slot_bytes)
-        # Prefill needs one layer's tape at a time.
-        self.tape = Buffer(
-            max(self.layers * self.tape_rows, limits.prefill_rows) * self.tape_row_bytes
-        )
+        self.tape = Buffer(self.layers * self.tape_rows * self.tape_row_bytes)
 
     @property
     def states(self) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bee_core.contracts.arrays import Ints
+from bee_core.contracts.arrays import Bytes, Ints
 from bee_core.contracts.batch import Batch, Segment
 from bee_core.contracts.codec import PAGE_TOKENS
 from bee_core.contracts.program import Limits
@@ -65,15 +65,12 @@ def offsets(shape: Shape) -> Offsets:
     return Offsets(0, *map(int, np.cumsum(sizes)))
 
 
-def embedding_ints(table: Weight | None, rows: int) -> int:
-    return blocks(rows * (table.nbytes // table.rows), 4) if table else 0
-
-
 def most_ints(limits: Limits, table: Weight | None) -> int:
     pages = limits.context // PAGE_TOKENS + 1
-    per_row = ROW_INTS + 2 + 2 * TILE_INTS + WALK_INTS
+    embedding = blocks(table.nbytes // table.rows, 4) if table else 0
+    per_row = ROW_INTS + 2 + embedding + 2 * TILE_INTS + WALK_INTS
     per_slot = pages * (1 + SEAL_INTS) + (limits.draft_rows + 1) ** 2 // 4
-    return limits.rows * per_row + limits.slots * per_slot + embedding_ints(table, limits.rows)
+    return limits.rows * per_row + limits.slots * per_slot
 
 
 class Tree(NamedTuple):
@@ -113,7 +110,7 @@ class Tables:
     def __init__(
         self,
         batch: Batch,
-        table: Weight | None,
+        table: Bytes | None,
         splitting: Splitting | None,
         cache_layers: int,
         recurrent: bool,
@@ -132,7 +129,7 @@ class Tables:
             batch.role == "prefill",
             rows,
             len(batch.wanted),
-            embedding_ints(table, rows),
+            0 if table is None else blocks(rows * table.shape[1], 4),
             queries,
             len(self._near) // TILE_INTS,
             len(self._far) // TILE_INTS,
@@ -175,7 +172,7 @@ class Tables:
             seals = self._early_seals if complete else self._seals
             seals += (segment.slot, page, int(segment.pages[page]), first, stop)
 
-    def _write(self, batch: Batch, table: Weight | None) -> Ints:
+    def _write(self, batch: Batch, table: Bytes | None) -> Ints:
         at = offsets(self.shape)
         size = at.lists + len(self._early_seals)
         for segment, tree in zip(batch.segments, self._trees, strict=True):
@@ -186,7 +183,7 @@ class Tables:
         values[at.wanted : at.embeddings] = batch.wanted
         if table is not None:
             values[at.tokens : at.wanted] = batch.tokens
-            entries = table.bytes()[batch.tokens].ravel()
+            entries = table[batch.tokens].ravel()
             values[at.embeddings : at.near_tiles].view(np.uint8)[: len(entries)] = entries
         rest = self._near + self._far + (walks if self.shape.walks else [])
         rest += self._seals + self._early_seals

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 STAGING_BYTES = 32 * 2**20
 GRID_BYTES = 8192
+
+Key = TypeVar("Key")
 
 
 def weights_module(weight: Weight) -> Module:
@@ -69,10 +71,7 @@ class WeightStore:
         return {weights_module(weight) for weight in self._matrices}
 
     def upload(self, gpu: Gpu) -> None:
-        matrices, vectors, grids = (
-            [(key, buffer) for key, buffer in table.items() if not buffer.address]
-            for table in (self._matrices, self._vectors, self._grids)
-        )
+        matrices, vectors, grids = _new(self._matrices), _new(self._vectors), _new(self._grids)
         new = [buffer for buffer in self._buffers() if not buffer.address]
         staging = Buffer(STAGING_BYTES, gpu.allocate(STAGING_BYTES))
         try:
@@ -105,6 +104,10 @@ class WeightStore:
 
     def _buffers(self) -> list[Buffer]:
         return [*self._matrices.values(), *self._vectors.values(), *self._grids.values()]
+
+
+def _new(table: dict[Key, Buffer]) -> list[tuple[Key, Buffer]]:
+    return [(key, buffer) for key, buffer in table.items() if not buffer.address]
 
 
 def _repack(

@@ -13,7 +13,8 @@ from bee_core.testing.conformance import backend_checks, select
 
 PATTERNS = (
     "models/qwen35moe",
-    "invariance/trees-qwen35moe",
+    "delta-rule/2-key-heads-for-6",
+    "attention/gated",
     "ops/rows",
     "ops/layer-norm",
     "shapes/F32-33x7",

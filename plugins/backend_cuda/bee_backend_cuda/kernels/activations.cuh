@@ -39,7 +39,8 @@ struct Eight {
             values[0] = a.x, values[1] = a.y, values[2] = a.z, values[3] = a.w;
             values[4] = b.x, values[5] = b.y, values[6] = b.z, values[7] = b.w;
         } else {
-            UNROLL for (int i = 0; i < 8; ++i) values[i] = row && column + i < width ? row[column + i] : 0.0f;
+            UNROLL for (int i = 0; i < 8; ++i)
+                values[i] = row && column + i < width ? row[column + i] : 0.0f;
         }
     }
 
@@ -70,7 +71,8 @@ struct Sink {
                 write(target + i, make_float4(eight[i], eight[i + 1], eight[i + 2], eight[i + 3]));
         if (!operand.data) return;
         const auto pair = [&](int i) {
-            return to_pair(within_half(eight[i] / OPERAND_SCALE), within_half(eight[i + 1] / OPERAND_SCALE));
+            return to_pair(within_half(eight[i] / OPERAND_SCALE),
+                           within_half(eight[i + 1] / OPERAND_SCALE));
         };
         write(operand.at(row, column), make_uint4(pair(0), pair(2), pair(4), pair(6)));
     }

@@ -50,8 +50,8 @@ DEVICE Range visible_keys(const Visibility &sees, const Row &row, bool far) {
 // One block's work. The near splits come first, then the far ones, each for every query tile.
 struct Share {
     bool far;
-    u32 head, place;         // `place` is the split's among a query's partials.
-    u32 first_row, queries;  // Query i is head i % group of the group, in row i / group.
+    u32 head, place;          // `place` is the split's among a query's partials.
+    u32 first_row, queries;   // Query i is head i % group of the group, in row i / group.
     u32 first, stop, stride;  // Of its keys.
 
     DEVICE Share(const Job &job) : head(blockIdx.x % KV_HEADS) {
@@ -72,7 +72,9 @@ struct Share {
         first = (first + (split + modulus - first % modulus) % modulus) * TILE;
     }
 
-    DEVICE u32 row(const Job &job, u32 query) const { return first_row + min(query, queries - 1) / job.group; }
+    DEVICE u32 row(const Job &job, u32 query) const {
+        return first_row + min(query, queries - 1) / job.group;
+    }
 
     // Counting every head of every row.
     DEVICE u32 number(const Job &job, u32 query) const {
@@ -85,7 +87,9 @@ template <class Keys, class Values>
 DEVICE void run_tiles(const Job &job, const Share &share, const Keys &keys, const Values &values,
                       const int *ids, Sums &sums) {
     Line *queries = values.lines + TILE;
-    const auto id_of = [&](u32 key) { return ids && key < share.stop ? ids[key / PAGE_TOKENS] : 0; };
+    const auto id_of = [&](u32 key) {
+        return ids && key < share.stop ? ids[key / PAGE_TOKENS] : 0;
+    };
     u32 key = share.first, id = id_of(key), next_id = id_of(key + share.stride);
     keys.announce(id, key), values.announce(id, key);
     await_earlier_kernels();
@@ -118,7 +122,8 @@ DEVICE void run_share(const Job &job, const Share &share, Sums &sums) {
     Line *lines = reinterpret_cast<Line *>(dynamic_shared());  // Keys, values, queries.
     if (CHANNELS > HEAD_DIM)
         for (int line = threadIdx.x; line < 2 * TILE + share.queries; line += THREADS)
-            for (int c = HEAD_DIM; c < CHANNELS; c += 8) write(&lines[line][c], make_uint4(0, 0, 0, 0));
+            for (int c = HEAD_DIM; c < CHANNELS; c += 8)
+                write(&lines[line][c], make_uint4(0, 0, 0, 0));
     const Row &row = job.rows[share.first_row];
     const u32 ring = job.window.ring;
     const u16 *key_window = job.window.head(row.slot, job.layer, KEYS, share.head);
@@ -130,7 +135,8 @@ DEVICE void run_share(const Job &job, const Share &share, Sums &sums) {
         const u32 pitch = KV_HEADS * (job.pages.key_bytes + job.pages.value_bytes);
         const u64 sinks = u64(ring) * HEAD_DIM;
         const PageFeed<keys::Codec, KEYS> keys{lines, pages, pitch, key_window + sinks};
-        const PageFeed<values::Codec, VALUES> values{lines + TILE, pages + job.pages.key_bytes, pitch, value_window + sinks};
+        const PageFeed<values::Codec, VALUES> values{lines + TILE, pages + job.pages.key_bytes,
+                                                     pitch, value_window + sinks};
         run_tiles(job, share, keys, values, job.lists + row.pages, sums);
     } else {
         const int *path = row.path == CHAIN || !job.sees.causal ? nullptr : job.lists + row.path;
@@ -149,12 +155,14 @@ KERNEL void __launch_bounds__(THREADS, RESIDENT) attend(const __grid_constant__ 
     sums.count = min(int(share.queries) - 16 * sums.block, 16);
     const u32 query = 16 * sums.block + lane_id() / 4;
     UNROLL for (int half = 0; half < 2; ++half)
-        sums.visible[half] = visible_keys(job.sees, job.rows[share.row(job, query + 8 * half)], share.far);
+        sums.visible[half] =
+            visible_keys(job.sees, job.rows[share.row(job, query + 8 * half)], share.far);
 
     if (share.first < share.stop)
         run_share(job, share, sums);
     else
         await_earlier_kernels();
     UNROLL for (int half = 0; half < 2; ++half)
-        sums.store(job.partials, half, share.number(job, query + 8 * half) * job.partials.splits + share.place);
+        sums.store(job.partials, half,
+                   share.number(job, query + 8 * half) * job.partials.splits + share.place);
 }

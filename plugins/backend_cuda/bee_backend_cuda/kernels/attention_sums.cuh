@@ -10,7 +10,8 @@
 
 constexpr int KEY_EIGHTS = TILE / 8, OWN_KEY_EIGHTS = KEY_EIGHTS / SLICES;
 constexpr int OWN_CHANNEL_EIGHTS = CHANNELS / 8 / SLICES;
-constexpr bool HOLDS_QUERIES = SLICES == 4 || (QUERY_BLOCKS == 8 && CHANNELS <= 128);  // In registers.
+constexpr bool HOLDS_QUERIES =
+    SLICES == 4 || (QUERY_BLOCKS == 8 && CHANNELS <= 128);  // In registers.
 
 struct Range {
     int first, stop;
@@ -33,10 +34,13 @@ struct Sums {
 
     DEVICE void begin(const Line *queries) {
         query = queries[16 * block + min(lane_id() % 16, count - 1)] + lane_id() / 16 * 8;
-        if (HOLDS_QUERIES) UNROLL for (int c = 0; c < CHANNELS; c += 16) held[c / 16] = load_matrices(query + c);
+        if (HOLDS_QUERIES)
+            UNROLL for (int c = 0; c < CHANNELS; c += 16) held[c / 16] = load_matrices(query + c);
     }
 
-    DEVICE uint4 query_channels(int c) const { return HOLDS_QUERIES ? held[c / 16] : load_matrices(query + c); }
+    DEVICE uint4 query_channels(int c) const {
+        return HOLDS_QUERIES ? held[c / 16] : load_matrices(query + c);
+    }
 
     DEVICE void score(const Line *keys) {
         const int lane = lane_id();
@@ -66,15 +70,19 @@ struct Sums {
         const int lane = lane_id(), channel = 8 * OWN_CHANNEL_EIGHTS * slice + lane / 16 * 8;
         UNROLL for (int k = 0; k < KEY_EIGHTS; k += 2)
             UNROLL for (int n = 0; n < OWN_CHANNEL_EIGHTS; n += 2) {
-                const uint4 v = load_matrices_transposed(&values[8 * k + lane % 16][channel + 8 * n]);
+                const uint4 v =
+                    load_matrices_transposed(&values[8 * k + lane % 16][channel + 8 * n]);
                 mma(out[n], upper[k], lower[k], upper[k + 1], lower[k + 1], v.x, v.y);
                 mma(out[n + 1], upper[k], lower[k], upper[k + 1], lower[k + 1], v.z, v.w);
             }
     }
 
     DEVICE void weigh(int half, int first_key, float scale, Pair (&weights)[KEY_EIGHTS]) {
-        if (SLICES > 1) UNROLL for (int n = 0; n < KEY_EIGHTS; ++n) scores[half][n] = swapped(half, n);
-        const auto at = [&](int i) -> float & { return i % 2 ? scores[half][i / 2].y : scores[half][i / 2].x; };
+        if (SLICES > 1)
+            UNROLL for (int n = 0; n < KEY_EIGHTS; ++n) scores[half][n] = swapped(half, n);
+        const auto at = [&](int i) -> float & {
+            return i % 2 ? scores[half][i / 2].y : scores[half][i / 2].x;
+        };
         const int first = visible[half].first - first_key, stop = visible[half].stop - first_key;
         if (__ballot_sync(WARP, first > 0 || stop < TILE))
             UNROLL for (int i = 0; i < 2 * KEY_EIGHTS; ++i) {
@@ -88,10 +96,12 @@ struct Sums {
         if (__ballot_sync(WARP, top > largest[half])) {
             const float fade = fast_exp2(largest[half] - top);
             largest[half] = top, total[half] *= fade;
-            UNROLL for (int n = 0; n < OWN_CHANNEL_EIGHTS; ++n) out[n][2 * half] *= fade, out[n][2 * half + 1] *= fade;
+            UNROLL for (int n = 0; n < OWN_CHANNEL_EIGHTS; ++n)
+                out[n][2 * half] *= fade, out[n][2 * half + 1] *= fade;
         }
         UNROLL for (int n = 0; n < KEY_EIGHTS; ++n) {
-            const float a = fast_exp2(fmaf(at(2 * n), scale, -top)), b = fast_exp2(fmaf(at(2 * n + 1), scale, -top));
+            const float a = fast_exp2(fmaf(at(2 * n), scale, -top)),
+                        b = fast_exp2(fmaf(at(2 * n + 1), scale, -top));
             total[half] += a + b;
             weights[n] = to_pair(a, b);
         }

@@ -23,19 +23,22 @@ DEVICE void share_out(Work work) {
 // Start to copy COUNT consecutive tokens.
 template <int COUNT>
 DEVICE void copy_tokens(Line *lines, const u16 *tokens) {
-    share_out<COUNT * PIECES>([&](u32 i) { start_copy16(&lines[i / PIECES][i % PIECES * 8], tokens + 8 * i); });
+    share_out<COUNT * PIECES>(
+        [&](u32 i) { start_copy16(&lines[i / PIECES][i % PIECES * 8], tokens + 8 * i); });
 }
 
 template <int BYTES>
 DEVICE void prefetch_bytes(const void *source) {
-    share_out<(BYTES + 127) / 128>([&](u32 i) { prefetch_line(static_cast<const u8 *>(source) + 128 * i); });
+    share_out<(BYTES + 127) / 128>(
+        [&](u32 i) { prefetch_line(static_cast<const u8 *>(source) + 128 * i); });
 }
 
 // The keys, or the values, of one head of one sequence, from its pages.
 template <class Codec, Side SIDE>
 struct PageFeed {
     static constexpr bool STAGED = !Codec::PLAIN;
-    static constexpr int HEADER_BYTES = Codec::HEADER_BYTES, TILE_BYTES = TILE / STRIP_TOKENS * Codec::STRIP_BYTES;
+    static constexpr int HEADER_BYTES = Codec::HEADER_BYTES,
+                         TILE_BYTES = TILE / STRIP_TOKENS * Codec::STRIP_BYTES;
 
     Line *lines;
     const u8 *pages;  // This head's part of the page whose id is 0.
@@ -50,26 +53,33 @@ struct PageFeed {
     DEVICE const u8 *page(u32 id) const { return pages + u64(id) * page_pitch; }
     static DEVICE u32 skipped_bytes(u32 key) { return key % PAGE_TOKENS / TILE * TILE_BYTES; }
 
-    DEVICE void announce(u32 id, u32 key) const { prefetch_bytes<HEADER_BYTES + TILE_BYTES>(page(id) + skipped_bytes(key)); }
+    DEVICE void announce(u32 id, u32 key) const {
+        prefetch_bytes<HEADER_BYTES + TILE_BYTES>(page(id) + skipped_bytes(key));
+    }
 
     DEVICE void stage(u32 id, u32 key) const {
         if constexpr (STAGED)
             share_out<(HEADER_BYTES + TILE_BYTES) / 16>([&](u32 i) {
-                start_copy16(staged() + 16 * i, page(id) + (16 * i < HEADER_BYTES ? 0 : skipped_bytes(key)) + 16 * i);
+                start_copy16(staged() + 16 * i,
+                             page(id) + (16 * i < HEADER_BYTES ? 0 : skipped_bytes(key)) + 16 * i);
             });
     }
 
     // A thread takes 32 channels of one token in each of STRIPS strips, and so reads what they
     // share of the header once.
     DEVICE void decode() const {
-        constexpr int STRIPS = SLICES > 1 && TILE * HEAD_DIM / 32 > THREADS ? TILE / STRIP_TOKENS : 1, LINES = TILE / STRIPS;
+        constexpr int STRIPS =
+                          SLICES > 1 && TILE * HEAD_DIM / 32 > THREADS ? TILE / STRIP_TOKENS : 1,
+                      LINES = TILE / STRIPS;
         share_out<LINES * HEAD_DIM / 32>([&](u32 i) {
             const u32 line = i % LINES, channel = i / LINES * 32;
             const u8 *strip = staged() + HEADER_BYTES + line / STRIP_TOKENS * Codec::STRIP_BYTES;
             Pair pairs[STRIPS][16];
             UNROLL for (int s = 0; s < STRIPS; ++s)
-                Codec::decode(staged(), strip + s * Codec::STRIP_BYTES, line % STRIP_TOKENS, channel, pairs[s]);
-            UNROLL for (int s = 0; s < STRIPS; ++s) write_pairs(&lines[line + s * LINES][channel], pairs[s]);
+                Codec::decode(staged(), strip + s * Codec::STRIP_BYTES, line % STRIP_TOKENS,
+                              channel, pairs[s]);
+            UNROLL for (int s = 0; s < STRIPS; ++s)
+                write_pairs(&lines[line + s * LINES][channel], pairs[s]);
         });
     }
 
@@ -101,9 +111,10 @@ struct WindowFeed {
 
     DEVICE void fill(u32, u32 key) const {
         if (!path || key + TILE <= start) return copy_tokens<TILE>(lines, token(key));
-        _Pragma("unroll 1") for (u32 i = threadIdx.x; i < TILE * PIECES; i += THREADS) {
+        UNROLL_BY(1) for (u32 i = threadIdx.x; i < TILE * PIECES; i += THREADS) {
             const u32 line = i / PIECES, channel = i % PIECES * 8, below = key + line - start;
-            start_copy16(&lines[line][channel], token(below <= depth ? start + path[below] : key + line) + channel);
+            start_copy16(&lines[line][channel],
+                         token(below <= depth ? start + path[below] : key + line) + channel);
         }
     }
 };

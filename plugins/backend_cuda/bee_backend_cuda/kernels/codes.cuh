@@ -22,7 +22,8 @@ struct Plane {
 
     static DEVICE constexpr int shift(int value) {
         const int four = value % (32 / BITS) / 4, per_nibble = 4 / BITS;
-        return four % per_nibble * BITS + four / per_nibble * 8 + value / 2 % 2 * 4 + value % 2 * 16;
+        return four % per_nibble * BITS + four / per_nibble * 8 + value / 2 % 2 * 4 +
+               value % 2 * 16;
     }
 
     static DEVICE void put(u32 *words, int value, u32 code) {
@@ -76,7 +77,9 @@ struct Levels {
     }
 
     // 128 + the level of each of the low four nibbles, which are under 8.
-    DEVICE u32 of_eight(u32 nibbles) const { return pick_bytes(pinned(words[0]), words[1], nibbles); }
+    DEVICE u32 of_eight(u32 nibbles) const {
+        return pick_bytes(pinned(words[0]), words[1], nibbles);
+    }
 
     // The same for any nibbles, given as their low three bits and their top bit moved down one.
     DEVICE u32 of_sixteen(u32 low, u32 top) const {

@@ -7,7 +7,9 @@
 #include "ptx.cuh"
 
 #define KERNEL extern "C" __global__
-#define UNROLL _Pragma("unroll")
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL PRAGMA(unroll)
+#define UNROLL_BY(count) PRAGMA(unroll count)
 
 constexpr u32 WARP = 0xffffffff;
 constexpr float HALF_MAX = 65504.0f;
@@ -42,7 +44,9 @@ DEVICE void write(void *target, T value) {
 }
 
 // Clamp what would overflow float16, and make NaN zero.
-DEVICE float within_half(float value) { return value == value ? fminf(fmaxf(value, -HALF_MAX), HALF_MAX) : 0.0f; }
+DEVICE float within_half(float value) {
+    return value == value ? fminf(fmaxf(value, -HALF_MAX), HALF_MAX) : 0.0f;
+}
 
 DEVICE u16 to_half(float value) { return to_pair(within_half(value), 0.0f); }
 

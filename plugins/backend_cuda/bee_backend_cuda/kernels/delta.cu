@@ -14,16 +14,19 @@
 constexpr int KEY_CHANNELS = KEY_HEADS * KEY_DIM, COLUMNS = VALUE_HEADS * VALUE_DIM;
 constexpr int CHANNELS = 2 * KEY_CHANNELS + COLUMNS;
 constexpr int HISTORY_AT = COLUMNS * KEY_DIM, STATE_FLOATS = HISTORY_AT + (TAPS - 1) * CHANNELS;
-constexpr int INPUT_AT = CHANNELS, GATES_AT = 2 * CHANNELS, TAPE_FLOATS = GATES_AT + 4 * VALUE_HEADS;
+constexpr int INPUT_AT = CHANNELS, GATES_AT = 2 * CHANNELS,
+              TAPE_FLOATS = GATES_AT + 4 * VALUE_HEADS;
 constexpr int FOURS = KEY_DIM / 4 / LANES;  // LANES lanes share two columns of S.
-constexpr int THREADS = 128, BLOCK_COLUMNS = 2 * THREADS / LANES, CHUNK = KEY_DIM > 128 ? 4 : 8;
+constexpr int THREADS = 128, BLOCK_COLUMNS = 2 * THREADS / LANES, CHUNK = KEY_DIM == 128 ? 16 : 4;
 constexpr int HEAD_BLOCKS = (VALUE_DIM + BLOCK_COLUMNS - 1) / BLOCK_COLUMNS;
 
 struct States {
     float *data;
     int layers;
 
-    DEVICE float *of(int slot, int layer) const { return data + (u64(slot) * layers + layer) * STATE_FLOATS; }
+    DEVICE float *of(int slot, int layer) const {
+        return data + (u64(slot) * layers + layer) * STATE_FLOATS;
+    }
 };
 
 struct Gates {
@@ -48,7 +51,8 @@ KERNEL void convolve(const int *lists, const Row *rows, const float *qkv, const 
         sources[tap] = depth < 0 ? -1 : row.first_row + on_path(lists, row.path, depth);
         inputs[tap] = depth < 0 && row.start > 0 ? history[(TAPS - 1 + depth) * CHANNELS] : 0.0f;
     }
-    const float bias = gates.alpha_bias[max(value_head, 0)], decay = gates.decay[max(value_head, 0)];
+    const float bias = gates.alpha_bias[max(value_head, 0)],
+                decay = gates.decay[max(value_head, 0)];
     await_earlier_kernels();
 
     UNROLL for (int tap = 0; tap < TAPS; ++tap)
@@ -64,7 +68,8 @@ KERNEL void convolve(const int *lists, const Row *rows, const float *qkv, const 
     UNROLL for (int tap = 0; tap < TAPS; ++tap) value = fmaf(taps[tap], inputs[tap], value);
     value = real ? silu(value) : 0.0f;
     if (value_head < 0)
-        value *= rsqrtf(block_sum(value * value) + 1e-6f) * (head < KEY_HEADS ? rsqrtf(KEY_DIM) : 1.0f);
+        value *=
+            rsqrtf(block_sum(value * value) + 1e-6f) * (head < KEY_HEADS ? rsqrtf(KEY_DIM) : 1.0f);
     if (real) line[channel] = value, line[INPUT_AT + channel] = inputs[TAPS - 1];
 }
 
@@ -75,64 +80,79 @@ struct __align__(16) Token {
 };
 
 // Start to copy the rows from `first` on, as many as the chunk and the walk have.
-DEVICE void fetch_chunk(Token *chunk, const int *lists, const Walk &walk, const float *tape, int first) {
+DEVICE void fetch_chunk(Token *chunk, const int *lists, const Walk &walk, const float *tape,
+                        int first) {
     constexpr int FOURS_OF_TOKEN = sizeof(Token) / 16;
-    const int head = blockIdx.x / HEAD_BLOCKS, first_column = blockIdx.x % HEAD_BLOCKS * BLOCK_COLUMNS;
+    const int head = blockIdx.x / HEAD_BLOCKS,
+              first_column = blockIdx.x % HEAD_BLOCKS * BLOCK_COLUMNS;
     for (int i = threadIdx.x; i < min(CHUNK, walk.length - first) * FOURS_OF_TOKEN; i += THREADS) {
         const int at = i % FOURS_OF_TOKEN * 4, column = at - 2 * KEY_DIM;
         int source = GATES_AT + 4 * head;
         if (column < 0)
             source = at / KEY_DIM * KEY_CHANNELS + head % KEY_HEADS * KEY_DIM + at % KEY_DIM;
         else if (column < BLOCK_COLUMNS)
-            source = 2 * KEY_CHANNELS + head * VALUE_DIM + min(first_column + column, VALUE_DIM - 4);
+            source =
+                2 * KEY_CHANNELS + head * VALUE_DIM + min(first_column + column, VALUE_DIM - 4);
         const int row = walk.first_row + on_path(lists, walk.path, first + i / FOURS_OF_TOKEN);
         start_copy16(reinterpret_cast<float4 *>(chunk) + i, tape + u64(row) * TAPE_FLOATS + source);
     }
 }
 
 DEVICE float4 multiply_add(float4 a, float4 b, float4 c) {
-    return make_float4(fmaf(a.x, b.x, c.x), fmaf(a.y, b.y, c.y), fmaf(a.z, b.z, c.z), fmaf(a.w, b.w, c.w));
+    return make_float4(fmaf(a.x, b.x, c.x), fmaf(a.y, b.y, c.y), fmaf(a.z, b.z, c.z),
+                       fmaf(a.w, b.w, c.w));
 }
 
 DEVICE float4 four_times(float x) { return make_float4(x, x, x, x); }
 
-DEVICE float column_dot(const float4 (&a)[FOURS], const float4 (&b)[FOURS]) {
+// This lane's share of a dot product along a column.
+DEVICE float share_of_dot(const float4 (&a)[FOURS], const float4 (&b)[FOURS]) {
     float4 sums = four_times(0.0f);
     UNROLL for (int i = 0; i < FOURS; ++i) sums = multiply_add(a[i], b[i], sums);
-    float sum = (sums.x + sums.y) + (sums.z + sums.w);
-    UNROLL for (int distance = 1; distance < LANES; distance *= 2) sum += __shfl_xor_sync(WARP, sum, distance);
-    return sum;
+    return (sums.x + sums.y) + (sums.z + sums.w);
 }
 
-// Take two columns of S past a token, and return their outputs.
+// Take two columns of S past a token, and return their outputs. The new S.T @ q equals
+// decay * (S.T @ q) + change * (k . q), so every sum across lanes can be taken at once.
 DEVICE float2 advance(float4 (&s)[2][FOURS], const Token &token, int column, int part) {
     float4 q[FOURS], k[FOURS];
     UNROLL for (int i = 0; i < FOURS; ++i) {
         q[i] = read<float4>(token.q + 4 * (LANES * i + part));
         k[i] = read<float4>(token.k + 4 * (LANES * i + part));
     }
+    float dots[] = {share_of_dot(s[0], k), share_of_dot(s[1], k), share_of_dot(s[0], q),
+                    share_of_dot(s[1], q), share_of_dot(k, q)};
+    UNROLL for (int distance = 1; distance < LANES; distance *= 2)
+        UNROLL for (int i = 0; i < 5; ++i) dots[i] += __shfl_xor_sync(WARP, dots[i], distance);
     const float decay = token.decay;
     float changes[2];
-    UNROLL for (int c = 0; c < 2; ++c) changes[c] = token.rate * (token.v[column + c] - decay * column_dot(s[c], k));
+    UNROLL for (int c = 0; c < 2; ++c)
+        changes[c] = token.rate * (token.v[column + c] - decay * dots[c]);
     UNROLL for (int c = 0; c < 2; ++c)
         UNROLL for (int i = 0; i < FOURS; ++i) {
-            const float4 old = s[c][i], faded = make_float4(decay * old.x, decay * old.y, decay * old.z, decay * old.w);
+            const float4 old = s[c][i], faded = make_float4(decay * old.x, decay * old.y,
+                                                            decay * old.z, decay * old.w);
             s[c][i] = multiply_add(k[i], four_times(changes[c]), faded);
         }
-    return make_float2(column_dot(s[0], q), column_dot(s[1], q));
+    return make_float2(fmaf(changes[0], dots[4], decay * dots[2]),
+                       fmaf(changes[1], dots[4], decay * dots[3]));
 }
 
 DEVICE void shift_history(const int *lists, const Walk &walk, const float *tape, float *history) {
-    for (int channel = blockIdx.x * blockDim.x + threadIdx.x; channel < CHANNELS; channel += gridDim.x * blockDim.x) {
+    for (int channel = blockIdx.x * blockDim.x + threadIdx.x; channel < CHANNELS;
+         channel += gridDim.x * blockDim.x) {
         float kept[TAPS] = {};
         UNROLL for (int tap = 0; tap < TAPS - 1; ++tap) {
             const int depth = walk.length - (TAPS - 1) + tap;
             if (depth >= 0)
-                kept[tap] = tape[u64(walk.first_row + on_path(lists, walk.path, depth)) * TAPE_FLOATS + INPUT_AT + channel];
+                kept[tap] =
+                    tape[u64(walk.first_row + on_path(lists, walk.path, depth)) * TAPE_FLOATS +
+                         INPUT_AT + channel];
             else if (walk.start > 0)
                 kept[tap] = history[(TAPS - 1 + depth) * CHANNELS + channel];
         }
-        UNROLL for (int tap = 0; tap < TAPS - 1; ++tap) history[tap * CHANNELS + channel] = kept[tap];
+        UNROLL for (int tap = 0; tap < TAPS - 1; ++tap)
+            history[tap * CHANNELS + channel] = kept[tap];
     }
 }
 
@@ -152,7 +172,8 @@ KERNEL void __launch_bounds__(THREADS)
     float4 s[2][FOURS];
     UNROLL for (int c = 0; c < 2; ++c)
         UNROLL for (int i = 0; i < FOURS; ++i)
-            s[c][i] = real && walk.start > 0 ? read<float4>(share + c * KEY_DIM + 4 * LANES * i) : four_times(0.0f);
+            s[c][i] = real && walk.start > 0 ? read<float4>(share + c * KEY_DIM + 4 * LANES * i)
+                                             : four_times(0.0f);
     await_earlier_kernels();
 
     __shared__ Token chunks[2][CHUNK];
@@ -161,10 +182,11 @@ KERNEL void __launch_bounds__(THREADS)
     for (int first = 0, turn = 0; first < walk.length; first += CHUNK, turn ^= 1) {
         sync_copies();
         fetch_chunk(chunks[turn ^ 1], lists, walk, tape, first + CHUNK);
-        _Pragma("unroll 2") for (int depth = first; depth < min(first + CHUNK, walk.length); ++depth) {
+        UNROLL_BY(2) for (int depth = first; depth < min(first + CHUNK, walk.length); ++depth) {
             const u64 row = walk.first_row + on_path(lists, walk.path, depth);
             const float2 result = advance(s, chunks[turn][depth - first], own, part);
-            if (depth >= walk.first_output && real && part == 0) write(out + row * COLUMNS + column, result);
+            if (depth >= walk.first_output && real && part == 0)
+                write(out + row * COLUMNS + column, result);
         }
     }
     if (!walk.keep || !real) return;
@@ -173,7 +195,8 @@ KERNEL void __launch_bounds__(THREADS)
 }
 
 // RMS norm(x) * weight * SiLU(z). Blocks: rows in x, value heads in y.
-KERNEL void gated_norm(const float *x, const float *z, const float *weight, Sink out, float epsilon) {
+KERNEL void gated_norm(const float *x, const float *z, const float *weight, Sink out,
+                       float epsilon) {
     admit_next_kernel();
     const bool real = threadIdx.x < VALUE_DIM;
     const float gain = real ? weight[threadIdx.x] : 0.0f;

@@ -34,12 +34,13 @@ DEVICE void choose(const float *logits, Choice *choices, int *counts) {
         if (lane_id() == rank) logit = from_sort_key(best), chosen = expert;
     }
     const float share = expf(logit - __shfl_sync(WARP, logit, 0)), total = warp_sum(share);
-    if (lane_id() < TOP_K) choices[lane_id()] = {chosen, atomicAdd(&counts[chosen], 1), share / total};
+    if (lane_id() < TOP_K)
+        choices[lane_id()] = {chosen, atomicAdd(&counts[chosen], 1), share / total};
 }
 
 // One block. Each of the `group_count` groups is an expert, a count and `group_rows` choices.
-KERNEL void __launch_bounds__(1024)
-    route(const float *logits, Choice *choices, int *groups, int rows, int group_rows, int group_count) {
+KERNEL void __launch_bounds__(1024) route(const float *logits, Choice *choices, int *groups,
+                                          int rows, int group_rows, int group_count) {
     __shared__ int counts[EXPERTS], first_groups[EXPERTS], used;
     for (int expert = threadIdx.x; expert < EXPERTS; expert += blockDim.x) counts[expert] = 0;
     if (threadIdx.x == 0) used = 0;

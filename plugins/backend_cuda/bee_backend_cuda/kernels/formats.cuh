@@ -30,8 +30,12 @@ struct Format {
 // GGUF blocks are not aligned.
 DEVICE u32 read16(const u8 *bytes) { return bytes[0] | bytes[1] << 8; }
 DEVICE u32 read32(const u8 *bytes) { return read16(bytes) | read16(bytes + 2) << 16; }
-DEVICE u32 field(u32 bits, int index, int width) { return bits >> index * width & ((1 << width) - 1); }
-DEVICE u32 nibble_of_32(const u8 *bytes, int value) { return field(bytes[value % 16], value / 16, 4); }
+DEVICE u32 field(u32 bits, int index, int width) {
+    return bits >> index * width & ((1 << width) - 1);
+}
+DEVICE u32 nibble_of_32(const u8 *bytes, int value) {
+    return field(bytes[value % 16], value / 16, 4);
+}
 DEVICE Pair half_of(Pair pair, int which) { return which ? high_twice(pair) : low_twice(pair); }
 
 // Unquantised types all become float16.

@@ -5,7 +5,8 @@
 #pragma once
 
 // Eight values: `unit` * d * (2 * integer + 1) * magnitude, negated where `signs` has a bit.
-DEVICE void expand_grid(u32 first, u32 second, u32 signs, u32 header, u32 integer, float unit, Pair *out) {
+DEVICE void expand_grid(u32 first, u32 second, u32 signs, u32 header, u32 integer, float unit,
+                        Pair *out) {
     const float scale = from_half(header) * unit * (2 * integer + 1);
     const Pair scales = to_pair(scale, scale);
     const u32 spread = signs * 0x8001;  // Puts the signs of a pair 16 bits apart.
@@ -35,8 +36,9 @@ struct IQ3_XXS : Format<6, 2> {
     static DEVICE void expand(const Row &strip, int piece, const u32 *grid, Pair *out) {
         const u32 indices = strip.words[piece / 2], group = strip.words[4 + piece / 4];
         const u32 signs = with_parity(field(group, piece % 4, 7));
-        expand_grid(grid[field(indices, piece % 2 * 2, 8)], grid[field(indices, piece % 2 * 2 + 1, 8)],
-                    signs, strip.header, group >> 28, 0.25f, out);
+        expand_grid(grid[field(indices, piece % 2 * 2, 8)],
+                    grid[field(indices, piece % 2 * 2 + 1, 8)], signs, strip.header, group >> 28,
+                    0.25f, out);
     }
 };
 
@@ -78,7 +80,8 @@ struct IQ2_S : Format<5, 2> {
     }
 
     static DEVICE void expand(const Row &strip, int piece, const u32 *grid, Pair *out) {
-        const u32 index = field(strip.words[piece / 4], piece % 4, 8) | field(strip.words[4], piece, 2) << 8;
+        const u32 index =
+            field(strip.words[piece / 4], piece % 4, 8) | field(strip.words[4], piece, 2) << 8;
         const uint2 entry = read<uint2>(grid + 2 * index);
         expand_grid(entry.x, entry.y, field(strip.words[2 + piece / 4], piece % 4, 8), strip.header,
                     field(strip.words[4], 4 + piece / 2, 4), 0.125f, out);

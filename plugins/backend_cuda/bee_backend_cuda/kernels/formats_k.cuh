@@ -11,7 +11,8 @@ template <class Packed>
 DEVICE void expand_with_minimum(const u32 *words, u32 header, u32 integers, int piece, Pair *out) {
     const Pair factors = mul2(sub2(integers | biased(0), biased(0)), header);
     UNROLL for (int i = 0; i < 4; ++i)
-        out[i] = fma2(Packed::get(words, 4 * piece + i, 0), low_twice(factors), high_twice(factors));
+        out[i] =
+            fma2(Packed::get(words, 4 * piece + i, 0), low_twice(factors), high_twice(factors));
 }
 
 // Q4_K and Q5_K: two groups of 32. Six bits each of scale 0, scale 1, minimum 0, minimum 1.
@@ -50,7 +51,9 @@ using Q4_K = WithMinimum<4>;
 using Q5_K = WithMinimum<5>;
 
 // Two bits of value `i` of a block, as Q2_K, Q3_K and the top of Q6_K store them.
-DEVICE u32 two_bits(const u8 *bytes, int i) { return field(bytes[i / 128 * 32 + i % 32], i % 128 / 32, 2); }
+DEVICE u32 two_bits(const u8 *bytes, int i) {
+    return field(bytes[i / 128 * 32 + i % 32], i % 128 / 32, 2);
+}
 
 // Four groups of 16: four scales in the low half of the word, four minima in the high half.
 struct Q2_K : Format<5, 4> {
@@ -58,7 +61,8 @@ struct Q2_K : Format<5, 4> {
 
     static DEVICE void pack(const u8 *row, int column, int, Row &strip) {
         const u8 *block = row + column / 256 * 84;
-        for (int i = 0; i < 64; ++i) Packed::put(strip.words, i, two_bits(block + 16, column % 256 + i));
+        for (int i = 0; i < 64; ++i)
+            Packed::put(strip.words, i, two_bits(block + 16, column % 256 + i));
         for (int group = 0; group < 4; ++group) {
             const u32 both = block[column % 256 / 16 + group];
             strip.words[4] |= ((both & 15) | both >> 4 << 16) << 4 * group;
@@ -80,7 +84,8 @@ struct Q3_K : Format<7, 0, true> {
         const u8 *block = row + column / 256 * 110, *scales = block + 96;
         for (int i = 0; i < 64; ++i) {
             const int at = column % 256 + i;
-            Packed::put(strip.words, i, two_bits(block + 32, at) | field(block[at % 32], at / 32, 1) << 2);
+            Packed::put(strip.words, i,
+                        two_bits(block + 32, at) | field(block[at % 32], at / 32, 1) << 2);
         }
         for (int i = 0; i < 4; ++i) {
             const int group = column % 256 / 16 + i;
@@ -91,9 +96,11 @@ struct Q3_K : Format<7, 0, true> {
     }
 
     static DEVICE void expand(const Row &strip, int piece, const u32 *, Pair *out) {
-        const Pair integer = sub2(mask_or(strip.words[6] >> piece / 2 * 6, 63, biased(0)), biased(32));
+        const Pair integer =
+            sub2(mask_or(strip.words[6] >> piece / 2 * 6, 63, biased(0)), biased(32));
         const Pair scale = low_twice(mul2(integer, strip.header));
-        UNROLL for (int i = 0; i < 4; ++i) out[i] = mul2(Packed::get(strip.words, 4 * piece + i, 4), scale);
+        UNROLL for (int i = 0; i < 4; ++i)
+            out[i] = mul2(Packed::get(strip.words, 4 * piece + i, 4), scale);
     }
 };
 
@@ -113,8 +120,10 @@ struct Q6_K : Format<13, 2> {
     }
 
     static DEVICE void expand(const Row &strip, int piece, const u32 *, Pair *out) {
-        const Pair scales = mul2(byte_pair(strip.words[12], piece / 4, 128), low_twice(strip.header));
+        const Pair scales =
+            mul2(byte_pair(strip.words[12], piece / 4, 128), low_twice(strip.header));
         UNROLL for (int i = 0; i < 4; ++i)
-            out[i] = mul2(Packed::get(strip.words, 4 * piece + i, 32), half_of(scales, piece / 2 % 2));
+            out[i] =
+                mul2(Packed::get(strip.words, 4 * piece + i, 32), half_of(scales, piece / 2 % 2));
     }
 };

@@ -28,7 +28,8 @@ struct Even : Format<2 * BITS + 1 + MINIMUM> {
         const Pair scale = half_of(strip.words[Packed::WORDS], piece / 4);
         const Pair minimum = half_of(strip.words[Packed::WORDS + MINIMUM], piece / 4);
         UNROLL for (int i = 0; i < 4; ++i) {
-            const Pair codes = Packed::get(strip.words, 4 * piece + i, MINIMUM ? 0 : 1 << (BITS - 1));
+            const Pair codes =
+                Packed::get(strip.words, 4 * piece + i, MINIMUM ? 0 : 1 << (BITS - 1));
             out[i] = MINIMUM ? fma2(codes, scale, minimum) : mul2(codes, scale);
         }
     }
@@ -60,13 +61,15 @@ struct Uneven : Format<9> {
     static DEVICE void expand(const Row &strip, int piece, const u32 *, Pair *out) {
         constexpr Levels levels = Source::levels();
         levels.expand(strip.words[piece], out);
-        UNROLL for (int i = 0; i < 4; ++i) out[i] = mul2(out[i], half_of(strip.words[8], piece / 4));
+        UNROLL for (int i = 0; i < 4; ++i)
+            out[i] = mul2(out[i], half_of(strip.words[8], piece / 4));
     }
 };
 
 struct IQ4_NL : Uneven<IQ4_NL> {
     static DEVICE constexpr Levels levels() {
-        constexpr int table[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+        constexpr int table[] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                 1,    13,   25,  38,  53,  69,  89,  113};
         return Levels(table, 16);
     }
 

@@ -5,9 +5,11 @@
 
 struct Codec {
     static constexpr bool PLAIN = true;
-    static constexpr int HEADER_BYTES = 0, STRIP_BYTES = 2 * STRIP_TOKENS * HEAD_DIM, SCRATCH_BYTES = 0;
+    static constexpr int HEADER_BYTES = 0, STRIP_BYTES = 2 * STRIP_TOKENS * HEAD_DIM,
+                         SCRATCH_BYTES = 0;
 
-    static DEVICE void encode(const u16 *tokens, const u16 *, int, int token, u8 *page, u8 *, u8 *) {
+    static DEVICE void encode(const u16 *tokens, const u16 *, int, int token, u8 *page, u8 *,
+                              u8 *) {
         for (int at = token * HEAD_DIM + lane_id(); at < (token + 1) * HEAD_DIM; at += 32) {
             const u32 bits = __float_as_uint(from_half(tokens[at]));
             const u32 rounded = (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;

@@ -54,8 +54,9 @@ KERNEL void __launch_bounds__(HEAD_THREADS)
     const float scale = real && in.key_scales ? in.key_scales[kv_head * HEAD_DIM + channel] : 1.0f;
     const Turn turn(rope, row, channel);
     const u64 query = u64(blockIdx.x) * in.heads + blockIdx.y;
-    const float *source = is_query ? in.q + query * in.query_pitch
-                                   : (is_value ? in.v : in.k) + (u64(blockIdx.x) * KV_HEADS + kv_head) * HEAD_DIM;
+    const float *source =
+        is_query ? in.q + query * in.query_pitch
+                 : (is_value ? in.v : in.k) + (u64(blockIdx.x) * KV_HEADS + kv_head) * HEAD_DIM;
     await_earlier_kernels();
 
     float value = real ? source[channel] : 0.0f;
@@ -73,12 +74,14 @@ KERNEL void __launch_bounds__(HEAD_THREADS)
     if (is_query)
         queries[query * HEAD_DIM + channel] = to_half(value);
     else
-        window.store(window.head(slot, layer, is_value, kv_head), position, channel, to_half(value));
+        window.store(window.head(slot, layer, is_value, kv_head), position, channel,
+                     to_half(value));
 }
 
 // Join the splits in their order, turn back from the values' basis, and apply the gate.
 template <int AT_ONCE>
-DEVICE void join(const Partials &partials, const Basis &inverse_basis, const float *gates, const Sink &out) {
+DEVICE void join(const Partials &partials, const Basis &inverse_basis, const float *gates,
+                 const Sink &out) {
     begin_kernel();
     const u64 query = u64(blockIdx.x) * gridDim.y + blockIdx.y, first = query * partials.splits;
     const int channel = min(int(threadIdx.x), HEAD_DIM - 1);
@@ -115,7 +118,8 @@ KERNEL void __launch_bounds__(HEAD_THREADS)
 }
 
 // Move each walk's drafts to the positions of their depths. Blocks: heads of all layers, walks.
-KERNEL void __launch_bounds__(HEAD_THREADS) keep_path(const int *lists, const Walk *walks, Window window) {
+KERNEL void __launch_bounds__(HEAD_THREADS)
+    keep_path(const int *lists, const Walk *walks, Window window) {
     begin_kernel();
     const Walk walk = walks[blockIdx.y];
     if (threadIdx.x >= HEAD_DIM) return;

@@ -97,7 +97,8 @@ DEVICE void multiply(const Job &job, const Part &part, const Batch &batch, Sums 
     }
     Step<F> weights[TILES];
     const auto load = [&](int step) {
-        if (step < steps) UNROLL for (int t = 0; t < TILES; ++t) weights[t].load(tiles[t] + step * BYTES);
+        if (step < steps)
+            UNROLL for (int t = 0; t < TILES; ++t) weights[t].load(tiles[t] + step * BYTES);
     };
     load(warp_id());
 
@@ -111,19 +112,19 @@ DEVICE void multiply(const Job &job, const Part &part, const Batch &batch, Sums 
         x[r] = job.x.row(batch.input_row(job, 8 * r + lane_id() / 4)) + lane_id() % 4 * 8;
     if (!ROUTED) await_earlier_kernels();
 
-    _Pragma("unroll 1") for (int step = warp_id(); step < steps; step += WARPS) {
+    UNROLL_BY(1) for (int step = warp_id(); step < steps; step += WARPS) {
         multiply_step<F>(weights, x, step * F::PIECES, TILED ? 256 : 32, grid, sums);
         load(step + WARPS);
     }
 }
 
 DEVICE void finish(const Job &job, const Part &part, const Batch &batch, const Sums &sums) {
-    auto shared = reinterpret_cast<float(*)[ROWS][SUM_PITCH]>(dynamic_shared());
+    auto shared = reinterpret_cast<float (*)[ROWS][SUM_PITCH]>(dynamic_shared());
     UNROLL for (int tile = 0; tile < TILES; ++tile)
         UNROLL for (int r = 0; r < ROW_TILES; ++r)
             UNROLL for (int i = 0; i < 4; ++i)
-                shared[warp_id()][8 * r + lane_id() % 4 * 2 + i % 2][16 * tile + i / 2 * 8 + lane_id() / 4] =
-                    sums[tile][r][i];
+                shared[warp_id()][8 * r + lane_id() % 4 * 2 + i % 2]
+                      [16 * tile + i / 2 * 8 + lane_id() / 4] = sums[tile][r][i];
     __syncthreads();
 
     const int column = threadIdx.x % OUTPUTS;
@@ -149,7 +150,8 @@ KERNEL void __launch_bounds__(THREADS, RESIDENT) matmul(const __grid_constant__ 
     const Batch batch(job);
     if (ROUTED && batch.count == 0) return;
     int index = 0;
-    if (!GATED) UNROLL for (int i = 1; i < 4; ++i) index += blockIdx.y >= job.parts[i].first_block;
+    if (!GATED)
+        UNROLL for (int i = 1; i < 4; ++i) index += blockIdx.y >= job.parts[i].first_block;
     const Part &part = job.parts[index];
 
     Sums sums = {};

@@ -147,7 +147,9 @@ DEVICE void start_copy16(void *shared, const void *global) {
 
 DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-DEVICE void prefetch_line(const void *line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+DEVICE void prefetch_line(const void *line) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
 
 // From sm_90 on a kernel starts while those before it still run, and may read weights and the
 // step's tables. Every thread must call `await_earlier_kernels` before it touches anything else,

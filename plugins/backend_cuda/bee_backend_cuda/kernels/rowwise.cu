@@ -56,6 +56,7 @@ KERNEL void finish_rows(Term first, Term second, const float *residual, Sink out
     Eight values = first.load(width), factors = second.values ? second.load(width) : values;
     Eight residuals(residual ? residual + u64(blockIdx.x) * width : nullptr, first_column(), width);
     UNROLL for (int i = 0; i < 8; ++i)
-        values[i] = activate(activation, values[i]) * (second.values ? factors[i] : 1.0f) + residuals[i];
+        values[i] =
+            activate(activation, values[i]) * (second.values ? factors[i] : 1.0f) + residuals[i];
     out.store(blockIdx.x, first_column(), width, values);
 }

@@ -12,7 +12,9 @@ DEVICE void page_mean(const u16 *tokens, int skip, u16 *mean) {
         const int token = turn * WARPS + warp_id();
         float energy = 0.0f;
         UNROLL for (int channel = 0; channel < HEAD_DIM; channel += 32) {
-            const float value = channel + lane_id() < HEAD_DIM ? from_half(tokens[token * HEAD_DIM + channel + lane_id()]) : 0.0f;
+            const float value = channel + lane_id() < HEAD_DIM
+                                    ? from_half(tokens[token * HEAD_DIM + channel + lane_id()])
+                                    : 0.0f;
             energy = fmaf(value, value, energy);
         }
         energy = warp_sum(energy);
@@ -22,13 +24,14 @@ DEVICE void page_mean(const u16 *tokens, int skip, u16 *mean) {
     if (const int token = threadIdx.x; token >= skip && token < PAGE_TOKENS) {
         int rank = 0;
         for (int other = skip; other < PAGE_TOKENS; ++other)
-            rank += energies[other] < energies[token] || (energies[other] == energies[token] && other < token);
+            rank += energies[other] < energies[token] ||
+                    (energies[other] == energies[token] && other < token);
         if (rank == (PAGE_TOKENS - skip - 1) / 2) limit = OUTLIER_ENERGY * energies[token];
     }
     __syncthreads();
     for (int channel = threadIdx.x; channel < HEAD_DIM; channel += 32 * WARPS) {
         float sum = 0.0f, count = 0.0f;
-        _Pragma("unroll 16") for (int token = skip; token < PAGE_TOKENS; ++token) {
+        UNROLL_BY(16) for (int token = skip; token < PAGE_TOKENS; ++token) {
             const float value = from_half(tokens[token * HEAD_DIM + channel]);
             if (energies[token] <= limit) sum += value, count += 1.0f;
         }
@@ -47,9 +50,12 @@ DEVICE void encode_part(const u16 *tokens, int skip, u8 *page, u8 *scratch) {
 }
 
 // Blocks: the parts of each head and side in x, the seals in y, the layers in z.
-KERNEL void __launch_bounds__(32 * WARPS) seal(const Seal *seals, Window window, Pages pages, int first_layer) {
-    constexpr int KEY_SCRATCH = keys::Codec::SCRATCH_BYTES, VALUE_SCRATCH = values::Codec::SCRATCH_BYTES;
-    constexpr int SCRATCH = (KEY_SCRATCH > VALUE_SCRATCH ? KEY_SCRATCH : VALUE_SCRATCH) / 16 * 16 + 16;
+KERNEL void __launch_bounds__(32 * WARPS)
+    seal(const Seal *seals, Window window, Pages pages, int first_layer) {
+    constexpr int KEY_SCRATCH = keys::Codec::SCRATCH_BYTES,
+                  VALUE_SCRATCH = values::Codec::SCRATCH_BYTES;
+    constexpr int SCRATCH =
+        (KEY_SCRATCH > VALUE_SCRATCH ? KEY_SCRATCH : VALUE_SCRATCH) / 16 * 16 + 16;
     __shared__ __align__(16) u8 scratch[WARPS][SCRATCH];
     begin_kernel();
     const Seal job = seals[blockIdx.y];

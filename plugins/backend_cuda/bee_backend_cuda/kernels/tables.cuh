@@ -20,7 +20,7 @@ struct Row {
     int count;      // The segment's rows.
     int pages;      // Where the sequence's page ids are in `lists`.
     int depth;
-    int path;       // Where a path through this row is in `lists`, or CHAIN.
+    int path;  // Where a path through this row is in `lists`, or CHAIN.
     int coordinates[3];
 
     DEVICE int index() const { return start + depth; }

@@ -17,9 +17,8 @@ DEVICE u64 warp_best(u64 mine) {
 }
 
 // `totals`, if given, gets each slice's log(sum(exp(value))).
-KERNEL void __launch_bounds__(THREADS)
-    top(const float *values, const int *ids, float *top_values, int *top_ids, float *totals,
-        int width, int k) {
+KERNEL void __launch_bounds__(THREADS) top(const float *values, const int *ids, float *top_values,
+                                           int *top_ids, float *totals, int width, int k) {
     begin_kernel();
     const u64 row = u64(blockIdx.x) * width, slice = u64(blockIdx.x) * gridDim.y + blockIdx.y;
     u64 entries[PER_THREAD], mine = 0;

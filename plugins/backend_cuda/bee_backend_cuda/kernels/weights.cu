@@ -49,7 +49,8 @@ KERNEL void embed(const u8 *source, const int *tokens, const u32 *grid, float *o
         F::expand(strip, piece, grid, pairs);
         UNROLL for (int i = 0; i < 8; ++i) {
             const int column = first + 8 * piece + i;
-            if (column < columns) out[u64(row) * columns + column] = from_half(pairs[i / 2] >> i % 2 * 16);
+            if (column < columns)
+                out[u64(row) * columns + column] = from_half(pairs[i / 2] >> i % 2 * 16);
         }
     }
 }

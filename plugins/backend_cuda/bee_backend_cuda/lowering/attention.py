@@ -18,7 +18,7 @@ SEAL_WARPS = 8
 NO_WINDOW = 2**30
 
 
-def store_keys(step: Pass, op: ops.StoreKeys, queries: Buffer | None = None) -> Iterator[Work]:
+def store_keys(step: Pass, op: ops.StoreKeys, queries: Pointer | None = None) -> Iterator[Work]:
     cache, floats = _cache(step), step.weights.floats
     q, query_norm, heads, pitch = None, None, 0, 0
     if isinstance(op, ops.Attention):
@@ -43,14 +43,14 @@ def store_keys(step: Pass, op: ops.StoreKeys, queries: Buffer | None = None) -> 
 def attention(step: Pass, op: ops.Attention) -> Iterator[Work]:
     cache, splitting, shape = _cache(step), step.resources.splitting, step.shape
     assert splitting is not None
-    queries = step.workspace("queries", 2 * step.rows * op.out.width)
+    queries = step.temporary(2 * step.rows * op.out.width)
     yield from store_keys(step, op, queries)
 
     near_splits = 1 if shape.prefill else splitting.near
     far_modulus = shape.far_splits if shape.prefill else splitting.far
     partials = (
-        step.workspace("split sums", 8 * splitting.capacity * op.heads),
-        step.workspace("split values", 4 * splitting.capacity * op.out.width),
+        step.temporary(8 * splitting.capacity * op.heads),
+        step.temporary(4 * splitting.capacity * op.out.width),
         near_splits + shape.far_splits,
     )
     tail = cache.paged.tail if cache.paged else -1

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from bee_core.contracts import ops
@@ -12,7 +11,7 @@ from bee_core.contracts.program import Program
 from ..cards import Card
 from ..formats import BLOCK_COLUMNS, round_up
 from ..launches import Buffer, Place, Pointer
-from ..memory import Scratch
+from ..memory import ALIGNMENT, Scratch
 from ..splits import Splitting
 from ..state import KeyValueCache, RecurrentStates
 from ..tables import Shape, most_ints, offsets
@@ -65,7 +64,7 @@ class Resources:
         self.scratch = Scratch()
         self.cache = KeyValueCache(program) if program.cache_layers() else None
         self.recurrent = RecurrentStates(program) if program.recurrent_layers() else None
-        self.splitting = self.cache and Splitting(self.cache, program.limits, card)
+        self.splitting = Splitting(self.cache, program.limits, card) if self.cache else None
         self.uses = {name: Uses(graph) for name, graph in program.graphs.items()}
         ints = max(most_ints(program.limits, uses.table) for uses in self.uses.values())
         self.tables = self.scratch.named("tables", 4 * ints)
@@ -91,7 +90,8 @@ class Pass:
         self.bulk = shape.prefill and resources.program.limits.prefill_rows > FEW_ROWS
         self.tapped = 0  # Columns of the taps written so far.
         self._places: dict[Value, Sink] = {}
-        self._temporary: list[Buffer] = []
+        self._temporary_bytes = 0
+        self._temporary_operands: list[Buffer | None] = []
         self.scratch.release_all()
 
     def table(self, part: str) -> Place:
@@ -115,23 +115,23 @@ class Pass:
         self._places[value] = Sink(operand, floats, value.width)
         return self._places[value]
 
-    def temporary_floats(self, width: int, rows: int | None = None) -> Buffer:
+    def temporary(self, nbytes: int) -> Place:
         """Room until the op's end, as are the next two."""
-        self._temporary.append(self._floats(width, rows or self.rows))
-        return self._temporary[-1]
+        start = self._temporary_bytes
+        self._temporary_bytes += round_up(nbytes, ALIGNMENT)
+        return self.scratch.named("temporary", self._temporary_bytes).at(start)
+
+    def temporary_floats(self, width: int, rows: int | None = None) -> Place:
+        return self.temporary(4 * width * (rows or self.rows))
 
     def temporary_operand(self, width: int, rows: int | None = None) -> Operand:
         operand = self._operand(width, rows or self.rows, not self.bulk)
-        assert operand.data is not None
-        self._temporary.append(operand.data)
+        self._temporary_operands.append(operand.data)
         return operand
 
-    def workspace(self, name: Hashable, nbytes: int) -> Buffer:
-        return self.scratch.named(name, nbytes)
-
     def retire(self, op: Op) -> None:
-        self.scratch.release(*self._temporary)
-        self._temporary.clear()
+        self.scratch.release(*self._temporary_operands)
+        self._temporary_operands, self._temporary_bytes = [], 0
         for value in self._uses.ending[op]:
             place = self._places.pop(value)
             self.scratch.release(place.operand.data)

@@ -13,8 +13,9 @@ from .context import Pass
 def delta_rule(step: Pass, op: ops.DeltaRule) -> Iterator[Work]:
     recurrent, lists, floats = step.resources.recurrent, step.resources.tables, step.weights.floats
     assert recurrent is not None
-    first_row = 0 if step.shape.prefill else op.layer * recurrent.tape_rows
-    tape = recurrent.tape.at(first_row * recurrent.tape_row_bytes)
+    tape = recurrent.tape.at(op.layer * recurrent.tape_rows * recurrent.tape_row_bytes)
+    if step.shape.prefill:  # Nothing is replayed, so the tape need not outlive the op.
+        tape = step.temporary(step.rows * recurrent.tape_row_bytes)
     gates = (step.floats(op.alpha), step.floats(op.beta), floats(op.alpha_bias), floats(op.decay))
     inputs = (lists, step.table("rows"), step.floats(op.qkv), floats(op.convolution), gates)
     yield Launch(
@@ -46,7 +47,7 @@ def _recur(
     walks: Pointer,
     count: int,
     tape: Pointer,
-    out: Buffer | None,
+    out: Pointer | None,
     layers: range,
 ) -> Launch:
     grid = (recurrent.blocks, count, len(layers))

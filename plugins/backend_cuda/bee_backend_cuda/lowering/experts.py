@@ -36,15 +36,15 @@ def experts(step: Pass, op: ops.Experts) -> Iterator[Work]:
     row_tiles = MOST_ROW_TILES if step.bulk else 1
     group_rows = 8 * row_tiles
     group_count = min(chosen, count + chosen // group_rows)
-    choices = step.workspace("choices", chosen * CHOICE_BYTES)
-    groups = step.workspace("groups", 4 * group_count * (2 + group_rows))
+    choices = step.temporary(chosen * CHOICE_BYTES)
+    groups = step.temporary(4 * group_count * (2 + group_rows))
     arguments = (logits, choices, groups, step.rows, group_rows, group_count)
     yield Launch(module, "route", (1,), 32 * min(max(step.rows, 8), 32), arguments)
 
     routing = Routing(groups, group_count, row_tiles, op.top_k, choices_per_input=op.top_k)
     hidden = step.temporary_operand(outputs(op.experts.up.weight), chosen)
     yield from activate(step, x, op.experts, hidden, routing)
-    results = step.workspace("expert outputs", 4 * chosen * width)
+    results = step.temporary(4 * chosen * width)
     down = (op.experts.down, Sink(Operand(), results, width))
     yield tile_matmul(step, hidden, [down], routing=routing._replace(choices_per_input=1))
     if op.shared:

@@ -92,7 +92,7 @@ def _bulk_product(step: Pass, x: Operand, linear: Linear, out: Pointer) -> Itera
     weight, tiling = linear.weight, Tiling.of(linear.weight)
     width, tiles, grid = outputs(weight), step.weights.matrix(weight), step.weights.grid(weight)
     part_rows = EXPANDED_BYTES // (2 * tiling.columns) // 256 * 256
-    expanded = step.workspace("expanded", 2 * min(tiling.rows, part_rows) * tiling.columns)
+    expanded = step.scratch.named("expanded", 2 * min(tiling.rows, part_rows) * tiling.columns)
     assert x.data is not None
     for first in range(0, width, part_rows):
         count = min(part_rows, width - first)

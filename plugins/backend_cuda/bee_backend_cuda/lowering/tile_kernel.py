@@ -8,7 +8,7 @@ from typing import NamedTuple
 from bee_core.contracts.ops import Linear
 
 from ..formats import FORMATS, TILE_ROWS, Tiling, blocks, outputs
-from ..launches import Buffer, Launch, Module, Pointer
+from ..launches import Launch, Module, Pointer
 from .context import Operand, Pass, Sink
 
 ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3}
@@ -20,15 +20,11 @@ REGISTERS = 65536
 
 
 class Routing(NamedTuple):
-    groups: Buffer
+    groups: Pointer
     group_count: int
     row_tiles: int
     top_k: int
     choices_per_input: int
-
-
-def row_tiles(rows: int) -> int:
-    return min(blocks(rows, 8), MOST_ROW_TILES)
 
 
 def _warps(tiles: int, steps: int, multiprocessors: int) -> int:
@@ -50,6 +46,12 @@ def _registers(words: int, tiles: int, row_tiles: int) -> int:
     return 80 if words <= 9 else 128
 
 
+def _resident(warps: int, registers: int, block_count: int, multiprocessors: int) -> int:
+    """Blocks on a multiprocessor: no more than an even spread needs, or they crowd together."""
+    most = max(1, REGISTERS // (32 * warps * registers))
+    return min(most, blocks(block_count, multiprocessors))
+
+
 def tile_matmul(
     step: Pass,
     x: Operand,
@@ -64,17 +66,15 @@ def tile_matmul(
     tilings = [Tiling.of(linear.weight) for linear, _ in parts]
     formats = list(dict.fromkeys(linear.weight.type for linear, _ in parts))
     all_tiles = tilings[0].tiles if gated else sum(tiling.tiles for tiling in tilings)
-    warps = _warps(
-        all_tiles * (routing.top_k if routing else 1),
-        min(tiling.steps for tiling in tilings),
-        step.resources.card.multiprocessors,
-    )
-    wide = routing.row_tiles if routing else row_tiles(step.rows)
+    experts, multiprocessors = routing.top_k if routing else 1, step.resources.card.multiprocessors
+    warps = _warps(all_tiles * experts, min(tiling.steps for tiling in tilings), multiprocessors)
+    wide = routing.row_tiles if routing else min(blocks(step.rows, 8), MOST_ROW_TILES)
     # Two tiles share each load of the input, which pays once that has several rows.
-    tiles = 2 if gated or (wide > 1 and all_tiles >= step.resources.card.multiprocessors) else 1
+    tiles = 2 if gated or (wide > 1 and all_tiles >= multiprocessors) else 1
     block_outputs = TILE_ROWS if gated else TILE_ROWS * tiles
 
-    described, first_block = [], 0
+    described: list[tuple[object, ...]] = []
+    first_block = 0
     for linear, sink in parts:
         weight, store = linear.weight, step.weights
         pointers = store.matrix(weight), store.grid(weight), store.floats(linear.bias)
@@ -88,6 +88,10 @@ def tile_matmul(
     )
     job = (*described, x, residual, route, step.rows, ACTIVATIONS[activation])
 
+    grid = (
+        routing.group_count if routing else blocks(step.rows, 8 * wide),
+        first_block // 2 if gated else first_block,
+    )
     registers = _registers(max(FORMATS[name].words for name in formats), tiles, wide)
     module = Module.of(
         "matmul.cu",
@@ -98,11 +102,7 @@ def tile_matmul(
         GATED=int(gated),
         ROUTED=int(routing is not None),
         TILED=int(x.tiled),
-        RESIDENT=max(1, REGISTERS // (32 * warps * registers)),
-    )
-    grid = (
-        routing.group_count if routing else blocks(step.rows, 8 * wide),
-        first_block // 2 if gated else first_block,
+        RESIDENT=_resident(warps, registers, grid[1] * experts, multiprocessors),
     )
     shared_bytes = 4 * warps * 8 * wide * (TILE_ROWS * tiles + 4)
     return Launch(module, "matmul", grid, 32 * warps, (job,), shared_bytes)

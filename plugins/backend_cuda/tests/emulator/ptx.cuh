@@ -19,16 +19,30 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 using Pair = u32;
 
-struct alignas(8) uint2 { u32 x, y; };
-struct alignas(16) uint4 { u32 x, y, z, w; };
-struct alignas(8) float2 { float x, y; };
-struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(8) uint2 {
+    u32 x, y;
+};
+struct alignas(16) uint4 {
+    u32 x, y, z, w;
+};
+struct alignas(8) float2 {
+    float x, y;
+};
+struct alignas(16) float4 {
+    float x, y, z, w;
+};
 inline uint4 make_uint4(u32 x, u32 y, u32 z, u32 w) { return {x, y, z, w}; }
 inline float2 make_float2(float x, float y) { return {x, y}; }
 inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
 
-template <class T> T min(T a, T b) { return a < b ? a : b; }
-template <class T> T max(T a, T b) { return a > b ? a : b; }
+template <class T>
+T min(T a, T b) {
+    return a < b ? a : b;
+}
+template <class T>
+T max(T a, T b) {
+    return a > b ? a : b;
+}
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
 inline float __fdividef(float a, float b) { return a / b; }
@@ -36,7 +50,9 @@ inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
 inline float fast_exp2(float x) { return exp2f(x); }
 inline int __popc(u32 bits) { return __builtin_popcount(bits); }
 inline int __ffs(u32 bits) { return __builtin_ffs(bits); }
-inline u32 __funnelshift_l(u32 low, u32 high, u32 by) { return (u64(high) << 32 | low) << by >> 32; }
+inline u32 __funnelshift_l(u32 low, u32 high, u32 by) {
+    return (u64(high) << 32 | low) << by >> 32;
+}
 inline int atomicAdd(int *counter, int amount) { return (*counter += amount) - amount; }
 inline u32 mask_or(u32 bits, u32 mask, u32 others) { return (bits & mask) | others; }
 
@@ -49,7 +65,8 @@ inline u32 __brev(u32 bits) {
 inline u32 pick_bytes(u32 low, u32 high, u32 selector) {
     if (selector & 0x8888) __builtin_trap();
     u32 picked = 0;
-    for (int i = 0; i < 4; ++i) picked |= u8((u64(high) << 32 | low) >> 8 * (selector >> 4 * i & 7)) << 8 * i;
+    for (int i = 0; i < 4; ++i)
+        picked |= u8((u64(high) << 32 | low) >> 8 * (selector >> 4 * i & 7)) << 8 * i;
     return picked;
 }
 
@@ -59,14 +76,20 @@ inline Pair low_twice(Pair pair) { return (pair & 0xffff) * 0x10001; }
 inline Pair high_twice(Pair pair) { return (pair >> 16) * 0x10001; }
 
 inline Pair to_pair(float low, float high) {
-    return __builtin_bit_cast(u16, _Float16(low)) | u32(__builtin_bit_cast(u16, _Float16(high))) << 16;
+    return __builtin_bit_cast(u16, _Float16(low)) | u32(__builtin_bit_cast(u16, _Float16(high)))
+                                                        << 16;
 }
 
-inline Pair sub2(Pair a, Pair b) { return to_pair(from_half(a) - from_half(b), high_of(a) - high_of(b)); }
-inline Pair mul2(Pair a, Pair b) { return to_pair(from_half(a) * from_half(b), high_of(a) * high_of(b)); }
+inline Pair sub2(Pair a, Pair b) {
+    return to_pair(from_half(a) - from_half(b), high_of(a) - high_of(b));
+}
+inline Pair mul2(Pair a, Pair b) {
+    return to_pair(from_half(a) * from_half(b), high_of(a) * high_of(b));
+}
 
 inline Pair fma2(Pair a, Pair b, Pair c) {
-    return to_pair(from_half(a) * from_half(b) + from_half(c), high_of(a) * high_of(b) + high_of(c));
+    return to_pair(from_half(a) * from_half(b) + from_half(c),
+                   high_of(a) * high_of(b) + high_of(c));
 }
 
 inline Pair finite2(Pair a) {
@@ -76,8 +99,14 @@ inline Pair finite2(Pair a) {
 
 inline void __syncthreads() { emulator::pause(emulator::WITH_BLOCK); }
 inline void __syncwarp() { emulator::pause(emulator::WITH_WARP); }
-template <class T> T __shfl_sync(u32, T value, int lane) { return emulator::exchange(value)[lane]; }
-template <class T> T __shfl_xor_sync(u32, T value, int by) { return emulator::exchange(value)[threadIdx.x % 32 ^ by]; }
+template <class T>
+T __shfl_sync(u32, T value, int lane) {
+    return emulator::exchange(value)[lane];
+}
+template <class T>
+T __shfl_xor_sync(u32, T value, int by) {
+    return emulator::exchange(value)[threadIdx.x % 32 ^ by];
+}
 
 template <class Join>
 u32 reduce(u32 value, Join join) {
@@ -88,18 +117,28 @@ u32 reduce(u32 value, Join join) {
 
 inline u32 __reduce_min_sync(u32, u32 value) { return reduce(value, min<u32>); }
 inline u32 __reduce_max_sync(u32, u32 value) { return reduce(value, max<u32>); }
-inline u32 __reduce_or_sync(u32, u32 value) { return reduce(value, [](u32 a, u32 b) { return a | b; }); }
-inline u32 __ballot_sync(u32 warp, bool vote) { return __reduce_or_sync(warp, u32(vote) << threadIdx.x % 32); }
+inline u32 __reduce_or_sync(u32, u32 value) {
+    return reduce(value, [](u32 a, u32 b) { return a | b; });
+}
+inline u32 __ballot_sync(u32 warp, bool vote) {
+    return __reduce_or_sync(warp, u32(vote) << threadIdx.x % 32);
+}
 
-__attribute__((noinline)) inline void mma(float (&sums)[4], Pair a0, Pair a1, Pair a2, Pair a3, Pair b0, Pair b1) {
+__attribute__((noinline)) inline void mma(float (&sums)[4], Pair a0, Pair a1, Pair a2, Pair a3,
+                                          Pair b0, Pair b1) {
     using Four = float __attribute__((vector_size(16)));
-    struct Share { Four rows[2], column; };
-    const auto four = [](Pair a, Pair b) { return Four{from_half(a), high_of(a), from_half(b), high_of(b)}; };
+    struct Share {
+        Four rows[2], column;
+    };
+    const auto four = [](Pair a, Pair b) {
+        return Four{from_half(a), high_of(a), from_half(b), high_of(b)};
+    };
     const Share *all = emulator::exchange(Share{{four(a0, a2), four(a1, a3)}, four(b0, b1)});
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     for (int i = 0; i < 4; ++i) {
         Four sum = {};
-        for (int k = 0; k < 4; ++k) sum += all[4 * g + k].rows[i / 2] * all[4 * (2 * t + i % 2) + k].column;
+        for (int k = 0; k < 4; ++k)
+            sum += all[4 * g + k].rows[i / 2] * all[4 * (2 * t + i % 2) + k].column;
         sums[i] += sum[0] + sum[1] + sum[2] + sum[3];
     }
 }
@@ -108,7 +147,9 @@ template <bool TRANSPOSED>
 uint4 matrices(const u16 *row) {
     const u16 *const *rows = emulator::exchange(row);
     const int g = threadIdx.x % 32 / 4, c = threadIdx.x % 4 * 2;
-    const auto at = [&](int m, int column) -> u32 { return TRANSPOSED ? rows[8 * m + column][g] : rows[8 * m + g][column]; };
+    const auto at = [&](int m, int column) -> u32 {
+        return TRANSPOSED ? rows[8 * m + column][g] : rows[8 * m + g][column];
+    };
     const auto pair = [&](int m) { return at(m, c) | at(m, c + 1) << 16; };
     return {pair(0), pair(1), pair(2), pair(3)};
 }
@@ -118,7 +159,9 @@ inline uint4 load_matrices_transposed(const u16 *row) { return matrices<true>(ro
 inline u8 *dynamic_shared() { return emulator::shared; }
 inline uint4 stream16(const u8 *source) { return *reinterpret_cast<const uint4 *>(source); }
 inline uint2 stream8(const u8 *source) { return *reinterpret_cast<const uint2 *>(source); }
-inline void start_copy16(void *shared, const void *global) { *static_cast<uint4 *>(shared) = *static_cast<const uint4 *>(global); }
+inline void start_copy16(void *shared, const void *global) {
+    *static_cast<uint4 *>(shared) = *static_cast<const uint4 *>(global);
+}
 inline void await_copies() {}
 inline void prefetch_line(const void *) {}
 inline void admit_next_kernel() {}

@@ -8,7 +8,9 @@
 #include <cstring>
 #include <tuple>
 
-struct Index { unsigned x, y, z; };
+struct Index {
+    unsigned x, y, z;
+};
 static Index threadIdx, blockIdx, blockDim, gridDim;
 
 extern "C" void switch_fibre(void **from, void *to);
@@ -73,7 +75,8 @@ static Fault run_block(int shared_bytes) {
         busy = false;
         for (unsigned first = 0; first < blockDim.x; first += 32)
             if (Fault fault = run_warp(first)) return fault;
-        for (unsigned thread = 0; thread < blockDim.x; ++thread) busy |= fibres[thread].state != DONE;
+        for (unsigned thread = 0; thread < blockDim.x; ++thread)
+            busy |= fibres[thread].state != DONE;
     }
     return NONE;
 }
@@ -101,7 +104,7 @@ static int launch(void (*)(Parameters...), const unsigned *sizes, const char *pa
 
 }  // namespace emulator
 
-#define EXPORT(kernel)                                                       \
+#define EXPORT(kernel)                                                          \
     extern "C" int launch_##kernel(const unsigned *sizes, const char *packed) { \
-        return emulator::launch<kernel>(kernel, sizes, packed);              \
+        return emulator::launch<kernel>(kernel, sizes, packed);                 \
     }

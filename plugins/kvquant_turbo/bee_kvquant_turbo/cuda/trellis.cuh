@@ -12,7 +12,9 @@ DEVICE constexpr u32 parity(u32 bits) {
     return (bits ^ bits >> 1) & 1;
 }
 
-DEVICE constexpr u32 subset(u32 window) { return 2 * parity(window & HIGH_TAPS) + parity(window & LOW_TAPS); }
+DEVICE constexpr u32 subset(u32 window) {
+    return 2 * parity(window & HIGH_TAPS) + parity(window & LOW_TAPS);
+}
 
 // One bit of the subsets of 32 values. Bit 31 of `earlier` is the path bit just before them.
 template <u32 TAPS>
@@ -32,7 +34,8 @@ struct Search {
     // Returns the start: bit k is the path bit k + 1 before the run.
     DEVICE u32 run(const float *targets, u32 *symbols, u32 *indices) {
         u32 members[2];
-        UNROLL for (int half = 0; half < 2; ++half) members[half] = measure(targets[half], 32 * half + lane_id());
+        UNROLL for (int half = 0; half < 2; ++half)
+            members[half] = measure(targets[half], 32 * half + lane_id());
         u32 state = forward(), windows[2];
         for (int step = RUN - 1; step >= 0; --step) {
             const u32 window = state + STATES * (oldest_bits[step][state / 8] >> state % 8 & 1);
@@ -78,7 +81,8 @@ struct Search {
             float error[4], from_zero[4], from_one[4];
             UNROLL for (int i = 0; i < 4; ++i) {
                 error[i] = errors[step][i ^ lane_subset];
-                from_zero[i] = shared[4 * lane + i], from_one[i] = shared[STATES / 2 + 4 * lane + i];
+                from_zero[i] = shared[4 * lane + i],
+                from_one[i] = shared[STATES / 2 + 4 * lane + i];
             }
             u32 bits = 0;
             UNROLL for (int i = 0; i < 8; ++i) {

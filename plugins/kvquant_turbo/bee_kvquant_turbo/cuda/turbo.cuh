@@ -12,11 +12,16 @@ struct Codec {
     static constexpr int SCRATCH_BYTES = TRELLIS ? sizeof(Search) : 0;
     static constexpr int STARTS_AT = 2 * STRIP_TOKENS * HEAD_DIM / BLOCK;
     static constexpr int PLANES_AT = STARTS_AT + TRELLIS * STRIP_TOKENS * HEAD_DIM / RUN;
-    static constexpr int HEADER_BYTES = 2 * HEAD_DIM, STRIP_BYTES = PLANES_AT + STRIP_TOKENS * HEAD_DIM * BITS / 8;
+    static constexpr int HEADER_BYTES = 2 * HEAD_DIM,
+                         STRIP_BYTES = PLANES_AT + STRIP_TOKENS * HEAD_DIM * BITS / 8;
     static constexpr int INDEX_BITS = BITS + TRELLIS, PER_LANE = BLOCK / 32;
 
-    static DEVICE int scale_at(u32 token, u32 channel) { return 2 * (channel / BLOCK * STRIP_TOKENS + token % STRIP_TOKENS); }
-    static DEVICE int start_at(u32 token, u32 channel) { return STARTS_AT + channel / RUN * STRIP_TOKENS + token % STRIP_TOKENS; }
+    static DEVICE int scale_at(u32 token, u32 channel) {
+        return 2 * (channel / BLOCK * STRIP_TOKENS + token % STRIP_TOKENS);
+    }
+    static DEVICE int start_at(u32 token, u32 channel) {
+        return STARTS_AT + channel / RUN * STRIP_TOKENS + token % STRIP_TOKENS;
+    }
 
     static DEVICE int plane_at(u32 token, u32 channel, int bit) {
         return PLANES_AT + 4 * ((channel / 32 * BITS + bit) * STRIP_TOKENS + token % STRIP_TOKENS);
@@ -24,7 +29,8 @@ struct Codec {
 
     // The planes of 32 level indices.
     static DEVICE void read_indices(const u8 *strip, u32 token, u32 channel, u32 (&planes)[4]) {
-        UNROLL for (int bit = 0; bit < BITS; ++bit) planes[bit + TRELLIS] = read<u32>(strip + plane_at(token, channel, bit));
+        UNROLL for (int bit = 0; bit < BITS; ++bit)
+            planes[bit + TRELLIS] = read<u32>(strip + plane_at(token, channel, bit));
         if (!TRELLIS) return;
         const u32 earlier = channel % RUN ? read<u32>(strip + plane_at(token, channel - 32, 0))
                                           : strip[start_at(token, channel)] << 24;
@@ -34,26 +40,32 @@ struct Codec {
 
     // Bit `phase` of each nibble, moved to bit `to` and merged into `others`.
     static DEVICE u32 take(u32 plane, int phase, int to, u32 others) {
-        return mask_or(phase > to ? plane >> (phase - to) : plane << (to - phase), 0x11111111u << to, others);
+        return mask_or(phase > to ? plane >> (phase - to) : plane << (to - phase),
+                       0x11111111u << to, others);
     }
 
-    static DEVICE void decode(const u8 *header, const u8 *strip, u32 token, u32 channel, Pair (&out)[16]) {
+    static DEVICE void decode(const u8 *header, const u8 *strip, u32 token, u32 channel,
+                              Pair (&out)[16]) {
         constexpr Levels levels(LEVELS, LEVEL_COUNT);
-        u32 planes[4], bytes[4][2];  // Byte n of bytes[phase][half] is channel 16 half + 4n + phase.
+        u32 planes[4],
+            bytes[4][2];  // Byte n of bytes[phase][half] is channel 16 half + 4n + phase.
         read_indices(strip, token, channel, planes);
         const Pair scale = low_twice(read<u16>(strip + scale_at(token, channel)));
         read_pairs(header + 2 * channel, out);
         UNROLL for (int phase = 0; phase < 4; ++phase) {
             u32 low = 0;
-            UNROLL for (int bit = 0; bit < (INDEX_BITS < 3 ? INDEX_BITS : 3); ++bit) low = take(planes[bit], phase, bit, low);
+            UNROLL for (int bit = 0; bit < (INDEX_BITS < 3 ? INDEX_BITS : 3); ++bit)
+                low = take(planes[bit], phase, bit, low);
             const u32 top = INDEX_BITS == 4 ? take(planes[3], phase, 2, 0x32103210) : 0;
             UNROLL for (int half = 0; half < 2; ++half)
-                bytes[phase][half] = INDEX_BITS == 4 ? levels.of_sixteen(low >> 16 * half, top >> 16 * half)
-                                                     : levels.of_eight(low >> 16 * half);
+                bytes[phase][half] = INDEX_BITS == 4
+                                         ? levels.of_sixteen(low >> 16 * half, top >> 16 * half)
+                                         : levels.of_eight(low >> 16 * half);
         }
         UNROLL for (int pair = 0; pair < 16; ++pair) {
             const int phase = pair % 2 * 2, half = pair / 8, n = pair / 2 % 4;
-            const u32 two_pairs = pick_bytes(bytes[phase][half], bytes[phase + 1][half], n < 2 ? 0x5140 : 0x7362);
+            const u32 two_pairs =
+                pick_bytes(bytes[phase][half], bytes[phase + 1][half], n < 2 ? 0x5140 : 0x7362);
             out[pair] = fma2(byte_pair(two_pairs, n % 2, 128), scale, out[pair]);
         }
     }
@@ -67,7 +79,8 @@ struct Codec {
             UNROLL for (int i = 0; i < PER_LANE; ++i) {
                 float level = LEVELS[0];
                 UNROLL for (int next = 1; next < LEVEL_COUNT; ++next)
-                    if (targets[i] * gain > 0.5f * (LEVELS[next - 1] + LEVELS[next])) level = LEVELS[next], tried[i] = next;
+                    if (targets[i] * gain > 0.5f * (LEVELS[next - 1] + LEVELS[next]))
+                        level = LEVELS[next], tried[i] = next;
                 along = fmaf(level, targets[i], along), squares = fmaf(level, level, squares);
             }
             const float agreement = warp_sum(along) / sqrtf(warp_sum(squares));
@@ -77,24 +90,30 @@ struct Codec {
         }
     }
 
-    static DEVICE void encode(const u16 *tokens, const u16 *mean, int skip, int token, u8 *header, u8 *strip, u8 *scratch) {
+    static DEVICE void encode(const u16 *tokens, const u16 *mean, int skip, int token, u8 *header,
+                              u8 *strip, u8 *scratch) {
         for (int block = 0; block < HEAD_DIM; block += BLOCK) {
             float targets[PER_LANE], energy = 0.0f, offset = 0.0f;
             UNROLL for (int i = 0; i < PER_LANE; ++i) {
                 const int channel = block + 32 * i + lane_id();
                 if (token == 0) write(header + 2 * channel, mean[channel]);
-                targets[i] = token < skip ? 0.0f : from_half(tokens[token * HEAD_DIM + channel]) - from_half(mean[channel]);
+                targets[i] = token < skip ? 0.0f
+                                          : from_half(tokens[token * HEAD_DIM + channel]) -
+                                                from_half(mean[channel]);
                 energy = fmaf(targets[i], targets[i], energy);
                 offset = fmaxf(offset, fabsf(from_half(mean[channel])));
             }
             energy = warp_sum(energy);
-            UNROLL for (int i = 0; i < PER_LANE; ++i) targets[i] *= DEVIATION / fmaxf(sqrtf(energy / BLOCK), 1e-20f);
+            UNROLL for (int i = 0; i < PER_LANE; ++i)
+                targets[i] *= DEVIATION / fmaxf(sqrtf(energy / BLOCK), 1e-20f);
 
             u32 symbols[PER_LANE], indices[PER_LANE];
             if constexpr (TRELLIS) {
                 UNROLL for (int i = 0; i < PER_LANE; i += 2) {
-                    const u32 start = reinterpret_cast<Search *>(scratch)->run(targets + i, symbols + i, indices + i);
-                    if (lane_id() == 0) strip[start_at(token, block + 32 * i)] = __brev(start) >> 24;
+                    const u32 start = reinterpret_cast<Search *>(scratch)->run(
+                        targets + i, symbols + i, indices + i);
+                    if (lane_id() == 0)
+                        strip[start_at(token, block + 32 * i)] = __brev(start) >> 24;
                 }
             } else {
                 round_block(targets, indices);
@@ -104,7 +123,8 @@ struct Codec {
                 const float level = LEVELS[indices[i]];
                 squares = fmaf(level, level, squares), peak = fmaxf(peak, fabsf(level));
                 UNROLL for (int bit = 0; bit < BITS; ++bit) {
-                    const u32 plane = __ballot_sync(WARP, (TRELLIS ? symbols : indices)[i] >> bit & 1);
+                    const u32 plane =
+                        __ballot_sync(WARP, (TRELLIS ? symbols : indices)[i] >> bit & 1);
                     if (lane_id() == 0) write(strip + plane_at(token, block + 32 * i, bit), plane);
                 }
             }
