@@ -25,7 +25,8 @@ from server_process import serving
 from bee_core.testing.tiny_models import write_tiny_model
 
 CLIENTS, PARTS = 16, 5
-MOST_GROWTH = 0.05  # From the end of the first part, by when every cache has been made.
+# The heap takes some 400 requests to reach its size, and then wanders by a few percent.
+WARM_PARTS, MOST_GROWTH = 2, 0.1
 MALFORMED = (b'{"messages": [', b"\xff", b"[" * 5000, b"[]", b'{"messages": 1}', b'{"top_k": "a"}')
 
 
@@ -98,7 +99,7 @@ def main() -> None:
     print("outcomes:", ", ".join(f"{name}: {n}" for name, n in sorted(outcomes.items())))
     print(f"requests left: {stuck:.0f}; tracebacks in the log: {tracebacks}")
     print("resident MiB after each fifth:", ", ".join(f"{each:.1f}" for each in memory))
-    grew = memory[-1] > memory[0] * (1 + MOST_GROWTH)
+    grew = memory[-1] > memory[WARM_PARTS - 1] * (1 + MOST_GROWTH)
     sys.exit(bool(outcomes["500"] or stuck or tracebacks or grew))
 
 

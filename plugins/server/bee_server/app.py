@@ -14,7 +14,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route, Router
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .api import Dialect, anthropic, chat, completions, native, responses, status
 from .fields import Fields
@@ -83,10 +83,21 @@ class _Endpoint:
     handle: Callable[[Request, Send], Awaitable[None]]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = False
+
+        async def noting(message: Message) -> None:
+            nonlocal started
+            started = True
+            await send(message)
+
         try:
-            await self.handle(Request(scope, receive), send)
+            await self.handle(Request(scope, receive), noting)
         except ClientDisconnect:
             pass
+        except asyncio.CancelledError:  # Only a shutdown that has waited long enough does this.
+            if not started:
+                error = HttpError(503, "The server is shutting down.")
+                await error_response(error, scope["path"])(scope, receive, send)
         except Exception as fault:
             await error_response(HttpError.of(fault), scope["path"])(scope, receive, send)
             # Its frames hold the body and the prompt, in a cycle that would linger.

@@ -134,6 +134,16 @@ def test_a_full_queue_is_refused_at_once(held):
     client.ask("/completion", prompt="c", n_predict=1)
 
 
+def test_a_reply_that_outlasts_the_drain_gets_a_503(held):
+    turnstile, start = held
+    client = start("--drain-timeout", 0)
+    with unread(client, prompt="a") as connection:
+        client.wait_until(lambda: turnstile.passes)
+        client.server.drain()
+        assert connection.recv(12) == b"HTTP/1.1 503"
+    turnstile.open.set()
+
+
 def test_four_at_once_equal_their_solo_runs_and_a_plugins_fault_spares_them(client):
     def run(number):
         fields = {"seed": number, "n_predict": 60, "return_tokens": True, "pause": 0.0005}
