@@ -111,6 +111,9 @@ def checkpoint_places(
     for place in sorted(optional):
         if places[-1] + WORTH_A_CHECKPOINT <= place < last:
             places.append(place)
+    # Another question about the same picture should not read its rows again.
+    pictured = [int(i) + 1 for i in np.flatnonzero(prompt[:-1] < 0)[-1:]]
+    places = sorted({*places, *(place for place in pictured if start < place < last)})
     # Text that goes on long after its last message is no chat: its own end is the better place.
     final = [last] if len(prompt) - last <= WORTH_A_CHECKPOINT else [last, len(prompt) - 1]
     return places[1:] + [place for place in final if place > start]
