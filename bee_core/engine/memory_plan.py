@@ -45,7 +45,8 @@ class Room:
     @classmethod
     def elsewhere(cls, backend: Backend, total: int) -> Room:
         """On a machine, or a card, with `total` bytes."""
-        return cls(math.inf if backend.discrete else total, backend.usable_bytes(total))
+        host = math.inf if backend.discrete else host_memory.beside_the_system(total)
+        return cls(host, backend.usable_bytes(total))
 
 
 @attrs.frozen
