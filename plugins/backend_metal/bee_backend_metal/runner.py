@@ -13,6 +13,7 @@ from bee_core.contracts.arrays import Floats, Ints
 from bee_core.contracts.backend import Snapshot
 from bee_core.contracts.batch import Batch, Output, Segment
 from bee_core.contracts.options import Settings
+from bee_core.contracts.weights import Weight
 from bee_core.host_rows import HostRows
 
 from .gpu import Gpu, Launch
@@ -31,6 +32,7 @@ class MetalRunner:
         self._gpu, self._resources = gpu, resources
         self._compiled = functools.lru_cache(KEPT_SHAPES)(self._compile)
         self._replay = functools.cache(self._compile_replay)
+        self._table_bytes = functools.cache(Weight.bytes)  # With --mlock, each view locks anew.
         self._segments: Sequence[Segment] = ()
         self._host_experts: HostExperts | None = None
         self._closed = False
@@ -102,8 +104,8 @@ class MetalRunner:
         if self._closed:
             return
         self._closed = True
-        self._compiled.cache_clear()
-        self._replay.cache_clear()
+        for kept in (self._compiled, self._replay, self._table_bytes):
+            kept.cache_clear()
         self._gpu.free(self._resources.buffers)
         if self._host_experts:
             self._host_experts.close()
@@ -137,7 +139,7 @@ class MetalRunner:
             _floats(rows)[:] = batch.inputs[op.name].numpy()
         for lookup, (entries, out) in work.lookups.items():
             self._resources.tables.tokens.write(np.asarray(batch.tokens, np.int32))
-            entries.write(lookup.table.bytes()[batch.tokens])
+            entries.write(self._table_bytes(lookup.table)[batch.tokens])
             if batch.embeddings is not None:
                 _floats(out)[batch.tokens < 0] = batch.embeddings
         for rope, buffer in work.turns.items():

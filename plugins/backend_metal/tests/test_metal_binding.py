@@ -14,6 +14,7 @@ from bee_backend_metal.gpu import Buffer
 from metal_emulator import selector_table
 from metal_emulator.fake_runtime import FakeRuntime
 
+from bee_core import Engine
 from bee_core.contracts.errors import DeviceError
 from bee_core.testing.tiny_models import write_tiny_model
 
@@ -154,6 +155,23 @@ def test_a_crash_at_first_contact_is_reported_and_only_a_pass_is_kept(mac, caplo
     assert passed.available and passed.free_bytes == 11 << 30
     assert "Fake M4" in passed.description and "has not run on Apple" in passed.description
     assert mac("raise SystemExit(1)").available
+
+
+@pytest.mark.slow
+def test_auto_takes_metal_on_a_mac(emulator, mac, monkeypatch, tmp_path):
+    """The installed backend, with nothing replaced above the system's libraries."""
+    probe = mac("pass")
+    monkeypatch.setattr(machine, "probe", lambda: probe)
+    path = write_tiny_model(tmp_path / "model.gguf", layers=1)
+
+    def run(backend):
+        with Engine.load(path, backend=backend, ctx_size=256, threads=1) as engine:
+            return engine.device, engine.generate("Bees", max_tokens=4, temperature=0).tokens
+
+    assert run("auto") == ("Metal, Fake M4", run("cpu")[1])
+    gc.collect()
+    fake = objc.Runtime.system().fake
+    assert fake.violations == [] and not fake.objects
 
 
 def test_first_contact_passes_on_a_sound_gpu(emulator):

@@ -31,7 +31,7 @@ def files(tmp_path_factory):
         head[99:101] = -head[97:99]
         tensors = {"output.weight": head}
         write_tiny_model(folder / "target.gguf", architecture, tensors=tensors, delta_dim=32)
-        blank = blueprint.blank(model, 2, 8, None, seed=0)
+        blank = blueprint.blank(tiny_model(layers=len(model.layer_outputs)), 2, 8, None, seed=0)
         weights = {name: weight.floats() for name, weight in blank.weights.items()}
         blueprint.write(folder / "dflash.gguf", blank, weights, "q8_0")
         return folder / "target.gguf", folder / "dflash.gguf"

@@ -6,7 +6,9 @@ import re
 import pytest
 from metal_emulator import EmulatedGpu, emulated
 
-from bee_core.testing.conformance import backend_checks, golden_checks, select
+from bee_core.testing.conformance import Check, backend_checks, golden_checks, kernel_checks, select
+from bee_core.testing.conformance.subject import Subject
+from bee_core.testing.driver import installed
 
 CHECKS = backend_checks(emulated())
 QUICK = select(
@@ -34,57 +36,68 @@ def test_goldens(emulator, shared):
     assert [outcome for outcome in outcomes if outcome.status != "passed"] == []
 
 
-def outcome_with(edit, file_marker, name):
-    """Of one check, with an edit to the library whose text holds the marker."""
+def small_basis(subject):
+    """Its last butterfly crosses lanes, which that of a basis of 64 or more does not."""
+    kernel_checks.attention(subject, "q4_0", "q4_0", head_dim=96)
+
+
+def outcome_with(edit, kernel, check):
+    """Of a check, or of the one so named, with an edit to the library that holds the kernel."""
 
     def edit_one(text):
-        if file_marker not in text:
+        if f"kernel void {kernel}(" not in text:
             return text
         assert edit(text) != text
         return edit(text)
 
-    (check,) = select(backend_checks(emulated(functools.partial(EmulatedGpu, edit_one))), name)
-    return check.outcome()
+    backend = emulated(functools.partial(EmulatedGpu, edit and edit_one))
+    if isinstance(check, str):
+        return select(backend_checks(backend), check)[0].outcome()
+    subject = Subject(backend, installed(), installed().settings())
+    return Check(check.__name__, functools.partial(check, subject)).outcome()
+
+
+@pytest.mark.slow
+def test_a_small_basis(emulator):
+    assert outcome_with(None, "", small_basis).status == "passed"
 
 
 BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
-# A kernel of each file that has barriers, how many the file has, and a check that runs them all.
-BARRIERS = [
-    ("norm_rows", 1, "ops/layer-norm"),
-    ("matmul", 3, "shapes/F16-5x100"),
-    ("gather", 1, "experts/F16"),
-    ("store_heads", 4, "q4_0/attention-64"),
-    ("seal_pages", 3, "q4_0/values-64"),
-    ("attend", 4, "rope/adjacent"),
-]
+# A kernel of each file that has barriers, and for each barrier a check that depends on it.
+BARRIERS = {
+    "norm_rows": ["ops/layer-norm"],
+    "matmul": ["shapes/F16-5x100"] * 3,
+    "gather": ["experts/F16"],
+    "store_heads": [small_basis, small_basis, "rope/adjacent", "rope/adjacent"],
+    "seal_pages": ["q4_0/wild-tokens"] * 3,
+    "attend": ["rope/adjacent"] * 4,
+}
 
 
 @pytest.mark.parametrize(
-    ("kernel", "count", "name", "number"),
+    ("kernel", "number"),
     [
-        pytest.param(*case, number, marks=[] if case is BARRIERS[0] else pytest.mark.slow)
-        for case in BARRIERS
-        for number in range(case[1])
+        pytest.param(kernel, number, marks=[] if kernel == "norm_rows" else pytest.mark.slow)
+        for kernel, checks in BARRIERS.items()
+        for number in range(len(checks))
     ],
 )
-def test_deleting_any_barrier_fails_a_check(emulator, kernel, count, name, number):
+def test_deleting_any_barrier_fails_a_check(emulator, kernel, number):
     def delete(text):
         parts = text.split(BARRIER)
-        assert len(parts) == count + 1
+        assert len(parts) == len(BARRIERS[kernel]) + 1
         return BARRIER.join(parts[: number + 1]) + BARRIER.join(parts[number + 1 :])
 
-    if kernel == "store_heads" and number >= 2:  # Those around RoPE.
-        name = "rope/adjacent"
-    outcome = outcome_with(delete, f"kernel void {kernel}(", name)
+    outcome = outcome_with(delete, kernel, BARRIERS[kernel][number])
     assert outcome.status == "failed"
-    assert re.search("rows|loses", outcome.detail), outcome.detail
+    assert re.search("rows are|loses|NaN|overrun", outcome.detail), outcome.detail
 
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
         ("threadgroup float* partial", "device float* partial", "clang refused"),
-        ("device const float* row =", "thread const float* row =", "address space"),
+        ("device const float* row =", "thread const float* row =", "clang refused"),
         ("c < args.width; c += ROW_THREADS) {", "c < 999; c += ROW_THREADS) {", "buffer overrun"),
         ("float sum = simd_sum(x);", "float sum = index % 2 ? simd_sum(x) : x;", "diverged"),
         ("partial[2 * ROW_THREADS / LANES]", "partial[9000]", "32 KB"),

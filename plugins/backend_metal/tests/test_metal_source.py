@@ -33,6 +33,7 @@ ONE_OF_EACH = [
 ]
 BY_TYPE = [Library("matvec.metal", (("ROWS", 1),), kind) for kind in sorted(WEIGHT_TYPES)]
 BY_CODEC = [with_codec("attention.metal", codec, ("TILES", 1)) for codec in CODECS]
+SEALING = [with_codec("seal.metal", codec) for codec in CODECS]
 
 
 def kernel(body="", parameters="", before=""):
@@ -93,10 +94,9 @@ def test_the_lint_finds_each_blind_spot(text):
 
 
 @pytest.mark.skipif(sys.platform != "darwin", reason="Apple's compiler needs macOS")
-@pytest.mark.parametrize("library", ONE_OF_EACH + BY_TYPE + BY_CODEC, ids=str)
-def test_apples_compiler_accepts_the_source(library):
+def test_apples_compiler_accepts_the_source():
     """This needs no M1, so it also runs in a virtual machine."""
     if not Runtime.system().call("MTLCreateSystemDefaultDevice"):
         pytest.skip("Metal finds no device")
     with contextlib.closing(MetalGpu(Runtime.system())) as gpu:
-        assert gpu.compile(library)
+        assert all(map(gpu.compile, ONE_OF_EACH + BY_TYPE + BY_CODEC + SEALING))
