@@ -62,7 +62,7 @@ int main(int count, char **arguments) {
     const int threads = count == 2 ? atoi(arguments[1]) : 0;
     uint8_t *memory = aligned_alloc(HUGE_PAGE, TOTAL_BYTES);
     if (threads < 1 || threads > MAX_THREADS || !memory) {
-        fprintf(stderr, "Give a number of threads from 1 to %d, and 1 GiB of memory.\n", MAX_THREADS);
+        fprintf(stderr, "This needs 1 to %d threads, and 1 GiB of memory.\n", MAX_THREADS);
         return 2;
     }
 #ifdef MADV_HUGEPAGE

@@ -27,10 +27,12 @@ static void *read_input(size_t bytes) {
     return data;
 }
 
-static void write_products(const bee_matrix *matrix, const float *inputs, size_t count, size_t tiles) {
+static void write_products(const bee_matrix *matrix, const float *inputs, size_t count,
+                           size_t tiles) {
     const bee_weight_kernels *kernels = matrix->kernels;
     const size_t rows = matrix->rows, columns = matrix->columns;
-    const size_t stride = kernels->input_bytes(columns), step = tiles ? tiles * kernels->tile_rows : rows;
+    const size_t stride = kernels->input_bytes(columns);
+    const size_t step = tiles ? tiles * kernels->tile_rows : rows;
     char *prepared = guarded(count * stride);
     void *scratch = guarded(kernels->scratch_bytes(columns));
     float *out = guarded(count * rows * sizeof(float));

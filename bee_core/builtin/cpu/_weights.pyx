@@ -142,6 +142,7 @@ cdef class Matrix:
         if <size_t>inputs.shape[1] != columns:
             raise ValueError(f"The inputs have {inputs.shape[1]} columns, not {columns}.")
         cdef size_t stride = table.input_bytes(columns), i, begin = 0, end
+        cdef size_t step = tiles_per_call * table.tile_rows or rows
         cdef uint8_t[::1] prepared = _aligned(count * stride)
         cdef uint8_t[::1] scratch = _aligned(table.scratch_bytes(columns))
         result = np.empty((count, rows), np.float32)
@@ -150,7 +151,7 @@ cdef class Matrix:
             for i in range(count):
                 table.prepare(&inputs[i, 0], columns, &prepared[i * stride])
             while count and begin < rows:
-                end = min(begin + tiles_per_call * table.tile_rows, rows) if tiles_per_call else rows
+                end = min(begin + step, rows)
                 table.multiply(
                     &self.matrix, begin, end, &prepared[0], count, &out[0, 0], rows, &scratch[0]
                 )

@@ -50,26 +50,27 @@ INLINE words as_operand(words codes, scheme s) {
 }
 
 INLINE ints as_factor(ints factor, scheme s) {
-    bool doubled = PAIR_SUMS && factor_count(s);
-    return doubled ? (ints)arrange_bytes((words)factor, 0x01000100) : factor;
+    bool in_both_halves = PAIR_SUMS && factor_count(s);
+    return in_both_halves ? (ints)arrange_bytes((words)factor, 0x01000100) : factor;
 }
 
 INLINE run_sums start_run(const int8_t *input, int run, scheme s) {
     return (run_sums)(start_count(s) ? input_extra(input, run, s) : splat(0));
 }
 
-// A finished run times its group's `as_factor`, which is ignored in a scheme without factors.
-INLINE ints weigh_run(run_sums partial, ints factor, scheme s) {
-    if (!PAIR_SUMS) return factor_count(s) ? (ints)partial * factor : (ints)partial;
-    return multiply_pairs((shorts)partial, (shorts)(factor_count(s) ? factor : splat(0x00010001)));
+// Add a finished run times its group's `as_factor`, which a scheme without factors ignores.
+INLINE ints add_run(ints product, run_sums partial, ints factor, scheme s) {
+    if (!PAIR_SUMS) return product + (factor_count(s) ? (ints)partial * factor : (ints)partial);
+    ints in_both_halves = factor_count(s) ? factor : splat(0x00010001);
+    return add_pairs(product, (shorts)partial, (shorts)in_both_halves);
 }
 
-// The mins of groups 2 * pair and 2 * pair + 1, times the sums of their inputs.
-INLINE ints weigh_mins(ints two_mins, const int8_t *input, int pair, scheme s) {
-    return multiply_pairs((shorts)two_mins, (shorts)input_extra(input, pair, s));
+// Add the mins of groups 2 * pair and 2 * pair + 1 times the sums of their inputs.
+INLINE ints add_mins(ints min_product, ints two_mins, const int8_t *input, int pair, scheme s) {
+    return add_pairs(min_product, (shorts)two_mins, (shorts)input_extra(input, pair, s));
 }
 
-// The only step that rounds.
+// The only step in floats.
 INLINE floats add_block(floats total, ints product, floats scale, ints min_product,
                         floats min_scale, const int8_t *input, scheme s) {
     floats block = to_floats(product) * scale;

@@ -29,8 +29,8 @@ INLINE run_sums dot(run_sums partial, words codes, const int8_t *inputs, int ste
     __m256i four = _mm256_set1_epi32(load_int(inputs + 4 * step));
     __m256i weights = (__m256i)codes;
     if (drops_bits(s)) {  // Offset to unsigned, a pair would saturate: give the inputs the signs.
-        __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(four, weights));
-        partial += (shorts)pairs >> DROPPED_BITS;
+        __m256i turned = _mm256_sign_epi8(four, weights);
+        partial += (shorts)_mm256_maddubs_epi16(_mm256_abs_epi8(weights), turned) >> DROPPED_BITS;
     } else {
         partial += (shorts)_mm256_maddubs_epi16(weights, four);
     }
@@ -38,8 +38,8 @@ INLINE run_sums dot(run_sums partial, words codes, const int8_t *inputs, int ste
     return partial;
 }
 
-INLINE ints multiply_pairs(shorts a, shorts b) {
-    return (ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+INLINE ints add_pairs(ints sums, shorts a, shorts b) {
+    return sums + (ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 }
 
 INLINE floats multiply_add(floats a, floats b, floats c) { return _mm256_fmadd_ps(a, b, c); }
@@ -109,13 +109,15 @@ INLINE floats low_halves(words lanes) {
 
 INLINE void load_transposed(const uint8_t *first_row, size_t stride, words out[4]) {
     __m256i rows[4];
-    UNROLLED for (int i = 0; i < 4; i++) {
+    EACH(i, 4) {
         __m128i low = _mm_loadu_si128((const void *)(first_row + i * stride));
         __m128i high = _mm_loadu_si128((const void *)(first_row + (i + 4) * stride));
         rows[i] = _mm256_inserti128_si256(_mm256_castsi128_si256(low), high, 1);
     }
-    __m256i a = _mm256_unpacklo_epi32(rows[0], rows[1]), b = _mm256_unpacklo_epi32(rows[2], rows[3]);
-    __m256i c = _mm256_unpackhi_epi32(rows[0], rows[1]), d = _mm256_unpackhi_epi32(rows[2], rows[3]);
+    __m256i a = _mm256_unpacklo_epi32(rows[0], rows[1]);
+    __m256i b = _mm256_unpacklo_epi32(rows[2], rows[3]);
+    __m256i c = _mm256_unpackhi_epi32(rows[0], rows[1]);
+    __m256i d = _mm256_unpackhi_epi32(rows[2], rows[3]);
     out[0] = (words)_mm256_unpacklo_epi64(a, b);
     out[1] = (words)_mm256_unpackhi_epi64(a, b);
     out[2] = (words)_mm256_unpacklo_epi64(c, d);

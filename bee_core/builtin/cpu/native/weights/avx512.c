@@ -11,8 +11,6 @@
 #ifdef BEE_SIMDE
 #include <simde/x86/avx512.h>
 #include <simde/x86/f16c.h>
-#undef _mm512_madd_epi16  // SIMDe 0.7 gives this name the wrong arguments.
-#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define SETTLE(vector)
 #else
 #include <immintrin.h>
@@ -37,8 +35,8 @@ INLINE run_sums dot(run_sums partial, words codes, const int8_t *inputs, int ste
     return partial;
 }
 
-INLINE ints multiply_pairs(shorts a, shorts b) {
-    return (ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+INLINE ints add_pairs(ints sums, shorts a, shorts b) {
+    return (ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
 }
 
 INLINE floats multiply_add(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -56,12 +54,12 @@ INLINE words repeat16(const void *source) {
 INLINE words permute(const void *table, int count, words indices) {
     const __m512i *parts = table;
     __m512i found[16], at = (__m512i)indices;
-    UNROLLED for (int i = 0; i < count / 32; i++) {
+    EACH(i, count / 32) {
         found[i] = _mm512_permutex2var_epi32(parts[2 * i], at, parts[2 * i + 1]);
     }
-    UNROLLED for (int level = 0; level < 4; level++) {
+    EACH(level, 4) {
         __mmask16 upper = _mm512_test_epi32_mask(at, _mm512_set1_epi32(32 << level));
-        UNROLLED for (int i = 0; i < count / 64 >> level; i++) {
+        EACH(i, count / 64 >> level) {
             found[i] = _mm512_mask_blend_epi32(upper, found[2 * i], found[2 * i + 1]);
         }
     }
@@ -112,15 +110,16 @@ INLINE floats low_halves(words lanes) {
 
 INLINE void load_transposed(const uint8_t *first_row, size_t stride, words out[4]) {
     __m512i rows[4];
-    UNROLLED for (int i = 0; i < 4; i++) {
-        const uint8_t *row = first_row + i * stride;
-        rows[i] = _mm512_castsi128_si512(_mm_loadu_si128((const void *)row));
-        rows[i] = _mm512_inserti32x4(rows[i], _mm_loadu_si128((const void *)(row + 4 * stride)), 1);
-        rows[i] = _mm512_inserti32x4(rows[i], _mm_loadu_si128((const void *)(row + 8 * stride)), 2);
-        rows[i] = _mm512_inserti32x4(rows[i], _mm_loadu_si128((const void *)(row + 12 * stride)), 3);
+    EACH(i, 4) {
+        __m128i quarters[4];
+        EACH(j, 4) quarters[j] = _mm_loadu_si128((const void *)(first_row + (4 * j + i) * stride));
+        rows[i] = _mm512_inserti32x4(_mm512_castsi128_si512(quarters[0]), quarters[1], 1);
+        rows[i] = _mm512_inserti32x4(_mm512_inserti32x4(rows[i], quarters[2], 2), quarters[3], 3);
     }
-    __m512i a = _mm512_unpacklo_epi32(rows[0], rows[1]), b = _mm512_unpacklo_epi32(rows[2], rows[3]);
-    __m512i c = _mm512_unpackhi_epi32(rows[0], rows[1]), d = _mm512_unpackhi_epi32(rows[2], rows[3]);
+    __m512i a = _mm512_unpacklo_epi32(rows[0], rows[1]);
+    __m512i b = _mm512_unpacklo_epi32(rows[2], rows[3]);
+    __m512i c = _mm512_unpackhi_epi32(rows[0], rows[1]);
+    __m512i d = _mm512_unpackhi_epi32(rows[2], rows[3]);
     out[0] = (words)_mm512_unpacklo_epi64(a, b);
     out[1] = (words)_mm512_unpackhi_epi64(a, b);
     out[2] = (words)_mm512_unpacklo_epi64(c, d);

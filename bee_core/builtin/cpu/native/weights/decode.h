@@ -25,7 +25,9 @@ INLINE words move_bits(words lanes, int from, int width, int to) {
     return moved & (0x01010101u * ((1u << width) - 1) << to);
 }
 
-INLINE words byte_bits(words lanes, int from, int width) { return move_bits(lanes, from, width, 0); }
+INLINE words byte_bits(words lanes, int from, int width) {
+    return move_bits(lanes, from, width, 0);
+}
 
 INLINE ints signed_byte(words lanes, int index) { return (ints)(lanes << (24 - 8 * index)) >> 24; }
 

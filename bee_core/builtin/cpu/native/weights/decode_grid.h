@@ -50,7 +50,8 @@ DECODER(iq3_xxs) {
 }
 
 DECODER(iq3_s) {
-    words ninth_bits = word(block, 16 + g / 4) >> g % 4 * 8, signs = word(block, 18 + g), indices[4];
+    words ninth_bits = word(block, 16 + g / 4) >> g % 4 * 8, signs = word(block, 18 + g);
+    words indices[4];
     EACH(pair, 4) {
         indices[pair] = byte_pair(block, 2 * g, pair) | high_pair(ninth_bits >> 2 * pair, 1, 1);
     }

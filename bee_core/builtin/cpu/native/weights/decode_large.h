@@ -71,7 +71,8 @@ DECODER(q6_k) {
 
 DECODER(iq4_xs) {
     EACH(i, 8) out->codes[i] = look_up(TYPE_IQ4_XS, nibbles(block, 2 + 4 * g, 4, i), 0);
-    words low = lane_bits(word(block, 1), 4 * g, 4), high = lane_bits(word(block, 0), 16 + 2 * g, 2);
+    words low = lane_bits(word(block, 1), 4 * g, 4);
+    words high = lane_bits(word(block, 0), 16 + 2 * g, 2);
     out->factor = (ints)(low | high << 4) - 32;
     out->scale = low_halves(word(block, 0));
 }

@@ -75,7 +75,9 @@ INLINE void multiply_floats(const float_job *job, int count, loader load, size_t
             const uint8_t *source = rows[r] + column * value_bytes;
             if (count == 1) __builtin_prefetch(source + FLOAT_ROWS * row_bytes, 0, 2);
             floats weights = load(source);
-            EACH(i, count) sums[r][i] = multiply_add(weights, inputs[i][column / LANES], sums[r][i]);
+            EACH(i, count) {
+                sums[r][i] = multiply_add(weights, inputs[i][column / LANES], sums[r][i]);
+            }
         }
     }
     floats totals[FLOAT_ROWS][FLOAT_INPUTS];  // A copy, so that `sums` may live in registers.

@@ -28,7 +28,8 @@ INLINE void decode_slice(panel block, int index, slice *out, decoder decode, sch
     group decoded = {0};
     EACH(g, groups) {
         decode(block, index * groups + g, &decoded);
-        EACH(i, group_steps(s)) out->codes[g * group_steps(s) + i] = as_operand(decoded.codes[i], s);
+        words *codes = out->codes + g * group_steps(s);
+        EACH(i, group_steps(s)) codes[i] = as_operand(decoded.codes[i], s);
         out->factors[g] = as_factor(decoded.factor, s);
     }
 }
@@ -47,16 +48,17 @@ INLINE void decode_scales(panel block, slice *out, decoder decode, scheme s) {
 INLINE void multiply_slice(const slice decoded[], int panels, int index, const int8_t *input,
                            ints products[], scheme s) {
     const int runs = SLICE_COLUMNS / 4 / run_steps(s);
+    const int8_t *values = input + index * SLICE_COLUMNS;
     EACH(run, runs) {
         run_sums partial[PANELS];
         EACH(p, panels) partial[p] = start_run(input, index * runs + run, s);
         EACH(i, run_steps(s)) EACH(p, panels) {
             int step = run * run_steps(s) + i;
-            partial[p] = dot(partial[p], decoded[p].codes[step], input + index * SLICE_COLUMNS, step, s);
+            partial[p] = dot(partial[p], decoded[p].codes[step], values, step, s);
         }
         EACH(p, panels) {
             ints factor = decoded[p].factors[run * run_steps(s) / group_steps(s)];
-            products[p] += weigh_run(partial[p], factor, s);
+            products[p] = add_run(products[p], partial[p], factor, s);
             SETTLE(products[p]);
         }
     }
@@ -65,7 +67,9 @@ INLINE void multiply_slice(const slice decoded[], int panels, int index, const i
 INLINE floats finish_block(floats total, ints product, const slice *decoded, const int8_t *input,
                            scheme s) {
     ints min_product = {0};
-    EACH(pair, min_pair_count(s)) min_product += weigh_mins(decoded->min_pairs[pair], input, pair, s);
+    EACH(pair, min_pair_count(s)) {
+        min_product = add_mins(min_product, decoded->min_pairs[pair], input, pair, s);
+    }
     return add_block(total, product, decoded->scale, min_product, decoded->min_scale, input, s);
 }
 
@@ -101,10 +105,11 @@ INLINE void advance_panels(const fused_job *job, panel first, int panels, int in
 }
 
 // Panels that go `together` share their loads of inputs, but need registers to keep their codes.
-INLINE void multiply_fused(fused_job job, int together, size_t block_bytes, decoder decode, scheme s) {
+INLINE void multiply_fused(fused_job job, int together, size_t block_bytes, decoder decode,
+                           scheme s) {
     const int slices = s.block / SLICE_COLUMNS, slice_bytes = TILE_ROWS * block_bytes / slices;
     for (; job.blocks > 0; job.blocks--) {
-        ints products[STREAMS * FUSED_INPUTS + 1][PANELS];
+        ints products[STREAMS * (FUSED_INPUTS ? FUSED_INPUTS : 1)][PANELS];
         EACH(index, slices) {
             const uint8_t *block = job.weights;
             size_t row = 0;

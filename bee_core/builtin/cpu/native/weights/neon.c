@@ -37,10 +37,10 @@ INLINE run_sums dot(run_sums partial, words codes, const int8_t *inputs, int ste
     }
 }
 
-INLINE ints multiply_pairs(shorts a, shorts b) {
-    int16x8_t left = (int16x8_t)a, right = (int16x8_t)b;
-    int32x4_t low = vmull_s16(vget_low_s16(left), vget_low_s16(right));
-    return (ints)vpaddq_s32(low, vmull_high_s16(left, right));
+INLINE ints add_pairs(ints sums, shorts a, shorts b) {
+    int16x4_t pair = vget_low_s16((int16x8_t)b);
+    int32x4_t first = vmlal_lane_s16((int32x4_t)sums, vmovn_s32((int32x4_t)a), pair, 0);
+    return (ints)vmlal_lane_s16(first, vshrn_n_s32((int32x4_t)a, 16), pair, 1);
 }
 
 INLINE floats multiply_add(floats a, floats b, floats c) {
@@ -61,7 +61,8 @@ INLINE void gather_pairs(const void *table, const void *indices, words out[4]) {
     EACH(i, 2) {
         uint32x2_t found[LANES];
         EACH(lane, LANES) {
-            found[lane] = vld1_u32((const uint32_t *)table + 2 * lane_index(indices, lane, i, false));
+            size_t index = lane_index(indices, lane, i, false);
+            found[lane] = vld1_u32((const uint32_t *)table + 2 * index);
         }
         uint32x4_t low = vcombine_u32(found[0], found[1]), high = vcombine_u32(found[2], found[3]);
         out[2 * i] = (words)vuzp1q_u32(low, high);
@@ -79,7 +80,7 @@ INLINE floats low_halves(words lanes) {
 
 INLINE void load_transposed(const uint8_t *first_row, size_t stride, words out[4]) {
     uint32x4_t rows[4];
-    UNROLLED for (int i = 0; i < 4; i++) rows[i] = (uint32x4_t)load_words(first_row + i * stride);
+    EACH(i, 4) rows[i] = (uint32x4_t)load_words(first_row + i * stride);
     uint32x4_t a = vzip1q_u32(rows[0], rows[2]), b = vzip1q_u32(rows[1], rows[3]);
     uint32x4_t c = vzip2q_u32(rows[0], rows[2]), d = vzip2q_u32(rows[1], rows[3]);
     out[0] = (words)vzip1q_u32(a, b);

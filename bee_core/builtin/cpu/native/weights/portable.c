@@ -24,8 +24,8 @@ INLINE run_sums dot(run_sums partial, words codes, const int8_t *inputs, int ste
     return partial + products;
 }
 
-INLINE ints multiply_pairs(shorts a, shorts b) {
-    return even_shorts(a) * even_shorts(b) + ((ints)a >> 16) * ((ints)b >> 16);
+INLINE ints add_pairs(ints sums, shorts a, shorts b) {
+    return sums + even_shorts(a) * even_shorts(b) + ((ints)a >> 16) * ((ints)b >> 16);
 }
 
 INLINE floats multiply_add(floats a, floats b, floats c) { return a * b + c; }
@@ -59,7 +59,7 @@ INLINE floats low_halves(words lanes) {
 INLINE floats load_halves(const void *source) { return low_halves(widen_shorts(source)); }
 
 INLINE void load_transposed(const uint8_t *first_row, size_t stride, words out[4]) {
-    UNROLLED for (int i = 0; i < 4; i++) {
+    EACH(i, 4) {
         const uint8_t *column = first_row + 4 * i;
         out[i] = (words)(ints){load_int(column), load_int(column + stride),
                                load_int(column + 2 * stride), load_int(column + 3 * stride)};

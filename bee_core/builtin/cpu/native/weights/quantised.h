@@ -17,7 +17,7 @@ typedef struct {
     tile_kernel *const *tiles;  // For 1 to TILE_INPUTS inputs.
 } quantised_type;
 
-// The scheme with the smallest blocks has the most terms: 5 for 16 columns.
+// No scheme has more terms than 6 for 16 columns.
 #define MAX_TERMS(columns) ((columns) / 4 + (columns) / 8)
 
 typedef struct {
@@ -116,7 +116,8 @@ static void run_fused(const layout *m, fused_job job, size_t block, const batch 
 }
 
 // Cut the range into STREAMS stretches and walk down all of them at once.
-static void fused_packed(const layout *m, size_t begin, size_t end, const batch *b, workspace *work) {
+static void fused_packed(const layout *m, size_t begin, size_t end, const batch *b,
+                         workspace *work) {
     size_t stretch = parts(end - begin, STREAMS * TILE_ROWS) * TILE_ROWS;
     // Prefetching too far ahead is slower, but decoders skip about within a block.
     fused_job job = {.spacing = stretch * m->row_bytes,
@@ -135,7 +136,8 @@ static void fused_packed(const layout *m, size_t begin, size_t end, const batch 
 }
 
 // A tile's rows are read side by side, which no hardware foresees, so fetch the next tile whole.
-static void fused_in_place(const layout *m, size_t begin, size_t end, const batch *b, workspace *work) {
+static void fused_in_place(const layout *m, size_t begin, size_t end, const batch *b,
+                           workspace *work) {
     size_t chunk = 256 / m->type->shape.columns;
     fused_job job = {.tiles = 1, .totals = work->totals};
     for (size_t row = begin; row < end; row += TILE_ROWS) {
@@ -162,13 +164,17 @@ static void multiply_chunk(const quantised_type *type, tile_job job, size_t coun
 }
 
 // Meanwhile the tiles prefetch the next chunk or, in place, their share of the next tile.
-static void unpacked(const layout *m, size_t begin, size_t end, const batch *b, workspace *work) {
+static void unpack_first(const layout *m, size_t begin, size_t end, const batch *b,
+                         workspace *work) {
     const quantised_type *type = m->type;
     size_t chunk = smaller(CHUNK_COLUMNS / type->shape.columns, m->blocks);
     size_t lead = m->in_place ? m->blocks : chunk;
     size_t groups = parts(b->count, TILE_INPUTS) * type->shape.columns / type->scheme->group;
     lookahead ahead = {.stride = parts(TILE_ROWS * type->shape.bytes, groups)};
-    tile_job job = {work->terms, .input_stride = b->input_stride, work->totals, &ahead};
+    tile_job job = {.terms = work->terms,
+                    .input_stride = b->input_stride,
+                    .totals = work->totals,
+                    .ahead = &ahead};
 
     for (size_t row = begin; row < end; row += TILE_ROWS) {
         memset(work->totals, 0, b->count * sizeof *work->totals);
@@ -196,7 +202,7 @@ static void quantised_multiply(const bee_matrix *matrix, size_t begin, size_t en
     }
     for (size_t batches = parts(count, BATCH_INPUTS); batches > 0; batches--) {
         b.count = smaller(round_up(parts(count, batches), TILE_INPUTS), count);
-        unpacked(&m, begin, end, &b, scratch);
+        unpack_first(&m, begin, end, &b, scratch);
         b.inputs += b.count * b.input_stride;
         b.out += b.count * out_stride;
         count -= b.count;

@@ -9,7 +9,7 @@
 #endif
 
 // Before version 16, clang offers the dot product only if the whole build has it, as on a Mac.
-#if defined(__aarch64__) && \
+#if defined(__aarch64__) &&            \
     (defined(__ARM_FEATURE_DOTPROD) || \
      (defined(__linux__) && (!defined(__clang__) || __clang_major__ >= 16)))
 #define BEE_HAS_NEON 1

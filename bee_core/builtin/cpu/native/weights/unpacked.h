@@ -81,11 +81,22 @@ INLINE void multiply_unpacked_group(const term *terms, int g, const int8_t *cons
             int step = run * run_steps(s) + j;
             partial[i][p] = dot(partial[i][p], codes[step][p], inputs[i] + g * s.group, step, s);
             if (j == run_steps(s) - 1) {
-                products[i][p] += weigh_run(partial[i][p], (ints)terms[factor_term(s, g)][p], s);
+                ints factor = (ints)terms[factor_term(s, g)][p];
+                products[i][p] = add_run(products[i][p], partial[i][p], factor, s);
                 SETTLE(products[i][p]);
             }
         }
     }
+}
+
+INLINE floats finish_unpacked(floats total, ints product, const term *terms, int p,
+                              const int8_t *input, scheme s) {
+    ints min_product = {0};
+    EACH(pair, min_pair_count(s)) {
+        min_product = add_mins(min_product, (ints)terms[min_term(s, pair)][p], input, pair, s);
+    }
+    floats scale = (floats)terms[SCALE_TERM][p], min_scale = (floats)terms[MIN_SCALE_TERM][p];
+    return add_block(total, product, scale, min_product, min_scale, input, s);
 }
 
 INLINE void multiply_unpacked(const tile_job *job, int count, scheme s) {
@@ -103,12 +114,8 @@ INLINE void multiply_unpacked(const tile_job *job, int count, scheme s) {
         }
         EACH(i, count) {
             EACH(p, PANELS) {
-                ints min_product = {0};
-                EACH(pair, min_pair_count(s)) {
-                    min_product += weigh_mins((ints)terms[min_term(s, pair)][p], inputs[i], pair, s);
-                }
-                totals[i][p] = add_block(totals[i][p], products[i][p], (floats)terms[SCALE_TERM][p],
-                                         min_product, (floats)terms[MIN_SCALE_TERM][p], inputs[i], s);
+                floats *total = &totals[i][p];
+                *total = finish_unpacked(*total, products[i][p], terms, p, inputs[i], s);
             }
             inputs[i] += input_block_bytes(s);
         }

@@ -42,8 +42,9 @@ INLINE int operand_zero(scheme s);
 // `partial` plus, in each lane, the product of its four codes and inputs[4 * step ...].
 INLINE run_sums dot(run_sums partial, words codes, const int8_t *inputs, int step, scheme s);
 
-// In each lane, the sum of the two products of 16-bit halves.
-INLINE ints multiply_pairs(shorts a, shorts b);
+// `sums` plus, in each lane, the two products of 16-bit halves. Without PAIR_SUMS, every lane of
+// `b` is the same.
+INLINE ints add_pairs(ints sums, shorts a, shorts b);
 
 // a * b + c.
 INLINE floats multiply_add(floats a, floats b, floats c);
