@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 import psutil
 
-CGROUPS = Path("/sys/fs/cgroup")
+from .cgroups import memory_limits
 
 
 def total_bytes() -> int:
@@ -25,25 +23,4 @@ def available_bytes() -> int:
     if psutil.MACOS:  # It reports little as free, but compresses idle programs on demand.
         free = max(free, beside_the_system(int(memory.total)))
     own = int(psutil.Process().memory_info().rss)
-    return min(free + own, *cgroup_limits(), int(memory.total))
-
-
-def cgroup_limits(root: Path = CGROUPS, membership: Path = Path("/proc/self/cgroup")) -> list[int]:
-    """The limits of this process's control group and of those above it, version 1 or 2."""
-    limits = []
-    for line in _read(membership).splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers not in ("", "memory"):
-            continue
-        name = "memory.limit_in_bytes" if controllers else "memory.max"
-        inner = Path(group.lstrip("/"))
-        texts = (_read(root / controllers / folder / name) for folder in (inner, *inner.parents))
-        limits += [int(text) for text in texts if text.strip().isdigit()]
-    return limits
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
+    return min(free + own, *memory_limits(), int(memory.total))

@@ -11,8 +11,9 @@ import psutil
 import pytest
 
 from bee_core.builtin import cpu
-from bee_core.builtin.cpu.processor import Processor, physical_cores, quota_cores
+from bee_core.builtin.cpu.processor import Processor, physical_cores
 from bee_core.contracts import ops
+from bee_core.loading.cgroups import quota_cores
 from bee_core.models.builder import GraphBuilder
 from bee_core.testing.conformance.subject import blank
 from bee_core.testing.driver import Feed, installed

@@ -8,7 +8,7 @@ import pytest
 
 from bee_core import ConfigError, DeviceError, hookimpl
 from bee_core.contracts.backend import REFERENCE_CODECS, Footprint, Memory, Probe
-from bee_core.loading.host_memory import cgroup_limits
+from bee_core.loading.cgroups import memory_limits
 from bee_core.plugins.registry import Registry
 
 REGISTRY = Registry.discover(installed=False)
@@ -118,4 +118,4 @@ def test_container_limits_are_read_from_every_level(tmp_path):
     for name, text in {**files, "membership": "0::/a/b\n4:memory:/c\n3:cpu:/d\n"}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n" * (name != "membership"))
-    assert cgroup_limits(tmp_path, tmp_path / "membership") == [800, 70]
+    assert memory_limits(tmp_path, tmp_path / "membership") == [800, 70]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import os
 import sys
@@ -12,6 +11,7 @@ import attrs
 
 from ...contracts.errors import ConfigError
 from ...contracts.options import Settings
+from ...loading.cgroups import quota_cores, read_or_empty
 from ._weights import available_isas
 
 
@@ -52,32 +52,8 @@ def usable_cores() -> int:
 
 
 def physical_cores(allowed: set[int], root: Path = Path("/sys/devices/system/cpu")) -> int:
-    return len({_read(root / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed})
-
-
-def quota_cores(
-    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> list[int]:
-    """The quotas of this process's control group and of those above it, version 1 or 2."""
-    quotas = []
-    for line in _read(membership).splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-        inner = Path(group.lstrip("/"))
-        for folder in (inner, *inner.parents):
-            words = " ".join(_read(root / controllers / folder / name) for name in names).split()
-            if len(words) == 2 and all(word.isdigit() for word in words):  # Not "max", nor -1.
-                # Rounded down: threads that overrun a quota are all stopped for the period's rest.
-                quotas.append(max(1, int(words[0]) // int(words[1])))
-    return quotas
-
-
-def _read(path: Path) -> str:
-    with contextlib.suppress(OSError):
-        return path.read_text()
-    return ""
+    siblings = "topology/thread_siblings_list"
+    return len({read_or_empty(root / f"cpu{cpu}" / siblings) or cpu for cpu in allowed})
 
 
 def _sysctl(name: str) -> int:
