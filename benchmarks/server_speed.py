@@ -44,6 +44,7 @@ def compare(sides: dict[str, Callable[[], list[str]]], tokens: int, rounds: int)
     rates: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(rounds):
         for name, side in sides.items():
+            time.sleep(0.25)  # So that nothing of the last turn is still running.
             began = time.perf_counter()
             replies = side()
             rates[name].append(len(replies) * tokens / (time.perf_counter() - began))

@@ -19,8 +19,8 @@ from .steering import pacer
 from .task import Task
 
 # Each waking of the event loop takes the interpreter from the engine, so tokens that come faster
-# than a screen can show them travel together.
-STREAM_SECONDS, WHOLE_SECONDS = 0.03, 1.0
+# than anyone can read them travel together.
+STREAM_SECONDS, WHOLE_SECONDS = 0.06, 1.0
 
 
 class Choice:

@@ -16,6 +16,7 @@ from ..fields import Fields
 from .errors import HttpError
 
 DEEPEST = 64
+_ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"))
 _ESCAPED_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
 
@@ -53,7 +54,7 @@ def parse_body(body: bytes) -> Fields:
 
 
 def encode(value: object) -> bytes:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+    return _ENCODER.encode(value).encode(errors="replace")
 
 
 class JsonResponse(JSONResponse):
