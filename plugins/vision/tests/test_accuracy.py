@@ -17,7 +17,7 @@ from bee_core.loading.gguf_file import open_gguf
 from bee_core.plugins.registry import Registry
 
 GPUS = [pytest.param("cuda", marks=pytest.mark.cuda), "metal"]
-# GPUs may round a product's inputs to 8 or 16 bits. A wrong patch order or position gives over 1.
+# GPUs may round the inputs of a product to 8 or 16 bits.
 TOLERANCE = {"reference": 0.02, "cpu": 0.02, "cuda": 0.05, "metal": 0.05}
 
 

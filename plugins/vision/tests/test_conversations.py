@@ -69,6 +69,7 @@ def test_an_image_is_reused_by_its_content(load, ask, noise, saved, passes):
     with load() as engine:
         first = engine.generate(ask(png, "What?"), **GREEDY)
         again = engine.generate(ask(saved(Image.open(io.BytesIO(png)), "BMP"), "What?"), **GREEDY)
+        assert engine.generate(ask(png, "Why?"), **GREEDY).timings["cache_n"] > 64
         engine.generate(ask("A new question about ", png), **GREEDY)
     assert again.tokens == first.tokens
     assert again.timings["cache_n"] > 64
