@@ -5,6 +5,7 @@
 
 #define FLOAT_ROWS (REGISTERS / 4)
 #define FLOAT_INPUTS 3
+#define WIDEN_INPUTS 12  // From this many, widening the weights once beats widening in every tile.
 #define FLOAT_BATCH_BYTES (192 * 1024)  // Of inputs that pass over the weights together.
 
 typedef floats loader(const uint8_t *source);
@@ -43,7 +44,9 @@ static void float_prepare(const float *row, size_t columns, void *prepared) {
     memset((float *)prepared + columns, 0, float_input_bytes(columns) - columns * sizeof(float));
 }
 
-static size_t float_scratch_bytes(size_t columns) { return 0; }
+static size_t float_scratch_bytes(size_t columns) {
+    return round_up(FLOAT_ROWS * columns * sizeof(float), CACHE_LINE);
+}
 
 typedef struct {
     const uint8_t *weights;
@@ -99,23 +102,37 @@ static size_t float_packed_bytes(const bee_matrix *matrix) {
     return matrix->rows * matrix->columns * type->value_bytes;
 }
 
+static const float_type f32_type;  // Filled in by kernels.h.
+
+static void multiply_float_rows(const float_type *type, float_job job, size_t count) {
+    for (size_t i = 0; i < count; i += FLOAT_INPUTS) {
+        type->tiles[smaller(count - i, FLOAT_INPUTS) - 1](&job);
+        job.inputs += FLOAT_INPUTS * job.input_stride;
+        job.out += FLOAT_INPUTS * job.out_stride;
+    }
+}
+
 static void float_multiply(const bee_matrix *matrix, size_t begin, size_t end, const void *inputs,
                            size_t count, float *out, size_t out_stride, void *scratch) {
     const float_type *type = matrix->kernels->details;
     size_t columns = matrix->columns, input_stride = float_input_bytes(columns) / sizeof(float);
     size_t batch = round_up(FLOAT_BATCH_BYTES / float_input_bytes(columns) + 16, FLOAT_INPUTS);
+    size_t row_bytes = columns * type->value_bytes;
+    bool widen = type != &f32_type && count >= WIDEN_INPUTS;
     for (size_t first = 0; first < count; first += batch) {
         for (size_t row = begin; row < end; row += FLOAT_ROWS) {
-            for (size_t i = first; i < smaller(first + batch, count); i += FLOAT_INPUTS) {
-                type->tiles[smaller(count - i, FLOAT_INPUTS) - 1](&(float_job){
-                    .weights = (const uint8_t *)matrix->data + row * columns * type->value_bytes,
-                    .rows = smaller(end - row, FLOAT_ROWS),
-                    .columns = columns,
-                    .inputs = (const float *)inputs + i * input_stride,
-                    .input_stride = input_stride,
-                    .out = out + i * out_stride + row,
-                    .out_stride = out_stride});
+            const uint8_t *stored = (const uint8_t *)matrix->data + row * row_bytes;
+            float_job job = {.weights = widen ? scratch : stored,
+                             .rows = smaller(end - row, FLOAT_ROWS),
+                             .columns = columns,
+                             .inputs = (const float *)inputs + first * input_stride,
+                             .input_stride = input_stride,
+                             .out = out + first * out_stride + row,
+                             .out_stride = out_stride};
+            for (size_t r = 0; widen && r < job.rows; r++) {
+                matrix->kernels->read_row(matrix, row + r, (float *)scratch + r * columns);
             }
+            multiply_float_rows(widen ? &f32_type : type, job, smaller(count - first, batch));
         }
     }
 }
