@@ -16,6 +16,7 @@ from bee_core.contracts.batch import Batch, Segment
 from bee_core.contracts.codec import PAGE_TOKENS
 from bee_core.contracts.program import Limits
 from bee_core.contracts.weights import Weight
+from bee_core.devices.trees import Tree
 
 from .formats import blocks
 from .splits import Splitting
@@ -73,37 +74,6 @@ def most_ints(limits: Limits, table: Weight | None) -> int:
     return limits.rows * per_row + limits.slots * per_slot
 
 
-class Tree(NamedTuple):
-    """A draft segment as paths from its root to each leaf."""
-
-    depths: list[int]
-    paths: list[list[int]]
-    path_of_row: list[int]  # The first path through each row.
-    first_outputs: list[int]  # The depth from which each path is the first.
-
-    @classmethod
-    def of(cls, parents: Sequence[int]) -> Tree:
-        tree = cls([0] * len(parents), [], [-1] * len(parents), [])
-        for row in range(1, len(parents)):
-            tree.depths[row] = tree.depths[parents[row]] + 1
-        for leaf in sorted(set(range(len(parents))) - set(parents)):
-            path = [leaf]
-            while path[-1]:
-                path.append(parents[path[-1]])
-            new = [row for row in path if tree.path_of_row[row] < 0]
-            for row in new:
-                tree.path_of_row[row] = len(tree.paths)
-            tree.paths.append(path[::-1])
-            tree.first_outputs.append(len(path) - len(new))
-        return tree
-
-
-def _tree(segment: Segment) -> Tree | None:
-    """None for a chain."""
-    parents = [] if segment.parents is None else segment.parents.tolist()
-    return None if parents == list(range(-1, len(parents) - 1)) else Tree.of(parents)
-
-
 class Tables:
     """A batch, written out. `early_seals` are pages that were complete before this pass."""
 
@@ -115,7 +85,7 @@ class Tables:
         cache_layers: int,
         recurrent: bool,
     ) -> None:
-        self._trees = [_tree(segment) for segment in batch.segments]
+        self._trees = [Tree.of_segment(segment) for segment in batch.segments]
         self._seals: list[int] = []
         self._early_seals: list[int] = []
         self._near: list[int] = []

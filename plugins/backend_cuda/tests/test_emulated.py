@@ -21,7 +21,7 @@ SLOW = (
     *(f"weights/{kind}" for kind in ("Q4_K", "Q6_K", "IQ3_XXS", "IQ4_XS")),
     "attention/heads-of-80",
     "recent/sliding-bidirectional",
-    "invariance/trees-qwen35moe",
+    "delta-rule/odd-sizes",
     "q4_1/values-64",
     "turbo3_tcq/attention-64",
 )

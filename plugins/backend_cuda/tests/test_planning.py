@@ -9,13 +9,13 @@ import pytest
 from bee_backend_cuda import CUDA
 from bee_backend_cuda.formats import FORMATS, Tiling
 from bee_backend_cuda.launches import Buffer, pack
-from bee_backend_cuda.tables import Tree
 from hypothesis import given
 from hypothesis import strategies as st
 
 from bee_core import ConfigError
 from bee_core.contracts.options import Settings
 from bee_core.contracts.weights import Weight
+from bee_core.devices.trees import Tree
 from bee_core.loading.weight_types import WEIGHT_TYPES
 from bee_core.testing.driver import make_program
 from bee_core.testing.tiny_models import tiny_model
