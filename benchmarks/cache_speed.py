@@ -3,15 +3,19 @@
     python benchmarks/cache_speed.py MODEL.gguf --peer-python PEER_VENV/bin/python
 
 Decoding runs through the whole engine, and for long enough to seal pages. Each token is timed.
+With --slice, MODEL.gguf is first written as that many 24ths of SmolLM2-1.7B, with random weights.
 """
 
 import argparse
 import json
+import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
+import synth_gguf
 from cpu_vs_peer import output_of
 
 from bee_core import Engine
@@ -24,6 +28,17 @@ class Speed(NamedTuple):
     decode: float  # Tokens per second.
     prefill: float
     p99: float = np.nan  # The 99th-percentile token's time over the median's.
+
+
+def write_slice(path: Path, layers: int) -> None:
+    """The vocabulary shrinks with the layers, so that the cache keeps its share of the work."""
+    if path.exists():
+        raise SystemExit(f"{path} exists. Give --slice a new file name, or leave it out.")
+    sizes = {"width": 2048, "ff": 8192, "heads": 32, "kv_heads": 32, "head_dim": 64}
+    shape = synth_gguf.QWEN3 | sizes | {"layers": layers, "vocab": 2048 * layers}
+    synth_gguf.SHAPES["slice"] = shape | {"tied": True, "mix": "Q4_K_M"}
+    with mock.patch.object(sys, "argv", ["synth_gguf.py", "slice", str(path)]):
+        synth_gguf.main()
 
 
 def measure(cache_type: str, args: argparse.Namespace) -> Speed:
@@ -60,6 +75,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("model", type=Path)
+    parser.add_argument("--slice", type=int, metavar="LAYERS", help="write the model first")
     parser.add_argument("--types", default=TYPES, help="Bee's cache types beside f16")
     parser.add_argument("--backend", default="cpu")
     parser.add_argument("--peer-python", help="a Python with llama-cpp-python")
@@ -69,6 +85,8 @@ def main() -> None:
     parser.add_argument("-n", type=int, default=256, help="tokens to decode")
     parser.add_argument("-p", type=int, default=512, help="tokens to prefill")
     args = parser.parse_args()
+    if args.slice:
+        write_slice(args.model, args.slice)
 
     print("| Cache | Decode, tokens/s | Of f16 | Prefill, tokens/s | Of f16 | 99% token / median |")
     print("|---|---:|---:|---:|---:|---:|")
