@@ -83,7 +83,7 @@ class MetalGpu:
             contents = (ctypes.c_uint8 * length).from_address(self._send(buffer.handle, "contents"))
             # A view may outlive `free`, as a caller's last logits do, and must not dangle.
             weakref.finalize(contents, self._send, self._send(buffer.handle, "retain"), "release")
-            buffer.memory = np.frombuffer(contents, np.uint8)
+            buffer.memory = np.frombuffer(memoryview(contents), np.uint8)
 
     def wrap(self, buffer: Buffer, memory: Bytes) -> None:
         offset = memory.ctypes.data % self.page_bytes

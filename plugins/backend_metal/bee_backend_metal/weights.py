@@ -35,7 +35,9 @@ class WeightStore:
         return self.matrices.setdefault(weight, Buffer(weight.rows * row_bytes(weight)))
 
     def vector(self, weight: Weight | None) -> Buffer | None:
-        return weight and self._vectors.setdefault(weight, Buffer(4 * weight.rows * weight.columns))
+        if weight is None:
+            return None
+        return self._vectors.setdefault(weight, Buffer(4 * weight.rows * weight.columns))
 
     def load(self, gpu: Gpu) -> None:
         """Bring in whatever has been asked for since the last time."""
