@@ -50,7 +50,7 @@ def check_plot(path: Path) -> Path:
     if not os.access(path.parent, os.W_OK) or not path.parent.is_dir() or path.is_dir():
         raise ConfigError(f"Cannot write the plot to {path}. Name a file in a writable folder.")
     if importlib.util.find_spec("matplotlib") is None:
-        raise ConfigError("--plot needs matplotlib. Run: pip install 'bee-core[plot]'")
+        raise ConfigError("--plot needs matplotlib. Run: pip install matplotlib")
     return path
 
 

@@ -41,7 +41,7 @@ class Op:
         return list(_parts(self, Weight))
 
 
-def _parts(whole: object, kind: type[Any]) -> Iterator[Any]:
+def _parts(whole: Any, kind: type[Any]) -> Iterator[Any]:
     if isinstance(whole, kind):
         yield whole
     elif isinstance(whole, tuple):

@@ -109,7 +109,9 @@ class Sampler:
         settings = self._settings
         weights = _sampling.weigh(
             np.fmax(logits, -np.inf),  # NaN becomes -inf.
-            *(settings[name] for name in ("typical_p", "top_p", "min_p")),
+            settings["typical_p"],
+            settings["top_p"],
+            settings["min_p"],
             self.temperature,
             settings["min_keep"],
         )

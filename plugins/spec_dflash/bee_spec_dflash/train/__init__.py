@@ -11,7 +11,7 @@ WEIGHT_TYPES = ("q4_0", "q5_0", "q8_0", "f16")
 
 def _run(settings: Settings) -> int:
     if importlib.util.find_spec("torch") is None:
-        raise ConfigError("Training needs PyTorch. Run: pip install 'bee-spec-dflash[train]'")
+        raise ConfigError("Training needs PyTorch, the `train` extra. Run: pip install torch")
     from .job import run
 
     return run(settings)
