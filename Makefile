@@ -6,7 +6,7 @@ PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11; do \
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # With core in the same command, pip resolves `bee-core` to this checkout and never to an index.
-EDITABLE := $(PIP) --no-build-isolation --config-settings editable_mode=compat
+EDITABLE := $(PIP) --no-build-isolation
 
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 PACKAGES := $(foreach plugin,$(notdir $(PLUGINS)),plugins/$(plugin)/bee_$(plugin))

@@ -24,7 +24,7 @@ LOW_TAPS = 0o362
 def subset(window: NDArray[np.intp]) -> NDArray[np.intp]:
     """The subset that nine path bits name. The newest is bit 0."""
     high, low = (np.bitwise_count(window & taps) & 1 for taps in (HIGH_TAPS, LOW_TAPS))
-    return (2 * high + low).astype(np.intp)
+    return np.asarray(2 * high + low, np.intp)
 
 
 def level_indices(symbols: Bytes, starts: Bytes) -> NDArray[np.intp]:
