@@ -8,7 +8,12 @@ import pytest
 from metal_emulator import EmulatedGpu, emulated
 
 from bee_core.contracts.errors import DeviceError
-from bee_core.testing.tiny_models import tiny_model, write_tiny_model
+from bee_core.contracts.program import Limits
+from bee_core.contracts.strategy import Budget, Committed, DraftRequest, StrategyContext
+from bee_core.host_rows import HostRows
+from bee_core.loading.gguf_file import open_gguf
+from bee_core.testing.driver import installed
+from bee_core.testing.tiny_models import describe, tiny_model, write_tiny_model
 
 PROMPT = np.random.default_rng(0).integers(97, 101, 140).tolist()
 STRATEGIES = {
@@ -66,6 +71,25 @@ def test_speculation_gives_the_text_of_plain_decoding(
         sum(each.timings[name] for each in drafting) for name in ("draft_n_accepted", "draft_n")
     )
     assert 0 < accepted < drafted
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3", "qwen35"])
+def test_dflash_gives_the_golden_draft_logits(emulator, shared, family):
+    dflash = pytest.importorskip("bee_spec_dflash.strategy")
+    folder, settings = shared / "fixtures" / f"dflash-{family}", installed().settings()
+    golden, file = dict(np.load(folder / "expected.npz")), open_gguf(folder / "upstream.gguf")
+    tokens, hidden = golden["tokens"].astype(np.int32), golden["target_hidden"].astype(np.float32)
+    target = describe(open_gguf(shared / "fixtures" / f"{family}.gguf"))
+    settings = settings.replace(spec_draft_model=str(file.path))
+    plan = dflash.plan(StrategyContext(settings, target, None, Limits(1, 512, 128, 16, 16), file))
+    strategy, start = plan.open(emulated().open(settings).load(plan.program)), 0
+    for stop, wanted in zip(golden["starts"].tolist(), golden["draft_logits"], strict=True):
+        accepted = Committed(0, start, tokens[start:stop])
+        strategy.observe([accepted], HostRows(hidden[start:stop]), start == 0)
+        got = strategy.logits([DraftRequest(0, tokens[: stop + 1], Budget(15))], [15])
+        assert np.abs(got.numpy() - wanted).max() < 0.05
+        start = stop
 
 
 @pytest.mark.slow

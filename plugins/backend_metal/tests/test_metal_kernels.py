@@ -66,7 +66,7 @@ BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
 # A kernel of each file that has barriers, and for each barrier a check that depends on it.
 BARRIERS = {
     "norm_rows": ["ops/layer-norm"],
-    "matmul": ["shapes/F16-5x100"] * 3,
+    "matmul": ["weights/F16"] * 3,
     "gather": ["experts/F16"],
     "store_heads": [small_basis, small_basis, "rope/adjacent", "rope/adjacent"],
     "seal_pages": ["q4_0/wild-tokens"] * 3,

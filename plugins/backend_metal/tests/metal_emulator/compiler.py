@@ -84,7 +84,7 @@ def syntax_tree(text):
 def threads():
     library = ctypes.CDLL(str(_threads_path()))
     library.emu_dispatch.restype = ctypes.c_char_p
-    library.emu_dispatch.argtypes = [ctypes.c_void_p] * 3
+    library.emu_dispatch.argtypes = [*[ctypes.c_void_p] * 3, ctypes.c_bool]
     return library
 
 

@@ -46,8 +46,8 @@ class Kernel:
         buffers = (ctypes.c_void_p * len(self.parameters))(ctypes.addressof(inline), *addresses)
         sizes = (ctypes.c_uint32 * 4)(*grid, threads)
 
-        def run(keep=inline):
-            if fault := compiler.threads().emu_dispatch(self._entry, buffers, sizes):
+        def run(backwards=False, keep=inline):
+            if fault := compiler.threads().emu_dispatch(self._entry, buffers, sizes, backwards):
                 raise DeviceError(f"In the kernel {self.name}: {fault.decode()}.")
 
         return run
@@ -115,7 +115,7 @@ class EmulatedGpu:
         pending, self._pending = self._pending, []
         for name, run in pending:
             self.dispatched[name] += 1
-            run()
+            run(backwards=self.dispatched[name] % 2 == 0)
 
     def close(self):
         self.free([self._spare])

@@ -130,8 +130,9 @@ __attribute__((constructor)) static void catch_signals(void) {
 }
 
 // `sizes` is the grid, then the threads of a threadgroup. Returns NULL, or what went wrong.
-const char *emu_dispatch(kernel_entry kernel, void *const *bound, const uint32_t *sizes) {
-    entry = kernel, buffers = bound, threads = sizes[3], fault = NULL;
+const char *emu_dispatch(kernel_entry kernel, void *const *bound, const uint32_t *sizes,
+                         bool first_reversed) {
+    entry = kernel, buffers = bound, threads = sizes[3], reversed = first_reversed, fault = NULL;
     if (threads % LANES || threads > MOST_THREADS) return "the threadgroup has an unsafe size";
     running = true;
     if (!sigsetjmp(escape, 0)) {
