@@ -46,12 +46,6 @@ def _registers(words: int, tiles: int, row_tiles: int) -> int:
     return 80 if words <= 9 else 128
 
 
-def _resident(warps: int, registers: int, block_count: int, multiprocessors: int) -> int:
-    """Blocks on a multiprocessor: no more than an even spread needs, or they crowd together."""
-    most = max(1, REGISTERS // (32 * warps * registers))
-    return min(most, blocks(block_count, multiprocessors))
-
-
 def tile_matmul(
     step: Pass,
     x: Operand,
@@ -102,7 +96,7 @@ def tile_matmul(
         GATED=int(gated),
         ROUTED=int(routing is not None),
         TILED=int(x.tiled),
-        RESIDENT=_resident(warps, registers, grid[1] * experts, multiprocessors),
+        RESIDENT=max(1, REGISTERS // (32 * warps * registers)),
     )
     shared_bytes = 4 * warps * 8 * wide * (TILE_ROWS * tiles + 4)
     return Launch(module, "matmul", grid, 32 * warps, (job,), shared_bytes)
