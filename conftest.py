@@ -1,10 +1,13 @@
 """Fixtures for the tests of core and of every plugin."""
 
+import logging
 import os
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+from bee_core import progress
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -27,3 +30,14 @@ def private_cache(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("LLAMA_")]:
             patch.delenv(name)
         yield
+
+
+@pytest.fixture(autouse=True)
+def silent_again():
+    """Undo what running the command line in this process does to logs and progress bars."""
+    logger = logging.getLogger("bee")
+    handlers, level = logger.handlers[:], logger.level
+    yield
+    logger.handlers[:] = handlers
+    logger.setLevel(level)
+    progress.enable(False)

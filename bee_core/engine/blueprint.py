@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import attrs
 
@@ -25,6 +25,10 @@ from ..plugins.registry import Registry
 from ..text.tokenizer import Tokenizer
 from . import split
 from .drafting import combined_limit, tapped_layers
+from .prompting import template_loader
+
+if TYPE_CHECKING:
+    from ..text.chat_template import ChatTemplate
 
 # Rows of a prompt, and rows of logits, in one pass. A GPU needs more of both to be busy.
 HOST_ROWS, HOST_LOGIT_ROWS = 512, 32
@@ -39,6 +43,7 @@ class Sources:
     settings: Settings  # With local paths in place of repositories.
     model: Model
     vocabulary: Vocabulary
+    template: Callable[[], ChatTemplate]
     draft_file: ModelFile | None
     media: MediaPlan | None
 
@@ -60,7 +65,8 @@ class Sources:
         draft_file = read(draft) if draft and not foreign else None
         context = MediaContext(settings, model, vocabulary)
         media = next(filter(None, (kind.plan(context) for kind in registry.media.values())), None)
-        return cls(registry, settings, model, vocabulary, draft_file, media)
+        template = template_loader(settings, file, vocabulary)
+        return cls(registry, settings, model, vocabulary, template, draft_file, media)
 
 
 @attrs.frozen(eq=False)

@@ -26,7 +26,7 @@ from .generation import Generation, Request
 from .memory_plan import MemoryPlan
 from .prompt import Prompt
 from .prompt_cache import PromptCache
-from .prompting import Message, Prompter, PromptLike, template_loader
+from .prompting import Message, Prompter, PromptLike
 from .results import Piece, Result, Usage
 from .scheduler import Scheduler
 from .slots import Slots
@@ -56,7 +56,6 @@ class Engine:
     def __init__(self, settings: Settings, registry: Registry | None = None) -> None:
         """From settings that are already parsed, as a plugin's command receives them."""
         registry = registry or Registry.discover()
-        template = template_loader(settings)
         assembly = Assembly.load(registry, settings)
         self._free = weakref.finalize(self, assembly.resources.close)
         blueprint, target = assembly.fitted.blueprint, assembly.target
@@ -81,16 +80,13 @@ class Engine:
         self._page_bytes = blueprint.program.page_bytes()
         self._turns = Turns()
         slots = Slots(target, PromptCache(target, assembly.drafting, self.plan.checkpoint_count))
-        ends, vocabulary = self.vocabulary.end_tokens, self.vocabulary
+        ends = self.vocabulary.end_tokens
         self._loaded: _Loaded | None = _Loaded(
             assembly,
             Scheduler(target, assembly.drafting, slots, ends, blueprint.exact_prefill),
             slots,
             Prompter(
-                vocabulary,
-                model.embedding.rows,
-                lambda: template(model.file, vocabulary),
-                assembly.media,
+                self.vocabulary, model.embedding.rows, blueprint.sources.template, assembly.media
             ),
             negotiation.choose_controller(registry, settings).open(self.settings),
         )

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from ..contracts.errors import ConfigError, RequestError
+from ..contracts.errors import RequestError
 from ..contracts.media import MediaEncoder, Picture
 from ..contracts.model import Vocabulary
 from ..contracts.weights import ModelFile
@@ -38,7 +38,7 @@ class Prompter:
         self._vocabulary = vocabulary
         self._rows = rows  # Of the embedding table, which may be padded beyond the vocabulary.
         self._media = media
-        self.template = functools.cache(template)  # Late: a raw prompt never compiles one.
+        self.template = template
         # Stands for an image in rendered text. Random, so that no message can forge it.
         self._marker = f"<image-{secrets.token_hex(8)}>"
 
@@ -125,22 +125,22 @@ class Prompter:
         return {**message, "content": text}
 
 
-def template_loader(settings: Mapping[str, Any]) -> Callable[[ModelFile, Vocabulary], ChatTemplate]:
-    """Read the user's template now, so that a bad path fails early, and compile it when asked."""
+def template_loader(
+    settings: Mapping[str, Any], file: ModelFile, vocabulary: Vocabulary
+) -> Callable[[], ChatTemplate]:
+    """The model's template waits until a chat needs it. The user's own is checked at once."""
     source = settings["chat_template"]
     if settings["chat_template_file"]:
         source = read_text(settings["chat_template_file"])
-    elif source and source != "chatml" and "{" not in source:
-        raise ConfigError(
-            f"--chat-template got {source!r:.60}. Give Jinja source or chatml, or use "
-            "--chat-template-file."
-        )
 
-    def load(file: ModelFile, vocabulary: Vocabulary) -> ChatTemplate:
+    @functools.cache
+    def load() -> ChatTemplate:
         from ..text.chat_template import ChatTemplate  # Late: Jinja is slow to import.
 
         return ChatTemplate.from_file(file, vocabulary, source)
 
+    if source:
+        load()
     return load
 
 

@@ -1,10 +1,8 @@
 import json
-import logging
 from typing import NamedTuple
 
 import pytest
 
-from bee_core import progress
 from bee_core.cli.main import main
 
 
@@ -21,9 +19,4 @@ class Run(NamedTuple):
 @pytest.fixture
 def bee(capsys):
     """bee(*words) runs the program in this process."""
-    logger = logging.getLogger("bee")
-    handlers, level = logger.handlers[:], logger.level
-    yield lambda *words: Run(main([str(word) for word in words]), *capsys.readouterr())
-    logger.handlers[:] = handlers
-    logger.setLevel(level)
-    progress.enable(False)
+    return lambda *words: Run(main([str(word) for word in words]), *capsys.readouterr())

@@ -81,6 +81,7 @@ def test_idle_flags_are_reported_once(bee, tiny):
         (["-hf", "a/b"], "--model and --hf-repo"),
         (["-md", "absent.gguf"], "absent.gguf"),
         (["--chat-template", "llama9"], "--chat-template-file"),
+        (["--chat-template", "{% if %}"], "--chat-template-file"),
         (["--log-file", "/no/such/folder/log"], "--log-file"),
         (["-c", "16", "-lv", "2"], "--ctx-size"),
     ],
@@ -115,11 +116,20 @@ def test_unknown_commands(bee):
 def test_stopping_a_reply_leaves_no_traceback(tmp_path, ending):
     model = write_tiny_model(tmp_path / "long.gguf", context=1 << 20)
     command = [sys.executable, "-m", "bee_core", "run", "-m", model, "-p", "x", "-t", "1"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    process = subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        # A test run that was started in the background would pass on its deafness to Ctrl-C.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    try:
         process.stdout.read(1)
         if ending == "interrupt":
             process.send_signal(signal.SIGINT)
         else:
             process.stdout.close()
-        assert process.wait(timeout=30) == (130 if ending == "interrupt" else 141)
-        assert b"Traceback" not in process.stderr.read()
+        assert b"Traceback" not in process.communicate(timeout=30)[1]
+        assert process.returncode == (130 if ending == "interrupt" else 141)
+    finally:
+        process.kill()
