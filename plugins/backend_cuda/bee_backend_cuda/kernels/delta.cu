@@ -17,7 +17,7 @@ constexpr int HISTORY_AT = COLUMNS * KEY_DIM, STATE_FLOATS = HISTORY_AT + (TAPS 
 constexpr int INPUT_AT = CHANNELS, GATES_AT = 2 * CHANNELS,
               TAPE_FLOATS = GATES_AT + 4 * VALUE_HEADS;
 constexpr int FOURS = KEY_DIM / 4 / LANES;  // LANES lanes share two columns of S.
-constexpr int THREADS = 128, BLOCK_COLUMNS = 2 * THREADS / LANES, CHUNK = KEY_DIM == 128 ? 16 : 4;
+constexpr int THREADS = 128, BLOCK_COLUMNS = 2 * THREADS / LANES, CHUNK = KEY_DIM > 128 ? 4 : 8;
 constexpr int HEAD_BLOCKS = (VALUE_DIM + BLOCK_COLUMNS - 1) / BLOCK_COLUMNS;
 
 struct States {
@@ -105,37 +105,33 @@ DEVICE float4 multiply_add(float4 a, float4 b, float4 c) {
 
 DEVICE float4 four_times(float x) { return make_float4(x, x, x, x); }
 
-// This lane's share of a dot product along a column.
-DEVICE float share_of_dot(const float4 (&a)[FOURS], const float4 (&b)[FOURS]) {
+DEVICE float column_dot(const float4 (&a)[FOURS], const float4 (&b)[FOURS]) {
     float4 sums = four_times(0.0f);
     UNROLL for (int i = 0; i < FOURS; ++i) sums = multiply_add(a[i], b[i], sums);
-    return (sums.x + sums.y) + (sums.z + sums.w);
+    float sum = (sums.x + sums.y) + (sums.z + sums.w);
+    UNROLL for (int distance = 1; distance < LANES; distance *= 2)
+        sum += __shfl_xor_sync(WARP, sum, distance);
+    return sum;
 }
 
-// Take two columns of S past a token, and return their outputs. The new S.T @ q equals
-// decay * (S.T @ q) + change * (k . q), so every sum across lanes can be taken at once.
+// Take two columns of S past a token, and return their outputs.
 DEVICE float2 advance(float4 (&s)[2][FOURS], const Token &token, int column, int part) {
     float4 q[FOURS], k[FOURS];
     UNROLL for (int i = 0; i < FOURS; ++i) {
         q[i] = read<float4>(token.q + 4 * (LANES * i + part));
         k[i] = read<float4>(token.k + 4 * (LANES * i + part));
     }
-    float dots[] = {share_of_dot(s[0], k), share_of_dot(s[1], k), share_of_dot(s[0], q),
-                    share_of_dot(s[1], q), share_of_dot(k, q)};
-    UNROLL for (int distance = 1; distance < LANES; distance *= 2)
-        UNROLL for (int i = 0; i < 5; ++i) dots[i] += __shfl_xor_sync(WARP, dots[i], distance);
     const float decay = token.decay;
     float changes[2];
     UNROLL for (int c = 0; c < 2; ++c)
-        changes[c] = token.rate * (token.v[column + c] - decay * dots[c]);
+        changes[c] = token.rate * (token.v[column + c] - decay * column_dot(s[c], k));
     UNROLL for (int c = 0; c < 2; ++c)
         UNROLL for (int i = 0; i < FOURS; ++i) {
             const float4 old = s[c][i], faded = make_float4(decay * old.x, decay * old.y,
                                                             decay * old.z, decay * old.w);
             s[c][i] = multiply_add(k[i], four_times(changes[c]), faded);
         }
-    return make_float2(fmaf(changes[0], dots[4], decay * dots[2]),
-                       fmaf(changes[1], dots[4], decay * dots[3]));
+    return make_float2(column_dot(s[0], q), column_dot(s[1], q));
 }
 
 DEVICE void shift_history(const int *lists, const Walk &walk, const float *tape, float *history) {
