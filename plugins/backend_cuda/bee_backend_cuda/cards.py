@@ -104,7 +104,7 @@ def _check_libraries() -> None:
         raise UnavailableError(
             f"The NVIDIA driver supports CUDA {supported}, not {OLDEST_DRIVER}. Update it."
         )
-    install = f"pip install 'bee-backend-cuda[cuda{min(supported, 13)}]'"
+    install = install_command(min(supported, 13))
     built_for = cupy_cuda_version()
     if built_for is None:
         raise UnavailableError(f"CuPy is not installed. Run {install}.")
@@ -113,6 +113,10 @@ def _check_libraries() -> None:
             f"CuPy is built for CUDA {built_for}, but the driver supports only {supported}. "
             f"Update the driver, or uninstall CuPy and run {install}."
         )
+
+
+def install_command(cuda: int) -> str:
+    return f"pip install './plugins/backend_cuda[cuda{cuda}]' in Bee's checkout"
 
 
 def cupy_cuda_version() -> int | None:

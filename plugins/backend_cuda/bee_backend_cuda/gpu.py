@@ -75,7 +75,7 @@ class Gpu:
         except (ImportError, RuntimeError) as error:
             raise DeviceError(
                 f"The CUDA libraries do not load ({str(error).strip().splitlines()[0]}). Run "
-                f"pip install 'bee-backend-cuda[cuda{cards.cupy_cuda_version() or 13}]'."
+                f"{cards.install_command(cards.cupy_cuda_version() or 13)}."
             ) from error
         self.card = card
         self._driver, self._runtime, self._cublas = driver, runtime, cublas

@@ -33,5 +33,5 @@ def nvrtc():
 
         nvrtc.getVersion()
     except (ImportError, RuntimeError):
-        pytest.skip("needs CuPy and NVRTC: pip install 'bee-backend-cuda[test]'")
+        pytest.skip("needs CuPy and NVRTC: pip install './plugins/backend_cuda[test]'")
     return nvrtc
