@@ -132,8 +132,3 @@ def _ordinary_tokens(file: ModelFile) -> dict[int, str]:
         return dict(enumerate(tokens))
     pairs = enumerate(zip(tokens, kinds.tolist(), strict=False))
     return {index: token for index, (token, kind) in pairs if kind == _ORDINARY_TOKEN}
-
-
-def text_coordinates(positions: Sequence[int] | Ints) -> Ints:
-    """RoPE coordinates of text at these positions."""
-    return np.asarray(positions, np.int32)[:, None].repeat(3, 1)

@@ -15,7 +15,7 @@ import numpy as np
 
 from ..contracts.arrays import Ints
 from ..contracts.backend import Runner, Snapshot
-from ..contracts.batch import Batch, Rows, Segment
+from ..contracts.batch import Batch, Rows, Segment, text_coordinates
 from ..contracts.errors import ConfigError
 from ..contracts.model import Model
 from ..contracts.options import Option, integer
@@ -29,7 +29,7 @@ from ..contracts.strategy import (
     StrategyPlan,
     StrategyType,
 )
-from ..drafting import Chain, check_vocabulary, extend_chains, text_coordinates
+from ..drafting import Chain, check_vocabulary, extend_chains
 from ..hookspecs import hookimpl
 
 DEFAULT_CONTEXT = 2048

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 import attrs
+import numpy as np
+from numpy.typing import ArrayLike
 
 from .arrays import Floats, Ints
 
@@ -78,6 +80,11 @@ class Batch:
     graph: str = "main"
     embeddings: Floats | None = None  # One row for each token of -1, in order.
     inputs: Mapping[str, Rows] = attrs.field(factory=dict)  # Maybe from another device.
+
+
+def text_coordinates(positions: ArrayLike) -> Ints:
+    """`Batch.coordinates` for text at these positions."""
+    return np.asarray(positions, np.int32)[:, None].repeat(3, 1)
 
 
 class Output(NamedTuple):

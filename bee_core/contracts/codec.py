@@ -37,9 +37,6 @@ class Hadamard:
     def apply(self, heads: Floats) -> Floats:
         return (heads.reshape(-1, self.size) @ self.matrix().T).reshape(heads.shape)
 
-    def undo(self, heads: Floats) -> Floats:
-        return (heads.reshape(-1, self.size) @ self.matrix()).reshape(heads.shape)
-
 
 class PageFormat(Protocol):
     """One head's page of keys or of values, and the NumPy reference that judges its kernels.

@@ -11,14 +11,14 @@ import attrs
 import numpy as np
 
 from ..contracts.arrays import Ints
-from ..contracts.batch import Rows, Top
+from ..contracts.batch import Rows, Top, text_coordinates
 from ..contracts.errors import ContextOverflowError
 from ..contracts.model import Vocabulary
 from ..contracts.steering import Constraint, Guard
 from ..contracts.strategy import Budget, Controller
 from ..host_rows import HostRows
 from ..text.detokenizer import Detokenizer
-from .prompt import Keys, Prompt, text_coordinates
+from .prompt import Keys, Prompt
 from .results import Counters, Piece, Result, StopType
 from .sampler import SampledDraft, Sampler
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..contracts.arrays import Floats, Ints
+from ..contracts.batch import text_coordinates
 from ..contracts.media import Picture
 
 Keys = NDArray[np.int64]
@@ -62,10 +63,6 @@ class Prompt:
                 if inside[-1]:
                     self._embedded = None
         return np.concatenate(found) if found else None
-
-
-def text_coordinates(positions: NDArray[np.integer]) -> Ints:
-    return np.repeat(positions.astype(np.int32, copy=False), 3).reshape(-1, 3)
 
 
 def shared_length(first: Keys, second: Keys) -> int:

@@ -10,11 +10,10 @@ import numpy as np
 
 from ..contracts.arrays import Floats, Ints
 from ..contracts.backend import Runner
-from ..contracts.batch import Batch, Output, Segment
+from ..contracts.batch import Batch, Output, Segment, text_coordinates
 from ..contracts.program import PagedCache, Program
 from ._tree import TokenTree
 from .pages import PagePool, PageTable
-from .prompt import text_coordinates
 
 
 @attrs.define(eq=False)

@@ -9,10 +9,9 @@ import numpy as np
 
 from bee_core.contracts.arrays import Floats
 from bee_core.contracts.backend import Runner, Snapshot
-from bee_core.contracts.batch import Batch, Rows, Segment
+from bee_core.contracts.batch import Batch, Rows, Segment, text_coordinates
 from bee_core.contracts.program import Limits
 from bee_core.contracts.strategy import Committed
-from bee_core.drafting import text_coordinates
 from bee_core.host_rows import HostRows
 
 

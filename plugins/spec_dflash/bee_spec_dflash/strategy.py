@@ -11,7 +11,7 @@ import numpy as np
 from bee_core import ConfigError
 from bee_core.contracts.arrays import Ints
 from bee_core.contracts.backend import TAPS, Runner, Snapshot
-from bee_core.contracts.batch import Batch, Rows, Segment
+from bee_core.contracts.batch import Batch, Rows, Segment, text_coordinates
 from bee_core.contracts.program import Limits, Program, RecentCache
 from bee_core.contracts.strategy import (
     Budget,
@@ -21,7 +21,7 @@ from bee_core.contracts.strategy import (
     StrategyContext,
     StrategyPlan,
 )
-from bee_core.drafting import Chain, extend_chains, text_coordinates
+from bee_core.drafting import Chain, extend_chains
 from bee_core.logs import get_logger
 
 from .context import Context
