@@ -29,18 +29,3 @@ def four_letters(tmp_path_factory):
         return write_tiny_model(path, architecture, tensors=tensors, delta_dim=32, context=1024)
 
     return write
-
-
-@pytest.fixture(scope="session")
-def random_dflash(tmp_path_factory):
-    blueprint = pytest.importorskip("bee_spec_dflash.train.blueprint")
-    path = tmp_path_factory.mktemp("models") / "dflash.gguf"
-
-    @functools.cache
-    def write(layers):
-        file = blueprint.blank(tiny_model("qwen3", layers=layers), 2, 8, None, seed=0)
-        weights = {name: weight.floats() for name, weight in file.weights.items()}
-        blueprint.write(path.with_stem(f"dflash{layers}"), file, weights, "q8_0")
-        return path.with_stem(f"dflash{layers}")
-
-    return lambda architecture: write(4 if architecture == "qwen35" else 2)
