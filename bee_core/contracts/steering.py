@@ -9,6 +9,7 @@ import attrs
 
 from .arrays import Floats
 from .model import Vocabulary
+from .options import Settings
 
 
 class Constraint(Protocol):
@@ -58,3 +59,5 @@ class GuardType:
     name: str
     summary: str
     start: Callable[[GuardContext], Guard | None]  # None: nothing to guard in this request.
+    # Raises ConfigError for settings that no request could use. Runs before any file is opened.
+    check: Callable[[Settings], object] = attrs.field(default=lambda settings: None, kw_only=True)

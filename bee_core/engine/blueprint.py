@@ -154,6 +154,8 @@ def _check_names(registry: Registry, settings: Settings) -> None:
         registry.find(registry.codecs, settings[f"cache_type_{side}"], "cache type")
     negotiation.named_strategies(registry, settings)
     negotiation.choose_controller(registry, settings)
+    for guard in registry.guards.values():
+        guard.check(settings)
 
 
 def _fetched(settings: Settings) -> Settings:

@@ -2,9 +2,11 @@
 
 from functools import partial
 
-from bee_core import hookimpl
-from bee_core.contracts.options import Option, choice, integer
+from bee_core import ConfigError, hookimpl
+from bee_core.contracts.options import Option, Settings, choice, integer
 from bee_core.contracts.steering import Guard, GuardContext, GuardType
+
+from .rules import Rules
 
 BEE_CONTRACT = 1
 
@@ -28,6 +30,11 @@ OPTIONS = (
 # fmt: on
 
 
+def _check(settings: Settings) -> None:
+    if settings["reasoning_loop_guard"] != "off" and (fault := Rules.read(settings).fault()):
+        raise ConfigError(fault.replace("reasoning_", "--reasoning-").replace("_", "-"))
+
+
 def _start(context: GuardContext) -> Guard | None:
     if context.settings["reasoning_loop_guard"] == "off":
         return None
@@ -43,4 +50,5 @@ def bee_options() -> tuple[Option, ...]:
 
 @hookimpl
 def bee_guards() -> list[GuardType]:
-    return [GuardType("loop_guard", "closes circling thought, and stops a looping answer", _start)]
+    summary = "closes circling thought, and stops a looping answer"
+    return [GuardType("loop_guard", summary, _start, check=_check)]

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from bee_core import RequestError
 from bee_core.contracts.steering import GuardContext, Intervention
 from bee_core.text.thinking import Thinking
 
-from .loops import Rules, Trail
+from .loops import Trail
+from .rules import Rules
 
 STOP_DETAIL = "loop_guard"
 
@@ -15,6 +17,8 @@ STOP_DETAIL = "loop_guard"
 class LoopGuard:
     def __init__(self, context: GuardContext) -> None:
         self._rules = Rules.read(context.settings)
+        if fault := self._rules.fault():
+            raise RequestError(fault)
         self._vocabulary = context.vocabulary
         self._thinking = Thinking(context.vocabulary, context.prompt)
         self._may_close = context.settings["reasoning_loop_guard"] == "force-close"

@@ -2,50 +2,26 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
 
-import attrs
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from bee_core import RequestError
 from bee_core.contracts.arrays import Ints
 from bee_core.contracts.model import Vocabulary
+
+from .rules import Rules
 
 WINDOWS_REMEMBERED = 4  # So that a cycle longer than the window is still seen to come round.
 PHRASE = 16  # Tokens.
 ENTROPY_TOKENS, ENTROPY_KINDS, ENTROPY_TOP, ENTROPY_SHARE = 1024, 32, 8, 0.95
 TABLE_ROWS, TABLE_NEW = 3, 0.75
+SENTENCE_WORDS = 4  # Shorter lines may be the verdicts of an honest search: "17. no".
 
 _ROW_ENDS = bytes.maketrans(b"}]", b"\n\n")  # Records in JSON are rows too.
+_ORDINAL = re.compile(rb"^[ #*-]*(?:[A-Za-z]+ #?)?\d+[.):]\** ", re.MULTILINE)  # "7.", "Try 7:"
 _PHRASE_WEIGHTS = np.random.default_rng(0).integers(2**63, size=PHRASE)  # For a hash.
-
-
-@attrs.frozen
-class Rules:
-    min_tokens: int
-    window: int
-    max_period: int
-    min_coverage: int
-    check_interval: int
-    interventions: int
-
-    @classmethod
-    def read(cls, settings: Mapping[str, Any]) -> Rules:
-        rules = cls(**{name: settings[f"reasoning_loop_{name}"] for name in attrs.fields_dict(cls)})
-        for name, least, source in (
-            ("window", rules.min_coverage, "min_coverage"),
-            ("min_tokens", rules.min_coverage, "min_coverage"),
-            ("window", 3 * rules.max_period, "max_period"),
-        ):
-            if getattr(rules, name) < least:
-                raise RequestError(
-                    f"reasoning_loop_{name} is {getattr(rules, name)}. Raise it to {least}, or "
-                    f"lower reasoning_loop_{source}."
-                )
-        return rules
 
 
 class Trail:
@@ -70,6 +46,8 @@ class Trail:
             return ""
         for remembered in (self._tokens, self._pieces):
             del remembered[: -WINDOWS_REMEMBERED * rules.window]
+        if self._thought and _numbered_cycle(b"".join(self._pieces[-rules.window :])):
+            return "numbered_lines"
         reason = self._repetition()
         if reason and self._is_table():
             self._earliest = self._count + rules.window // 4  # Too soon for much to change.
@@ -113,6 +91,16 @@ def _periodic(tail: Ints, longest: int) -> bool:
         if (tail[period:] == tail[:-period]).mean() >= needed:
             return True
     return False
+
+
+def _numbered_cycle(text: bytes) -> bool:
+    """Whether the same sentences come round and round, with only their numbers changing."""
+    bare, ordinals = _ORDINAL.subn(b"", text)
+    lines = [line for line in bare.split(b"\n")[1:-1] if line]  # The outer two are cut short.
+    if ordinals < TABLE_ROWS or len(bare.split()) < SENTENCE_WORDS * ordinals:
+        return False
+    ids = {line: number for number, line in enumerate(lines)}
+    return _periodic(np.array([ids[line] for line in lines], np.int32), len(lines) // 3)
 
 
 def _worn(tokens: Ints) -> np.ndarray:

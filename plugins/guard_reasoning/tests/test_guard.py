@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from bee_guard_reasoning import OPTIONS, bee_guards
 
-from bee_core import Engine, RequestError
+from bee_core import ConfigError, Engine, RequestError
 from bee_core.contracts.steering import GuardContext
 from bee_core.testing.tiny_models import tiny_file, write_tiny_model
 from bee_core.text.tokenizer import Tokenizer
@@ -33,6 +33,10 @@ def watch(text, prompt=THINKING, max_tokens=10**6, **options):
     return None, None, guard.report()
 
 
+def numbered(*lines):
+    return "".join(lines[n % len(lines)].format(n) + "\n" for n in range(1, 300))
+
+
 SENTENCES = [prose(40, seed).replace("\n", " ") + ".\n" for seed in range(9)]
 LOOPS = {
     "one token": ("a" * 3000, "periodic_tail", 1024),
@@ -44,6 +48,11 @@ LOOPS = {
         "".join(random.Random(0).choices(SENTENCES, k=99)), "ngram_dominance", 2048,
     ),
     "a long line after short ones": ("a\nb\nc\nd\ne\n" + "no " * 999, "periodic_tail", 1024),
+    "numbered lines": (numbered("{}. Wait, let me check that."), "numbered_lines", 1024),
+    "numbered steps that take turns, after honest work": (
+        prose(900) + numbered("\n**Try {}:** It could be yes.", "Try {}: No, it is not that."),
+        "numbered_lines", 3500,
+    ),
     "babble": ("".join(random.Random(0).choices("ham o", k=3000)), "low_entropy", 1024),
 }  # fmt: skip
 HONEST = {
@@ -56,6 +65,13 @@ HONEST = {
     "records on one line": "".join(
         f'{{"id": {n}, "state": "not yet started"}}, ' for n in range(200)
     ),
+    "numbered working": numbered("{0}. Then x is {0}, which is still too small."),
+    "a numbered search": numbered("{}: odd", "{}: even"),
+    "a numbered list of findings": "".join(
+        f"{n}. That line {'has a fault in it' if n * n % 97 < 30 else 'looks right to me'}.\n"
+        for n in range(1, 200)
+    ),
+    "comma-separated rows": numbered("{},not yet started by anyone,0"),
     "a passage written again": prose(1200) + "Once more:" + prose(1200) + prose(900, 1),
 }
 
@@ -73,6 +89,10 @@ def test_a_circling_thought_is_closed(name):
 @pytest.mark.parametrize("name", HONEST)
 def test_honest_repetition_is_left_alone(name, prompt):
     assert watch(HONEST[name], prompt) == (None, None, {"triggered": False})
+
+
+def test_an_answer_may_number_one_line_as_often_as_it_was_asked_to():
+    assert watch(numbered("{}. I will not talk in class."), ANSWERING)[1] is None
 
 
 @pytest.mark.parametrize(
@@ -98,6 +118,11 @@ def test_an_end_inside_a_thought_closes_it_unless_a_call_was_made():
 def test_settings_that_could_never_fire_are_refused(options):
     with pytest.raises(RequestError, match=next(iter(options))):
         watch("", **options)
+
+
+def test_such_settings_are_refused_before_the_model_is_looked_for():
+    with pytest.raises(ConfigError, match=r"--reasoning-loop-window is 700.* 768"):
+        Engine.load("absent.gguf", reasoning_loop_window=700)
 
 
 class Circling:
