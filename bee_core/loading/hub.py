@@ -35,7 +35,6 @@ _QUANT_IN_NAME = re.compile(
     r"(?<![a-z0-9])((?:[it]?q\d|b?f16|f32|..fp4)\w*)(?:-\d+-of-\d+)?\.gguf", re.IGNORECASE
 )
 _PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
-_DRAFTER_PREFIXES = ("dflash-", "mtp-", "eagle3-", "dspark-")
 _TOKENIZER_FILES = (
     "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "generation_config.json",
     "chat_template.jinja", "chat_template.json",
@@ -170,7 +169,7 @@ def _choose_gguf(repository: Repository, quant: str, *, drafter: bool) -> str | 
     """llama.cpp's choice. None means that the safetensors will have to serve."""
     models = [name for name in repository.files if _is_gguf_model(name)]
     # A repository may hold a model and its drafter side by side.
-    models = [name for name in models if _is_drafter(name) == drafter] or models
+    models = [name for name in models if _is_drafter(name, models) == drafter] or models
     for wanted in [quant] if quant else _PREFERRED_QUANTS:
         tag = re.compile(rf"(^|[-./]){re.escape(wanted)}[-.]", re.IGNORECASE)
         if chosen := next(filter(tag.search, models), None):
@@ -195,14 +194,21 @@ def _is_gguf_model(name: str) -> bool:
     return file.endswith(".gguf") and not companion and part_names(name)[0] == name
 
 
-def _is_drafter(name: str) -> bool:
-    return PurePosixPath(name).name.lower().startswith(_DRAFTER_PREFIXES)
+def _is_drafter(name: str, models: list[str]) -> bool:
+    """A drafter is named for the model beside it, with its own kind in front: mtp-NAME.gguf."""
+    kind, *rest = _words(name)
+    return any(rest[:1] == [first] != [kind] for first, *_ in map(_words, models))
+
+
+def _words(name: str) -> list[str]:
+    return PurePosixPath(name).name.lower().split("-")
 
 
 def _is_language_model(config: dict[str, object]) -> bool:
-    """Drafters borrow their target's model_type, but name a class of their own."""
+    """Drafters borrow their target's model_type, but name a class of their own, or its layers."""
     classes = str(config.get("architectures", "ForCausalLM"))
-    return "dflash_config" not in config and re.search(r"ForCausalLM\b", classes) is not None
+    taps = re.search(r"target_layer|hidden_state_layer", str(config))
+    return not taps and re.search(r"ForCausalLM\b", classes) is not None
 
 
 def _download_gguf(repository: Repository, name: str) -> Path:

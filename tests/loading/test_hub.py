@@ -87,6 +87,8 @@ def files_of(folder):
         ("m-Q2_K_L m-UD-Q2_K_XL z-Q2_K", ":Q2_K", "z-Q2_K"),
         ("m-Q2_K m-UD-Q2_K_XL", ":UD-Q2_K_XL", "m-UD-Q2_K_XL"),
         ("dflash-m-Q4_K_M m-Q8_0", "", "m-Q8_0"),
+        ("mtp-Z-8B-Q4_K_M eagle3-z-Q8_0 z-8B-Q5_K_S", "", "z-8B-Q5_K_S"),
+        ("m-m-Q4_K_M m-Q8_0", "", "m-m-Q4_K_M"),
     ],
 )
 def test_chooses_as_llama_cpp_does(hub, model, names, quant, chosen):
@@ -137,6 +139,11 @@ def test_a_drafter_is_its_gguf_or_its_folder(hub, checkpoint, model):
     assert sorted(files_of(fetch_drafter(REPO))) == ["config.json", "model.safetensors"]
     hub.files = dict.fromkeys(["a-Q8_0.gguf", "dflash-a-Q8_0.gguf"], model)
     assert fetch_drafter(f"{REPO}:Q8_0").name == "dflash-a-Q8_0.gguf"
+
+
+def test_a_drafter_that_claims_its_targets_class_is_not_converted(hub, checkpoint):
+    hub.files = files_of(checkpoint("qwen3", dflash_config={"target_layer_ids": [0]})[0])
+    assert fetch_drafter(REPO).is_dir()
 
 
 def test_a_warm_start_needs_no_network_and_no_slow_import(hub, model):
