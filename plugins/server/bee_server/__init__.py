@@ -17,4 +17,4 @@ def _run(settings: Settings) -> int:
 
 @hookimpl
 def bee_commands() -> list[Command]:
-    return [Command("serve", "Serve a model over HTTP", _run, OPTIONS, loads_engine=True)]
+    return [Command("serve", "Serve a model over HTTP", _run, options=OPTIONS, loads_engine=True)]
