@@ -204,7 +204,7 @@ def _implied(context: StrategyContext) -> bool:
 @hookimpl
 def bee_options() -> list[Option]:
     flags = ("--spec-draft-ctx-size", "-cd", "--ctx-size-draft")
-    summary = f"tokens that a draft model remembers (0: {DEFAULT_CONTEXT})"
+    summary = f"tokens that a draft model remembers; 0 is {DEFAULT_CONTEXT}"
     return [Option(flags, integer(0, 2**24), 0, summary, group="speculation")]
 
 

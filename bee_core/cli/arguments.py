@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import argparse
+import re
 from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import attrs
 
@@ -14,19 +14,18 @@ from ..contracts.errors import ConfigError
 from ..contracts.options import Option, Settings, switch
 from ..plugins.registry import Registry
 from ..plugins.settings import OptionTable
-from . import terminal
+from . import terminal, usage
 from .llama_flags import FOREIGN
 
 VARIABLE_PREFIX = "LLAMA_ARG_"
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise ConfigError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+HELP_FLAGS = ("-h", "--help", "--usage")
 
 
 class Arguments:
-    """One command's flags. `notices` collects what the user should hear once logging is set up."""
+    """One command's flags. `notices` collects what the user should hear once logging is set up.
+
+    argparse only lays out the help: it would misread `-p -x`, and take `-ngl` for `-n gl`.
+    """
 
     def __init__(self, registry: Registry, command: Command) -> None:
         self.notices: list[str] = []
@@ -36,72 +35,55 @@ class Arguments:
         self._by_flag = {
             flag: option for option in self._options for flag in (*option.flags, *option.negations)
         }
+        self._see_help = f"See `bee {command.name} --help`."
 
     def parse(self, words: Sequence[str], environment: Mapping[str, str]) -> Settings:
-        given = vars(self._parser().parse_args(self._joined(words)))
+        """Like argparse, it prints the help and raises SystemExit if that is asked for."""
+        given = self._from_words(words)
         inherited = self._from_environment(environment) if self._command.loads_engine else {}
         table = OptionTable(self._options)
         return table.resolve(given, table.resolve(inherited))
 
-    def _parser(self) -> argparse.ArgumentParser:
-        parser = _Parser(
-            prog=f"bee {self._command.name}",
-            usage=" ".join(
-                [
-                    "%(prog)s",
-                    *(o.name.upper() for o in self._options if _positional(o)),
-                    "[options]",
-                ]
-            ),
-            description=self._command.summary,
-            allow_abbrev=False,
-            argument_default=argparse.SUPPRESS,
-        )
-        groups: dict[str, Any] = {}
-        for option in self._options:
-            title = "this command" if option in self._command.options else option.group
-            group = groups[title] = groups.get(title) or parser.add_argument_group(title)
-            shown = option.default not in (None, (), {}, "") and option.parse is not switch
-            text = (option.help + f" (default: {option.default})" * shown).replace("%", "%%")
-            if _positional(option):
-                group.add_argument(option.name, help=text, nargs="+" if option.repeatable else None)
-            elif option.parse is switch:
-                group.add_argument(*option.flags, dest=option.name, action="store_true", help=text)
-            else:
-                action = "append" if option.repeatable else "store"
-                group.add_argument(
-                    *option.flags, dest=option.name, action=action, metavar="X", help=text
-                )
-            if option.negations:
-                group.add_argument(*option.negations, dest=option.name, action="store_false")
-        return parser
-
-    def _joined(self, words: Sequence[str]) -> list[str]:
-        """Tie each value to its flag, as argparse would misread `-p -x` and split `-ngl`."""
-        rest, joined = deque(words), []
+    def _from_words(self, words: Sequence[str]) -> dict[str, Any]:
+        given: dict[str, Any] = {}
+        rest, loose = deque(words), []
         while rest:
             word = rest.popleft()
             flag, equals, value = word.partition("=")
-            flag = flag.replace("_", "-")
-            if not word.startswith("-") or word in ("-", "-h", "--help"):
-                joined.append(word)
+            flag, attached = flag.replace("_", "-"), [value] if equals else []
+            if word == "--":
+                loose += rest
+                break
+            if word == "-" or not word.startswith("-"):
+                loose.append(word)
+            elif word in HELP_FLAGS:
+                print(usage.of_command(self._command, self._options), flush=True)
+                raise SystemExit(0)
             elif option := self._by_flag.get(flag):
-                if option.parse is not switch:
-                    joined.append(f"{option.flags[0]}={value if equals else _take(rest, flag)}")
-                elif equals or (rest and rest[0] in ("on", "off")):  # As in `--fit off`.
-                    joined += _switched(option, flag, value if equals else rest.popleft())
+                if option.parse is switch:
+                    given[option.name] = _switched(option, flag, attached, rest)
+                elif option.repeatable:
+                    given.setdefault(option.name, []).append(_value(flag, attached, rest))
                 else:
-                    joined.append(flag)
+                    given[option.name] = _value(flag, attached, rest)
             elif flag in FOREIGN and self._command.loads_engine:
-                count = FOREIGN[flag].values
-                self._foreign(
-                    flag, [value] if equals else [_take(rest, flag) for _ in range(count)]
-                )
+                self._foreign(flag, attached or _foreign_values(flag, rest))
             else:
-                advice = self._registry.way_out(flag, self._by_flag)
-                advice = advice or f"See `bee {self._command.name} --help`."
+                advice = self._registry.way_out(flag, self._by_flag) or self._see_help
                 raise ConfigError(f"Unknown flag {flag!r:.60}. {advice}")
-        return joined
+        return given | self._by_place(loose)
+
+    def _by_place(self, words: list[str]) -> dict[str, Any]:
+        given: dict[str, Any] = {}
+        for option in (option for option in self._options if option.positional):
+            if not words:
+                raise ConfigError(f"{option.name.upper()} is missing: {option.help}.")
+            given[option.name], words = (words, []) if option.repeatable else (words[0], words[1:])
+        if words:
+            model = words[0].endswith(".gguf") and "-m" in self._by_flag
+            advice = "Name a model with -m." if model else "Put quotes round a value with spaces."
+            raise ConfigError(f"{words[0]!r:.80} follows no flag. {advice} {self._see_help}")
+        return given
 
     def _foreign(self, flag: str, values: list[str], spelt: str = "") -> None:
         foreign, spelt = FOREIGN[flag], spelt or flag
@@ -135,30 +117,39 @@ class Arguments:
 
 
 def _options(registry: Registry, command: Command) -> list[Option]:
-    """The command's own options win any flag or name that they share with the engine's."""
-    options = [*command.options]
-    taken = {flag for option in options for flag in option.flags}
-    inherited = [*(registry.options.values() if command.loads_engine else ()), *terminal.OPTIONS]
-    for option in inherited:
-        if option.flags[0] not in taken:
-            flags = tuple(flag for flag in option.flags if flag not in taken)
-            options.append(attrs.evolve(option, flags=flags))
-    return options
+    """A flag goes to the command's own option first, then to the log's, then to the engine's."""
+    engine = list(registry.options.values()) if command.loads_engine else []
+    logging = _without_flags_of(command.options, terminal.OPTIONS)
+    return [*command.options, *_without_flags_of([*command.options, *logging], engine), *logging]
 
 
-def _positional(option: Option) -> bool:
-    return not option.flags[0].startswith("-")
+def _without_flags_of(winners: Sequence[Option], options: Sequence[Option]) -> list[Option]:
+    taken = {flag for option in winners for flag in option.flags}
+    return [
+        attrs.evolve(option, flags=tuple(flag for flag in option.flags if flag not in taken))
+        for option in options
+        if option.flags[0] not in taken
+    ]
 
 
-def _take(rest: deque[str], flag: str) -> str:
-    if not rest:
+def _value(flag: str, attached: list[str], rest: deque[str]) -> str:
+    if not attached and not rest:
         raise ConfigError(f"{flag} needs a value after it.")
-    return rest.popleft()
+    return attached[0] if attached else rest.popleft()
 
 
-def _switched(option: Option, flag: str, value: str) -> list[str]:
+def _foreign_values(flag: str, rest: deque[str]) -> list[str]:
+    """Older releases take `-fa` bare, and the flag after it must not be lost as its value."""
+    values: list[str] = []
+    while len(values) < FOREIGN[flag].values and rest and not re.match(r"--?[a-z]", rest[0]):
+        values.append(rest.popleft())
+    return values
+
+
+def _switched(option: Option, flag: str, attached: list[str], rest: deque[str]) -> bool:
+    stated = attached or (rest and rest[0] in ("on", "off"))  # As in `--fit off`.
+    value = _value(flag, attached, rest) if stated else "on"
     try:
-        on = switch(value) != (flag in option.negations)
+        return switch(value) != (flag in option.negations)
     except ValueError as fault:
         raise ConfigError(f"{flag} got {value!r:.60}: {fault}.") from None
-    return list(option.flags[:1] if on else option.negations[:1])

@@ -83,7 +83,9 @@ def run(settings: Settings) -> int:
 def _measure(settings: Settings) -> list[dict[str, Any]]:
     depth, rows = settings["depth"], settings["verify"]
     counts = {"pp": settings["n_prompt"], "tg": settings["n_gen"], "verify": rows}
-    context = depth + max(*counts.values(), 1) + 1
+    if not any(counts.values()):
+        raise ConfigError("-p, -n and --verify are all 0, which leaves no test. Raise one.")
+    context = depth + max(counts.values()) + 1
     if 0 < settings["ctx_size"] < context:
         raise ConfigError(
             f"These tests need a context of {context}. Raise or leave out --ctx-size."

@@ -7,7 +7,6 @@ more memory is needed than for a normal run.
 from __future__ import annotations
 
 import contextlib
-import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,6 +20,7 @@ from ..engine.engine import Engine
 from ..engine.results import Result
 from ..loading.prompt_files import Prompt, read_prompts
 from ..plugins.registry import Registry
+from . import terminal
 
 OPTIONS = (
     Option(("--prompts-per-category",), integer(0), 0, "take so many of each category (0: all)"),
@@ -33,7 +33,7 @@ def run(settings: Settings) -> int:
     prompts = sample(read_prompts(settings["prompts"]), settings.get("prompts_per_category", 0))
     rows = measure(Registry.discover(), settings, prompts)
     if settings.get("json"):
-        print(json.dumps(rows))
+        terminal.print_json(rows)
     else:
         print_table(rows)
     return 0
@@ -59,7 +59,7 @@ def measure(
         if not engine.strategies:
             raise ConfigError(
                 "--prompts compares speculation with plain decoding, and none is on. "
-                "Add --spec-type copyspec or --spec-draft-model."
+                "Add --spec-draft-model, or a --spec-type that `bee plugins` lists."
             )
         names, settings = engine.strategies, engine.settings
         results = {",".join(names): _answer(engine, prompts)}
@@ -139,9 +139,6 @@ def _ratio(above: float, below: float) -> float:
 
 
 def print_table(rows: Sequence[Mapping[str, Any]]) -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
-
     cells = {
         "tokens/s": "{tokens_per_second:.1f}",
         "decoding": "{speed_up:.2f}x",
@@ -150,7 +147,8 @@ def print_table(rows: Sequence[Mapping[str, Any]]) -> None:
         "accepted": "{acceptance:.0%}",
         "same text": "{same_text}/{prompts}",
     }
-    table = Table("strategy", "category", *(Column(n, justify="right") for n in cells), box=None)
-    for row in rows:
-        table.add_row(row["strategy"], row["category"], *(c.format(**row) for c in cells.values()))
-    Console(markup=False, width=200).print(table)
+    lines = [
+        [row["strategy"], row["category"], *(cell.format(**row) for cell in cells.values())]
+        for row in rows
+    ]
+    terminal.print_table(["strategy", "category", *cells], lines, numbers=len(cells))

@@ -18,8 +18,6 @@ def _run(settings: Settings) -> int:
     from ..loading.hub import fetch_checkpoint
 
     source, weight_type = settings["source"], settings["type"]
-    if not source:
-        raise ConfigError("Name a folder or a repository: bee convert REPO_OR_DIR -o FILE.")
     local = Path(os.path.expanduser(source))  # noqa: PTH111 - pathlib's raises for an unknown user.
     name = local.resolve().name
     output = Path(settings["outfile"] or f"{name}-{weight_type.upper()}.gguf")
@@ -43,20 +41,13 @@ COMMAND = Command(
     summary="Convert a safetensors checkpoint to a GGUF file",
     run=_run,
     options=(
-        Option(("source",), text, None, "a local folder, or OWNER/NAME on Hugging Face", "convert"),
-        Option(
-            ("--outfile", "-o", "--output"),
-            text,
-            None,
-            "the file to write (default: NAME-TYPE.gguf)",
-            "convert",
-        ),
+        Option(("source",), text, None, "a local folder, or OWNER/NAME on Hugging Face"),
+        Option(("--outfile", "-o", "--output"), text, None, "the file to write, or NAME-TYPE.gguf"),
         Option(
             ("--type", "--outtype"),
             lambda value: choice(*_TYPES)(str(value).lower()),
             "q8_0",
             f"the weight type: {', '.join(_TYPES)}",
-            "convert",
         ),
     ),
 )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -14,6 +13,8 @@ import attrs
 from ..contracts.commands import Command
 from ..contracts.errors import ConfigError
 from ..contracts.options import Option, Settings, switch, text
+from ..plugins import negotiation
+from . import terminal
 
 if TYPE_CHECKING:
     from ..testing.conformance import Check, Outcome
@@ -22,15 +23,12 @@ _STATUSES = ("passed", "failed", "skipped")
 
 
 def _run(settings: Settings) -> int:
-    from ..plugins.negotiation import choose_backend
     from ..testing import conformance
     from ..testing.driver import installed
 
     registry = installed()
-    backend = choose_backend(registry, settings)
-    probe = backend.probe(settings)
-    if not probe.available:
-        raise ConfigError(f"The {backend.name} backend is not available: {probe.description}")
+    backend = negotiation.choose_backend(registry, settings)
+    negotiation.require_available(backend, settings)
     stated = {name: settings[name] for name in settings.stated if name in registry.options}
     checks = conformance.backend_checks(backend, **stated)
     for codec in registry.codecs:
@@ -41,7 +39,10 @@ def _run(settings: Settings) -> int:
         raise ConfigError(f"No check matches --only {','.join(patterns)}. --list shows them all.")
     if settings["list"]:
         names = [check.name for check in checks]
-        print(json.dumps(names) if settings["json"] else "\n".join(names))
+        if settings["json"]:
+            terminal.print_json(names)
+        else:
+            print(*names, sep="\n")
         return 0
 
     device = backend.open(settings)
@@ -57,7 +58,7 @@ def _run(settings: Settings) -> int:
     if settings["json"]:
         outcomes += [check.outcome() for check in checks]
         report = {"backend": backend.name, "device": description, **_counts(outcomes)}
-        print(json.dumps(report | {"checks": [attrs.asdict(each) for each in outcomes]}, indent=2))
+        terminal.print_json(report | {"checks": [attrs.asdict(each) for each in outcomes]})
     else:
         outcomes += _run_as_table(checks)
         _print_summary(outcomes)
@@ -105,12 +106,11 @@ COMMAND = Command(
             ("--only",),
             text,
             (),
-            "run the checks whose names contain one of these, such as weights,turbo3/",
-            "doctor",
+            "run the checks whose names contain one of these, such as weights,q4_0/",
             repeatable=True,
         ),
-        Option(("--list",), switch, False, "name the checks without running them", "doctor"),
-        Option(("--json",), switch, False, "print the outcomes as JSON", "doctor"),
+        Option(("--list",), switch, False, "name the checks without running them"),
+        terminal.JSON,
     ),
     loads_engine=True,
 )

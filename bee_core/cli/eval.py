@@ -125,9 +125,9 @@ COMMAND = Command(
     summary="Measure cache types against f16; -ctk and -ctv take comma lists",
     run=_run,
     options=(
-        Option(("--file", "-f"), text, None, "the text to measure on; - is stdin", "eval"),
-        Option(("--chunks",), integer(-1), 2, "chunks of -c tokens (2048); -1 is all", "eval"),
-        Option(("--plot",), text, None, "draw divergence against bytes, to FILE.png", "eval"),
+        Option(("--file", "-f"), text, None, "the text to measure on; - is stdin"),
+        Option(("--chunks",), integer(-1), 2, "chunks of -c tokens (2048); -1 is all"),
+        Option(("--plot",), text, None, "draw divergence against bytes, to FILE.png"),
         terminal.JSON,
     ),
     loads_engine=True,

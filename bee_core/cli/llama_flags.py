@@ -6,6 +6,8 @@ from collections.abc import Mapping
 
 import attrs
 
+from ..plugins.hints import NO_NGRAMS
+
 
 @attrs.frozen
 class Foreign:
@@ -30,7 +32,6 @@ def _refused(flags: str, reason: str, values: int = 1, *, unless: str = "") -> F
 _ONE_CARD = "Bee uses one card. Pick it with --device"
 _SAMPLERS = "Bee lacks this sampler. Use --top-k, --top-p, --min-p, --typical or --dry-multiplier"
 _TEXT_ONLY = "Bee only generates text. Keep llama-server for embeddings and reranking"
-_NGRAMS = "Bee has no n-gram strategies. Use --spec-type copyspec"
 
 _FOREIGN = (
     _idle("--flash-attn -fa", "attention is always fused"),
@@ -67,10 +68,10 @@ _FOREIGN = (
     _refused("--lora", "Merge the adapter into the model first"),
     _refused("--spec-draft-replace --spec-replace", "Use a drafter with the same vocabulary", 2),
     _refused("--spec-draft-sampling", "Use --spec-draft-temp auto", unless="greedy"),
-    _refused("--spec-default", _NGRAMS, 0),
-    _refused(" ".join(f"--spec-ngram-mod-n-{end}" for end in ("match", "min", "max")), _NGRAMS),
+    _refused("--spec-default", NO_NGRAMS, 0),
+    _refused(" ".join(f"--spec-ngram-mod-n-{end}" for end in ("match", "min", "max")), NO_NGRAMS),
     *(
-        _refused(f"--spec-ngram-{kind}-{end}", _NGRAMS)
+        _refused(f"--spec-ngram-{kind}-{end}", NO_NGRAMS)
         for kind in ("simple", "map-k", "map-k4v")
         for end in ("size-n", "size-m", "min-hits")
     ),

@@ -11,8 +11,8 @@ from ..contracts.commands import Command
 from ..contracts.errors import BeeError, ConfigError
 from ..logs import get_logger
 from ..plugins.registry import Registry
-from . import terminal
-from .arguments import Arguments
+from . import terminal, usage
+from .arguments import HELP_FLAGS, Arguments
 
 log = get_logger("cli")
 
@@ -20,20 +20,24 @@ REFUSED, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
 
 
 def main(words: Sequence[str] | None = None) -> int:
+    terminal.prepare_streams()
     try:
-        return _run(list(sys.argv[1:] if words is None else words))
+        status = _run(list(sys.argv[1:] if words is None else words))
+        sys.stdout.flush()  # A full disk must show in the status.
+        return status
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return INTERRUPTED
-    except BrokenPipeError:  # As with `bee run | head`. Python would complain again at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # As with `bee run | head`.
         return PIPE_CLOSED
     except BeeError as fault:
         message = str(fault)
     except MemoryError:
         message = "Out of memory. Lower --ctx-size, or see `bee plan` for what would fit."
     except OSError as fault:
-        message = f"{fault.strerror or fault}: {fault.filename}" if fault.filename else str(fault)
+        message = ": ".join(map(str, filter(None, (fault.strerror or fault, fault.filename))))
+    finally:
+        terminal.drop_unwritable_output()
     print(f"error: {' '.join(message.splitlines())}", file=sys.stderr)
     return REFUSED
 
@@ -43,12 +47,11 @@ def _run(words: list[str]) -> int:
         print(f"bee {importlib.metadata.version('bee-core')}")
         return 0
     registry = Registry.discover()
-    if not words or words[0] in ("-h", "--help", "help"):
-        print("usage: bee COMMAND [options]\n")
-        for command in registry.commands.values():
-            print(f"  {command.name:<14}{command.summary}")
-        print("\n`bee COMMAND --help` lists a command's options.")
+    if not words or words[0] in HELP_FLAGS or words == ["help"]:
+        print(usage.overview(registry.commands.values()))
         return 0
+    if words[0] == "help":
+        words = [*words[1:], "--help"]
     command = _find(registry, words)
     arguments = Arguments(registry, command)
     settings = arguments.parse(words[len(command.name.split()) :], os.environ)
@@ -62,6 +65,11 @@ def _find(registry: Registry, words: list[str]) -> Command:
     for name in (" ".join(words[:2]), words[0]):
         if name in registry.commands:
             return registry.commands[name]
-    advice = " ".join([registry.way_out(words[0], registry.commands), *registry.skipped()])
+    if words[0].startswith("-"):
+        advice = "The command comes first, as in `bee run -m model.gguf`."
+    elif longer := [name for name in registry.commands if name.split()[0] == words[0]]:
+        advice = f"Did you mean {' or '.join(longer)}?"
+    else:
+        advice = " ".join([registry.way_out(words[0], registry.commands), *registry.skipped()])
     commands = ", ".join(registry.commands)
     raise ConfigError(f"Unknown command {words[0]!r:.60}. Bee has: {commands}. {advice}".strip())

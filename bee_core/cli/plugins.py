@@ -29,6 +29,7 @@ def run(settings: Settings) -> int:
                 },
                 "matrix": matrix,
                 "architectures": list(registry.architectures),
+                "controllers": list(registry.controllers),
             }
         )
         return 0
@@ -55,5 +56,8 @@ def _offers(plugin: Plugin) -> str:
 
 
 COMMAND = Command(
-    "plugins", "List what is installed, and what runs on each backend", run, (terminal.JSON,)
+    "plugins",
+    "List what is installed, and what runs on each backend",
+    run,
+    options=(terminal.JSON,),
 )

@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+import attrs
+
 from ..contracts.commands import Command
 from ..contracts.errors import ConfigError, ContextOverflowError, RequestError
 from ..contracts.options import Option, Settings, switch, text
@@ -62,8 +64,7 @@ def _reply(engine: Engine, prompt: PromptLike, settings: Settings) -> Result:
             print(piece.text, end="", flush=True)
     result = stream.result
     if settings["json"]:
-        fields = ("text", "tokens", "timings", "stop_type", "stop_detail", "reports")
-        terminal.print_json({name: getattr(result, name) for name in fields})
+        terminal.print_json(attrs.asdict(result))
     elif not result.text.endswith("\n"):
         print()
     sys.stdout.flush()

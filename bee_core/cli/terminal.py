@@ -2,31 +2,38 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import json
 import logging
+import os
 import sys
 from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from .. import progress
 from ..contracts.errors import ConfigError
 from ..contracts.options import Option, Settings, choice, integer, switch, text
+from ..logs import get_logger
 
+log = get_logger("cli")
+
+_logging = partial(Option, group="logging")
 OPTIONS = (
-    Option(("--verbose", "-v", "--log-verbose"), switch, False, "log everything", "logging"),
-    Option(
-        ("--verbosity", "-lv", "--log-verbosity"), integer(0), 3,
-        "1 logs errors, 2 warnings too, 3 progress, 4 everything", "logging",
-    ),
-    Option(("--log-disable",), switch, False, "log nothing but a final error", "logging"),
-    Option(("--log-file",), text, None, "also append the log to this file", "logging"),
-    Option(("--log-timestamps",), switch, False, "begin each line with the time", "logging"),
-    Option(("--log-colors",), choice("on", "off", "auto"), "auto", "on, off or auto", "logging"),
+    _logging(("--verbose", "-v", "--log-verbose"), switch, False, "log everything"),
+    _logging(("--verbosity", "-lv", "--log-verbosity"), integer(0), 3,
+             "1 logs errors, 2 warnings too, 3 progress, 4 everything"),
+    _logging(("--log-disable",), switch, False, "log nothing but a final error"),
+    _logging(("--log-file",), text, None, "also append the log to this file"),
+    _logging(("--log-timestamps",), switch, False, "begin each line with the time"),
+    _logging(("--log-colors",), choice("on", "off", "auto"), "auto", "on, off or auto"),
 )  # fmt: skip
 JSON = Option(("--json",), switch, False, "print the result as JSON")
 
 _LEVELS = (logging.CRITICAL, logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG)
+_PIPE_WIDTH = 200  # Wide enough that `grep` finds a row on one line.
 _COLOURS = {logging.WARNING: 33, logging.ERROR: 31}  # Yellow and red; the rest is dim.
 
 
@@ -45,18 +52,39 @@ class _Format(logging.Formatter):
         return f"\x1b[{_COLOURS.get(record.levelno, 2)}m{line}\x1b[0m" if self._colours else line
 
 
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """Say once that the disk is full, rather than print a traceback for each line."""
+        logging.getLogger("bee").removeHandler(self)
+        log.warning(f"Cannot write to {self.baseFilename} any more: {sys.exception()}")
+
+
+def prepare_streams() -> None:
+    """Text is UTF-8 whatever the locale, and a stream that was closed is an empty one."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115 - Open until the exit.
+        if isinstance(stream := getattr(sys, name), io.TextIOWrapper):
+            with contextlib.suppress(io.UnsupportedOperation):  # It has already been read from.
+                stream.reconfigure(encoding="utf-8", errors="replace")
+
+
+def drop_unwritable_output() -> None:
+    """Python would try it again at exit, and complain with a status of its own."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def start(settings: Settings) -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(
-            stream, io.TextIOWrapper
-        ):  # A reply may hold any character; a locale may not.
-            stream.reconfigure(encoding="utf-8", errors="replace")
     level = 4 if settings["verbose"] else 0 if settings["log_disable"] else settings["verbosity"]
-    colours = {"on": True, "off": False, "auto": sys.stderr.isatty()}[settings["log_colors"]]
+    welcome = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+    colours = {"on": True, "off": False, "auto": welcome}[settings["log_colors"]]
     handlers: list[tuple[logging.Handler, bool]] = [(logging.StreamHandler(), colours)]
     if path := settings["log_file"]:
         try:
-            handlers.append((logging.FileHandler(path, encoding="utf-8"), False))
+            handlers.append((_LogFile(path, encoding="utf-8", errors="replace"), False))
         except OSError as fault:
             raise ConfigError(
                 f"Cannot write {path}: {fault.strerror}. Change --log-file."
@@ -83,4 +111,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], numbers: i
         shown.add_column(title, justify="right" if index >= len(header) - numbers else "left")
     for row in rows:
         shown.add_row(*map(text.Text, row))
-    console.Console(width=None if sys.stdout.isatty() else 160).print(shown)
+    screen = console.Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
+    with screen.capture() as captured:
+        screen.print(shown)
+    print(*map(str.rstrip, captured.get().splitlines()), sep="\n")

@@ -33,6 +33,11 @@ class Option:
         return self.flags[0].lstrip("-").replace("-", "_")
 
     @property
+    def positional(self) -> bool:
+        """A command's own option whose first flag has no dashes is given by its place."""
+        return not self.flags[0].startswith("-")
+
+    @property
     def names(self) -> tuple[str, ...]:
         """The keywords that set it from Python: every long flag, with underscores."""
         return (self.name, *(f[2:].replace("-", "_") for f in self.flags[1:] if f[:2] == "--"))

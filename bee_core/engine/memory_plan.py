@@ -7,9 +7,9 @@ import math
 import attrs
 
 from ..contracts.backend import Backend, Footprint, Memory
-from ..contracts.errors import ConfigError
 from ..contracts.options import Settings
 from ..loading import host_memory
+from ..plugins import negotiation
 from .blueprint import Blueprint
 
 MIB = 1 << 20
@@ -34,9 +34,7 @@ class Room:
 
     @classmethod
     def here(cls, backend: Backend, settings: Settings) -> Room:
-        probe = backend.probe(settings)
-        if not probe.available:
-            raise ConfigError(f"The {backend.name} backend is not available: {probe.description}")
+        probe = negotiation.require_available(backend, settings)
         host = host_memory.available_bytes()
         if backend.discrete:
             return cls(host, probe.free_bytes)

@@ -28,13 +28,13 @@ def _option(flag: str, parse: Parser, default: Any, summary: str) -> Option:
 # As in llama.cpp, 0 and -1 leave the choice to the model.
 OPTIONS = (
     _option(
-        "--rope-scaling", choice(*_METHODS), None, "none, linear or yarn (default: as trained)"
+        "--rope-scaling", choice(*_METHODS), None, "none, linear or yarn, in place of the model's"
     ),
     _option("--rope-scale", real(0, _LARGEST_FACTOR), 0.0, "stretch the context by this factor"),
     _option("--rope-freq-scale", real(0, _LARGEST_FACTOR), 0.0, "the inverse of --rope-scale"),
-    _option("--rope-freq-base", real(0), 0.0, "base frequency (0: the model's)"),
+    _option("--rope-freq-base", real(0), 0.0, "base frequency; 0 is the model's"),
     _option("--yarn-orig-ctx", integer(0, _LONGEST_CONTEXT), 0, "context before YaRN stretches it"),
-    _option("--yarn-ext-factor", real(-1, 1), -1.0, "YaRN extrapolation mix (0: interpolate all)"),
+    _option("--yarn-ext-factor", real(-1, 1), -1.0, "YaRN extrapolation mix; 0 interpolates all"),
     _option("--yarn-attn-factor", real(-1, 100), -1.0, "multiplies YaRN's attention magnitude"),
     _option("--yarn-beta-fast", real(-1), -1.0, "pairs with more turns than this keep their speed"),
     _option(

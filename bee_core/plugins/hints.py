@@ -3,6 +3,11 @@
 import difflib
 from collections.abc import Iterable
 
+# Stands for a name where a drafter is a folder or a safetensors file, which has no architecture.
+SAFETENSORS_DRAFTER = "safetensors-drafter"
+NO_NGRAMS = "Bee has no n-gram strategies. Use --spec-type copyspec"
+_NGRAM_STRATEGIES = ("ngram-", "suffix", "recycle")  # llama.cpp's and BeeLlama's.
+
 # A name that begins with the key comes from the plugin in that folder of Bee's repository.
 PLUGIN_FOLDERS = {
     "turbo": "kvquant_turbo",
@@ -10,6 +15,7 @@ PLUGIN_FOLDERS = {
     "dflash": "spec_dflash",
     "draft-dflash": "spec_dflash",
     "spec-dflash": "spec_dflash",
+    SAFETENSORS_DRAFTER: "spec_dflash",
     "ddtree": "spec_ddtree",
     "spec-branch-budget": "spec_ddtree",
     "spec-draft-top-k": "spec_ddtree",
@@ -36,5 +42,7 @@ def way_out(name: str, known: Iterable[str], installed: Iterable[str] = ()) -> s
             return (
                 f"It comes with {package}: run `pip install ./plugins/{folder}` in Bee's checkout."
             )
+    if word.startswith(_NGRAM_STRATEGIES):
+        return f"{NO_NGRAMS}."
     close = difflib.get_close_matches(name, list(known), n=1, cutoff=0.7)
     return f"Did you mean {close[0]}?" if close else ""

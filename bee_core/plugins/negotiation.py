@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ..contracts.backend import TAPS, TREES, Backend
+from ..contracts.backend import TAPS, TREES, Backend, Probe
 from ..contracts.errors import ConfigError, ModelError
 from ..contracts.model import Model
 from ..contracts.ops import Custom
@@ -50,6 +50,13 @@ def choose_backend(registry: Registry, settings: Settings) -> Backend:
         expected = settings.stated & {"gpu_layers", "device"}
         (log.warning if expected else log.debug)(f"Not using {backend.name}: {probe.description}")
     raise ConfigError("No backend is available. `bee plugins` says why.")
+
+
+def require_available(backend: Backend, settings: Settings) -> Probe:
+    probe = backend.probe(settings)
+    if not probe.available:
+        raise ConfigError(f"The {backend.name} backend is not available: {probe.description}")
+    return probe
 
 
 def named_strategies(registry: Registry, settings: Settings) -> list[StrategyType]:

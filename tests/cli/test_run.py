@@ -73,7 +73,10 @@ def test_idle_flags_are_reported_once(bee, tiny):
         (["--backend", "tpu"], "Choose from: cpu"),
         (["--ctx-sise", "5"], "Did you mean --ctx-size?"),
         (["-nxyz"], "Unknown flag '-nxyz'"),
-        (["stray"], "stray"),
+        (["stray"], "'stray' follows no flag"),
+        (["other.gguf"], "Name a model with -m"),
+        (["--mlock=maybe"], "expected on or off"),
+        (["--spec-type", "ngram-mod"], "Use --spec-type copyspec"),
         (["--seed"], "--seed needs a value"),
         (["--mirostat", "2"], "--top-k"),
         (["-ts", "1,1"], "--device"),
@@ -110,6 +113,8 @@ def test_unknown_commands(bee):
     assert bee("rum").status == 2
     assert "Did you mean run?" in bee("runn").err
     assert "bench" in bee().out
+    assert "command comes first" in bee("-m", "model.gguf").err
+    assert "Did you mean dflash train?" in bee("dflash").err
 
 
 @pytest.mark.parametrize("ending", ["interrupt", "closed pipe"])
