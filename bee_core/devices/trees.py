@@ -1,8 +1,8 @@
-"""A draft tree in the form that kernels read: each row's ancestors as one run of a list."""
+"""Draft trees in the form that kernels read: each row's ancestors as one run of a list."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..contracts.batch import Segment
@@ -37,3 +37,21 @@ class Tree(NamedTuple):
         """None for a chain, whose rows need no list."""
         parents = [] if segment.parents is None else segment.parents.tolist()
         return None if parents == list(range(-1, len(parents) - 1)) else cls.of(parents)
+
+
+class Kept(NamedTuple):
+    """The accepted path of one segment of the last batch."""
+
+    segment: Segment
+    first_row: int  # Of the segment, in its batch.
+    path: list[int]
+
+
+def kept_paths(segments: Sequence[Segment], paths: Mapping[int, Sequence[int]]) -> list[Kept]:
+    """Match the argument of `Runner.commit` to the segments that it speaks of."""
+    kept, first_row = [], 0
+    for segment in segments:
+        if path := list(paths.get(segment.slot, ())):
+            kept.append(Kept(segment, first_row, path))
+        first_row += segment.count
+    return kept

@@ -15,9 +15,10 @@ from pathlib import Path
 
 import numpy as np
 
+from .. import checked_files
 from ..contracts.arrays import Floats
 from ..contracts.backend import Device
-from ..contracts.batch import Batch, Segment
+from ..contracts.batch import Batch, Segment, text_coordinates
 from ..contracts.codec import PAGE_TOKENS, SINK_TOKENS
 from ..contracts.errors import BeeError
 from ..contracts.model import Model, Vocabulary
@@ -25,7 +26,6 @@ from ..contracts.ops import Attention, Graph, Op, Rope, Tap
 from ..contracts.program import Encoding, Limits, PagedCache, Program
 from ..contracts.weights import Weight
 from ..loading.cache import cache_folder
-from ..loading.whole_files import replacing
 from ..logs import get_logger
 
 log = get_logger("key_scales")
@@ -127,7 +127,7 @@ def _run(
         for start in range(0, PAGE_TOKENS, ROWS):
             positions = np.arange(start, start + ROWS, dtype=np.int32)
             segment = Segment(slot=0, start=start, count=ROWS, pages=nothing)
-            coordinates = np.repeat(positions[:, None], 3, axis=1)
+            coordinates = text_coordinates(positions)
             batch = Batch("prefill", [segment], tokens[positions], coordinates, wanted=nothing)
             taps = runner.forward(batch).taps
             assert taps is not None
@@ -149,24 +149,15 @@ def _cache_path(model: Model, rope: Rope | None, sample: bytes) -> Path | None:
     return cache_folder() / "key-scales" / digest[:32]
 
 
-def _checksum(data: bytes) -> bytes:
-    return hashlib.sha256(data).digest()
-
-
 def _read(path: Path | None, shape: tuple[int, ...]) -> np.ndarray | None:
-    """The cached steps, unless they are missing or damaged."""
-    with contextlib.suppress(OSError, ValueError):
-        stored = path.read_bytes() if path else b""
-        if stored[:32] == _checksum(stored[32:]):
-            return np.frombuffer(stored[32:], np.int8).reshape(shape)
-    return None
+    steps = np.frombuffer(checked_files.read(path) if path else b"", np.int8)
+    return steps.reshape(shape) if steps.size == np.prod(shape) else None
 
 
 def _write(path: Path | None, steps: np.ndarray) -> None:
     if path is None:
         return
     try:
-        with replacing(path) as partial:
-            partial.write_bytes(_checksum(steps.tobytes()) + steps.tobytes())
+        checked_files.write(path, steps.tobytes())
     except BeeError as fault:
         log.info(f"Key scales will be measured again at the next start. {fault}")

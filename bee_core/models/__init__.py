@@ -5,8 +5,6 @@ from ..contracts.options import Option
 from ..hookspecs import hookimpl
 from . import llama, qwen2, qwen3, qwen3moe, qwen35, qwen35moe, rope
 
-BEE_CONTRACT = 1
-
 
 @hookimpl
 def bee_architectures() -> list[Architecture]:

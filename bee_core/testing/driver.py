@@ -18,7 +18,7 @@ import numpy as np
 
 from ..contracts.arrays import Floats, Ints
 from ..contracts.backend import Backend, Runner, Snapshot
-from ..contracts.batch import Batch, Output, Rows, Segment
+from ..contracts.batch import Batch, Output, Rows, Segment, text_coordinates
 from ..contracts.codec import PAGE_TOKENS
 from ..contracts.ops import Graph, StoreKeys
 from ..contracts.options import Settings
@@ -191,7 +191,7 @@ class Driver:
         """Build the next batch, which the caller must then run. All rows are wanted by default."""
         segments = [self._segment(feed) for feed in feeds]
         coordinates = [
-            np.repeat(segment.start + np.array(depths(segment))[:, None], 3, axis=1)
+            text_coordinates(segment.start + np.array(depths(segment)))
             if feed.coordinates is None
             else feed.coordinates
             for feed, segment in zip(feeds, segments, strict=True)

@@ -1,8 +1,10 @@
-"""The f32 and bf16 cache types, for command lines written for llama.cpp.
+"""Pages of plain floats, as [tokens, channels] and unrotated.
 
-Keys and values pass through the float16 window before they reach a page, so neither type can be
-more exact than f16. A page is [tokens, channels], unrotated.
+Keys and values pass through the float16 window before they reach a page, so no type is more exact
+than f16. f32 and bf16 are there for command lines written for llama.cpp.
 """
+
+from typing import ClassVar
 
 import attrs
 import numpy as np
@@ -12,29 +14,29 @@ from ...contracts.codec import PAGE_TOKENS
 
 
 @attrs.frozen
-class F32Format:
+class FloatFormat:
+    stored: ClassVar[type[np.generic]]
+
     head_dim: int
     basis: None = None
 
     @property
     def nbytes(self) -> int:
-        return PAGE_TOKENS * self.head_dim * 4
+        return PAGE_TOKENS * self.head_dim * np.dtype(self.stored).itemsize
 
     def encode(self, values: Floats, skip: int) -> Bytes:
-        return values.astype(np.float32).ravel().view(np.uint8)
+        return values.astype(self.stored).ravel().view(np.uint8)
 
     def decode(self, page: Bytes) -> Floats:
-        return page.view(np.float32).reshape(PAGE_TOKENS, self.head_dim).copy()
+        return page.view(self.stored).reshape(PAGE_TOKENS, self.head_dim).astype(np.float32)
 
 
-@attrs.frozen
-class BF16Format:
-    head_dim: int
-    basis: None = None
+class F32Format(FloatFormat):
+    stored = np.float32
 
-    @property
-    def nbytes(self) -> int:
-        return PAGE_TOKENS * self.head_dim * 2
+
+class BF16Format(FloatFormat):
+    stored = np.uint16  # NumPy has no bfloat16, which is the upper half of a float32.
 
     def encode(self, values: Floats, skip: int) -> Bytes:
         bits = values.astype(np.float32).ravel().view(np.uint32)

@@ -11,16 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 from pathlib import Path
 
-from bee_core import BeeError, progress
+from bee_core import BeeError, checked_files, progress
 from bee_core.contracts.errors import DeviceError
 from bee_core.loading.cache import cache_folder
-from bee_core.loading.whole_files import replacing
 
 from .launches import Module
 
 # Without contraction, the variants of a kernel cannot round differently.
 OPTIONS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
-DIGEST_BYTES = 32
 
 
 @functools.cache
@@ -43,14 +41,17 @@ class Compiler:
 
     def images(self, modules: Iterable[Module]) -> dict[Module, bytes]:
         """Each module's code, from the disk or compiled on all cores."""
-        found = {module: self._read(module) for module in modules}
+        found = {module: checked_files.read(self._path(module)) for module in modules}
         if missing := [module for module, image in found.items() if not image]:
             with (
                 progress.bar("Compiling CUDA kernels, once", len(missing)) as advance,
                 ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool,
             ):
                 for module, image in zip(missing, pool.map(self.compile, missing), strict=True):
-                    self._write(module, image)
+                    with contextlib.suppress(
+                        BeeError
+                    ):  # Without a cache, a start only takes longer.
+                        checked_files.write(self._path(module), image)
                     found[module] = image
                     advance(1)
         return found
@@ -82,17 +83,3 @@ class Compiler:
         digest = self._digest.copy()
         digest.update(repr(module).encode())
         return cache_folder() / "cuda" / f"{Path(module.file).stem}-{digest.hexdigest()[:32]}.bin"
-
-    def _read(self, module: Module) -> bytes:
-        """Nothing, if the file is absent or damaged: the driver would trust whatever it holds."""
-        try:
-            stored = self._path(module).read_bytes()
-        except OSError:
-            return b""
-        image = stored[DIGEST_BYTES:]
-        return image if hashlib.sha256(image).digest() == stored[:DIGEST_BYTES] else b""
-
-    def _write(self, module: Module, image: bytes) -> None:
-        """A cache that cannot be written only costs time."""
-        with contextlib.suppress(BeeError), replacing(self._path(module)) as partial:
-            partial.write_bytes(hashlib.sha256(image).digest() + image)

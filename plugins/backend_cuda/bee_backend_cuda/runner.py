@@ -12,6 +12,8 @@ import numpy as np
 from bee_core.contracts import ops
 from bee_core.contracts.backend import Snapshot
 from bee_core.contracts.batch import Batch, Output, Segment
+from bee_core.devices.shapes import segments_fit
+from bee_core.devices.trees import kept_paths
 
 from . import memory
 from .lowering import attention, delta, lower
@@ -73,11 +75,7 @@ class CudaRunner:
         return self._output(shape)
 
     def commit(self, paths: Mapping[int, Sequence[int]]) -> None:
-        resources, kept, first_row = self.resources, [], 0
-        for segment in self._segments:
-            if path := list(paths.get(segment.slot, ())):
-                kept.append((segment, first_row, path))
-            first_row += segment.count
+        resources, kept = self.resources, kept_paths(self._segments, paths)
         launches = []
         if resources.cache and any(path[-1] != len(path) - 1 for *_, path in kept):
             launches.append(attention.keep_path(resources.cache, resources.tables, len(kept)))
@@ -111,12 +109,10 @@ class CudaRunner:
     def _check(self, batch: Batch, tables: Tables) -> None:
         """Kernels trust the tables, and a fault on the device would end the process's context."""
         limits, shape = self.resources.program.limits, tables.shape
-        most = limits.prefill_rows if shape.prefill else limits.draft_rows
         if not self._allocation:
             raise ValueError("the runner is closed")
         if (
-            any(s.count > most or not 0 <= s.slot < limits.slots for s in batch.segments)
-            or len(batch.segments) > (1 if shape.prefill else limits.slots)
+            not segments_fit(batch, limits)
             or (shape.wanted > limits.wanted_rows and self.resources.uses[shape.graph].selects)
             or tables.values.nbytes > self.resources.tables.nbytes
         ):

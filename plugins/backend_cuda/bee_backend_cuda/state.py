@@ -12,8 +12,9 @@ import numpy as np
 from bee_core import ConfigError
 from bee_core.contracts.arrays import Bytes
 from bee_core.contracts.codec import PAGE_TOKENS, SINK_TOKENS
-from bee_core.contracts.ops import Attention, DeltaRule
+from bee_core.contracts.ops import Attention
 from bee_core.contracts.program import Encoding, PagedCache, Program
+from bee_core.devices.shapes import DELTA_SIZE_NAMES, delta_sizes, window_reach
 
 from .formats import blocks, round_up
 from .fragments import plain_fragment
@@ -43,9 +44,7 @@ class KeyValueCache:
                 f"model has {self.head_dim} and {self.group}. Use --backend cpu."
             )
         self.paged = cache if isinstance(cache, PagedCache) else None
-        # The most committed tokens that a later pass may read or seal.
-        reach = cache.tail + PAGE_TOKENS if isinstance(cache, PagedCache) else cache.tokens
-        self.reach = min(reach, limits.context)
+        self.reach = window_reach(program)
         self.ring = round_up(self.reach + max(limits.prefill_rows, limits.draft_rows), PAGE_TOKENS)
         self._heads = 2 * self.layers * self.kv_heads  # Of one slot.
         self._head_bytes = (self.ring + SINK_TOKENS) * self.head_dim * 2
@@ -111,7 +110,7 @@ class RecurrentStates:
         layers, limits = program.recurrent_layers(), program.limits
         op = layers[0]
         usual = all(n % 4 == 0 and n <= LARGEST_HEAD for n in (op.key_dim, op.value_dim))
-        if not usual or len({_delta_shape(layer) for layer in layers}) > 1:
+        if not usual or len({delta_sizes(layer) for layer in layers}) > 1:
             raise ConfigError(
                 "The CUDA backend needs DeltaNet layers of one shape, with head sizes that are "
                 f"multiples of 4, up to {LARGEST_HEAD}; this model's are {op.key_dim} and "
@@ -122,9 +121,8 @@ class RecurrentStates:
         self.columns = op.value_heads * op.value_dim
         self.blocks = op.value_heads * blocks(op.value_dim * lanes, 2 * RECURRENCE_THREADS)
         channels, taps = op.convolution.shape
-        names = ("KEY_HEADS", "VALUE_HEADS", "KEY_DIM", "VALUE_DIM", "TAPS", "LANES")
-        defines = zip(names, (*_delta_shape(op), lanes), strict=True)
-        self.module = Module("delta.cu", tuple(defines))
+        defines = zip(DELTA_SIZE_NAMES, delta_sizes(op), strict=True)
+        self.module = Module("delta.cu", (*defines, ("LANES", lanes)))
         state_floats = self.columns * op.key_dim + (taps - 1) * channels
         self.slot_bytes = 4 * self.layers * state_floats
         self.tape_row_bytes = 4 * (2 * channels + 4 * op.value_heads)
@@ -140,10 +138,6 @@ class RecurrentStates:
         here, there = saved.ctypes.data, self.buffer.address + slot * self.slot_bytes
         target, source = (there, here) if restore else (here, there)
         gpu.copy(target, source, self.slot_bytes)
-
-
-def _delta_shape(op: DeltaRule) -> tuple[int, ...]:
-    return op.key_heads, op.value_heads, op.key_dim, op.value_dim, op.convolution.columns
 
 
 @attrs.frozen(eq=False)

@@ -16,7 +16,7 @@ from bee_core.contracts.batch import Batch, Segment
 from bee_core.contracts.codec import PAGE_TOKENS
 from bee_core.contracts.program import Limits
 from bee_core.contracts.weights import Weight
-from bee_core.devices.trees import Tree
+from bee_core.devices.trees import Kept, Tree
 
 from .formats import blocks
 from .splits import Splitting
@@ -193,7 +193,7 @@ def _query_tiles(rows: range, tile_rows: int) -> list[int]:
     return [n for first in rows[::tile_rows] for n in (first, min(tile_rows, rows.stop - first))]
 
 
-def commit_tables(kept: Sequence[tuple[Segment, int, Sequence[int]]]) -> Ints:
+def commit_tables(kept: Sequence[Kept]) -> Ints:
     """A walk for each segment, its first row and its accepted path; and then the paths."""
     walks: list[int] = []
     lists: list[int] = []

@@ -14,6 +14,8 @@ from bee_core.contracts.backend import Snapshot
 from bee_core.contracts.batch import Batch, Output, Segment
 from bee_core.contracts.options import Settings
 from bee_core.contracts.weights import Weight
+from bee_core.devices.shapes import segments_fit
+from bee_core.devices.trees import kept_paths
 from bee_core.host_rows import HostRows
 
 from .gpu import Gpu, Launch
@@ -73,17 +75,14 @@ class MetalRunner:
         return Output(result and HostRows(_floats(result)), taps and HostRows(_floats(taps)))
 
     def commit(self, paths: Mapping[int, Sequence[int]]) -> None:
-        resources, accepted, first_row = self._resources, [], 0
+        resources, kept = self._resources, kept_paths(self._segments, paths)
         self._gpu.wait()
-        for segment in self._segments:
-            if path := list(paths.get(segment.slot, ())):
-                accepted.append((segment.slot, first_row, path))
-                if resources.cache:
-                    resources.cache.keep(segment.slot, segment.start, path)
-            first_row += segment.count
-        if resources.recurrent and accepted:
-            resources.tables.write_accepted(accepted)
-            self._gpu.run(self._replay(len(accepted)))  # It runs while the host drafts.
+        if resources.cache:
+            for segment, _, path in kept:
+                resources.cache.keep(segment.slot, segment.start, path)
+        if resources.recurrent and kept:
+            resources.tables.write_accepted(kept)
+            self._gpu.run(self._replay(len(kept)))  # It runs while the host drafts.
 
     def save(self, slot: int, length: int) -> Snapshot:
         cache, recurrent = self._resources.cache, self._resources.recurrent
@@ -115,16 +114,12 @@ class MetalRunner:
         if self._closed:
             raise ValueError("the runner is closed")
         program = self._resources.program
-        limits, prefill = program.limits, batch.role == "prefill"
-        most = limits.prefill_rows if prefill else limits.draft_rows
         pool = getattr(program.cache, "pages", 0)
-        if len(batch.segments) > (1 if prefill else limits.slots) or any(
-            segment.count > most
-            or not 0 <= segment.slot < limits.slots
-            or (segment.pages is not None and segment.pages.max(initial=-1) >= pool)
-            for segment in batch.segments
+        pages = (segment.pages for segment in batch.segments if segment.pages is not None)
+        if not segments_fit(batch, program.limits) or any(
+            ids.max(initial=-1) >= pool for ids in pages
         ):
-            raise ValueError(f"the batch exceeds the program's {limits}")
+            raise ValueError(f"the batch exceeds the program's {program.limits}")
 
     def _compile(self, shape: Shape) -> tuple[Pass, list[Any]]:
         work = self._resources.lower(shape)

@@ -14,13 +14,13 @@ from bee_core.contracts.backend import Backend, Probe
 from bee_core.contracts.errors import DeviceError
 from bee_core.contracts.options import Settings
 from bee_core.contracts.program import PagedCache, Program
+from bee_core.devices.shapes import delta_sizes
 from bee_core.logs import get_logger
 
 from . import host_experts, verdicts
 from .device import MetalDevice
 from .gpu import Gpu
 from .runner import MetalRunner
-from .state import delta_sizes
 
 if TYPE_CHECKING:
     from bee_core.testing.conformance.subject import Subject

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bee_core.contracts.arrays import Floats
-from bee_core.contracts.codec import PAGE_TOKENS, SINK_TOKENS
+from bee_core.contracts.codec import SINK_TOKENS
 from bee_core.contracts.errors import ConfigError
-from bee_core.contracts.ops import DeltaRule
 from bee_core.contracts.program import Encoding, PagedCache, Program
+from bee_core.devices.shapes import DELTA_SIZE_NAMES, delta_sizes, window_reach
 
 from . import fragments
 from .gpu import Buffer, Part, groups
@@ -34,9 +34,7 @@ class KeyValueCache:
                 f"{LARGEST_HEAD}; this model's is {self.head_dim}. Use --backend cpu."
             )
         self.paged = cache if isinstance(cache, PagedCache) else None
-        # The most committed tokens that a later pass may read or seal.
-        reach = cache.tail + PAGE_TOKENS if isinstance(cache, PagedCache) else cache.tokens
-        self._reach = min(reach, limits.context)
+        self._reach = window_reach(program)
         self._ring = self._reach + max(limits.prefill_rows, limits.draft_rows)
         places = SINK_TOKENS + self._ring
         self._shape = len(layers), limits.slots, 2 * self.kv_heads, places, self.head_dim
@@ -116,8 +114,8 @@ class RecurrentStates:
                 "The Metal backend needs DeltaNet layers of one shape, with heads a multiple of 16 "
                 f"wide; this model's are {op.key_dim} and {op.value_dim}. Use --backend cpu."
             )
-        names = ("KEY_HEADS", "VALUE_HEADS", "KEY_DIM", "VALUE_DIM", "TAPS")
-        self.library = Library("delta.metal", tuple(zip(names, delta_sizes(op), strict=True)))
+        constants = zip(DELTA_SIZE_NAMES, delta_sizes(op), strict=True)
+        self.library = Library("delta.metal", tuple(constants))
         self.layers, self.columns = len(layers), op.value_heads * op.value_dim
         channels, taps = op.convolution.shape
         self._shape = self.layers, limits.slots, self.columns * op.key_dim + (taps - 1) * channels
@@ -133,10 +131,6 @@ class RecurrentStates:
 
     def slot(self, slot: int) -> Floats:
         return self.buffer.array(np.float32).reshape(self._shape)[:, slot]
-
-
-def delta_sizes(op: DeltaRule) -> tuple[int, int, int, int, int]:
-    return op.key_heads, op.value_heads, op.key_dim, op.value_dim, op.convolution.columns
 
 
 @attrs.frozen(eq=False)

@@ -11,7 +11,7 @@ import numpy as np
 from bee_core.contracts.batch import Batch, Segment
 from bee_core.contracts.codec import PAGE_TOKENS
 from bee_core.contracts.program import Limits
-from bee_core.devices.trees import Tree
+from bee_core.devices.trees import Kept, Tree
 
 from .gpu import Buffer, groups
 from .scratch import Scratch
@@ -122,12 +122,12 @@ class Tables:
         _write(self.seals, list(chain.from_iterable(entries)))
         return by_layer
 
-    def write_accepted(self, accepted: Sequence[tuple[int, int, Sequence[int]]]) -> None:
-        """Walks that commit and give no output, for each slot, its first row and its path."""
+    def write_accepted(self, kept: Sequence[Kept]) -> None:
+        """Walks that commit and give no output."""
         walks: list[int] = []
         lists: list[int] = []
-        for slot, first_row, path in accepted:
-            walks += (slot, first_row, len(lists), len(path), len(path), True)
+        for segment, first_row, path in kept:
+            walks += (segment.slot, first_row, len(lists), len(path), len(path), True)
             lists += path
         _write(self.walks, walks)
         _write(self.lists, lists)
