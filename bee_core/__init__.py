@@ -11,10 +11,11 @@ from .contracts.errors import (
     ModelError,
     RequestError,
 )
-from .engine.engine import Engine, Stream
+from .engine.engine import Engine
 from .engine.generation import Generation
 from .engine.prompt import Prompt
 from .engine.results import Piece, Result, Usage
+from .engine.stream import Stream
 from .hookspecs import hookimpl
 
 __all__ = [

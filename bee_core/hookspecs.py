@@ -2,6 +2,12 @@
 
 A plugin is a module in the entry-point group `bee` that sets `BEE_CONTRACT` to the contract
 version it was written for and marks its hooks with `hookimpl`.
+
+The contract only grows. `CONTRACT_VERSION` rises when core gains something that a plugin may need,
+and core loads plugins of every version up to its own. So a new field is keyword-only and has a
+default, a new protocol member is optional, and a named tuple never changes. A name that has a
+successor keeps working, with a `DeprecationWarning` that names it. A renamed flag stays as an
+alias.
 """
 
 from collections.abc import Sequence

@@ -198,7 +198,7 @@ def _plan(context: StrategyContext) -> StrategyPlan:
 
 def _implied(context: StrategyContext) -> bool:
     file = context.draft_file
-    return file is not None and not file.architecture.startswith("dflash")
+    return file is not None and file.architecture in context.architectures
 
 
 @hookimpl
@@ -211,4 +211,5 @@ def bee_options() -> list[Option]:
 @hookimpl
 def bee_strategies() -> list[StrategyType]:
     summary = "a small model with the target's vocabulary, given with -md"
-    return [StrategyType("draft", summary, _plan, _implied, ("draft-simple", "draft-model"))]
+    aliases = ("draft-simple", "draft-model")
+    return [StrategyType("draft", summary, _plan, implied=_implied, aliases=aliases)]

@@ -65,8 +65,9 @@ def _prepare(
     registry: Registry, settings: Settings, pairs: list[tuple[str, str]]
 ) -> tuple[Settings, Chunks]:
     """Split the text, and refuse whatever would fail later, before any weight loads."""
-    from ..engine.blueprint import Blueprint, Sources
+    from ..engine.blueprint import Blueprint
     from ..engine.divergence import split_text
+    from ..engine.sources import Sources
     from ..loading.text_files import read_text
     from ..plugins.negotiation import choose_backend
 

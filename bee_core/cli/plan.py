@@ -10,9 +10,10 @@ from ..contracts.backend import Backend
 from ..contracts.commands import Command
 from ..contracts.errors import ConfigError
 from ..contracts.options import Option, Settings
-from ..engine.blueprint import Sources
+from ..engine.blueprint import Blueprint
 from ..engine.fitting import Fitted, Fitter
 from ..engine.memory_plan import Room, size_text
+from ..engine.sources import Sources
 from ..loading import host_memory
 from ..plugins import negotiation
 from ..plugins.registry import Registry
@@ -29,7 +30,7 @@ def run(settings: Settings) -> int:
     registry = Registry.discover()
     backend = negotiation.choose_backend(registry, settings)
     sources = Sources.open(registry, settings)
-    fitter = Fitter(sources, backend, _room(backend, settings))
+    fitter = Fitter(Blueprint.draw(sources, sources.settings, backend), _room(backend, settings))
     fitted = fitter.fit()
     if settings["json"]:
         terminal.print_json(

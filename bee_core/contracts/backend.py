@@ -96,8 +96,9 @@ class Footprint:
     scratch: Memory
     snapshot: int  # Host bytes of one `Runner.save`.
     # The part of `weights.host` that is read in place from a mapped file and need not be resident.
-    pageable: int = 0
-    notes: tuple[str, ...] = ()  # What the user should know of the placement.
+    pageable: int = attrs.field(default=0, kw_only=True)
+    # What the user should know of the placement.
+    notes: tuple[str, ...] = attrs.field(default=(), kw_only=True)
 
     @property
     def total(self) -> Memory:
@@ -118,6 +119,6 @@ class Backend:
     size: Callable[[Sequence[Program], Settings], list[Footprint]]
     open: Callable[[Settings], Device]
     # Whether the device has memory of its own, rather than sharing the host's.
-    discrete: bool = False
+    discrete: bool = attrs.field(default=False, kw_only=True)
     # How much of a memory of so many bytes a model may take.
-    usable_bytes: Callable[[int], int] = lambda total: total
+    usable_bytes: Callable[[int], int] = attrs.field(default=lambda total: total, kw_only=True)

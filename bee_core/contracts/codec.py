@@ -75,9 +75,9 @@ class Codec:
     # The format for a head size. Raises ConfigError for a size that it cannot store.
     format: Callable[[int], PageFormat]
     # Ask core to measure per-channel key scales, so that outlier channels do no harm.
-    balance_keys: bool = False
+    balance_keys: bool = attrs.field(default=False, kw_only=True)
     # Said once at load, when the type is known to damage some models.
-    caution: str = ""
+    caution: str = attrs.field(default="", kw_only=True)
 
 
 @attrs.frozen

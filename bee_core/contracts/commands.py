@@ -11,8 +11,10 @@ from .options import Option, Settings
 
 @attrs.frozen
 class Command:
-    name: str  # One word, or two as in "dflash train".
+    name: str  # One word, or two with a space between them.
     summary: str
     run: Callable[[Settings], int]  # Returns the exit status. Import heavy things inside it.
-    options: tuple[Option, ...] = ()  # Its own. A first flag without dashes is positional.
-    loads_engine: bool = False  # It also takes every option of `Engine.load`.
+    # Its own. A first flag without dashes is positional.
+    options: tuple[Option, ...] = attrs.field(default=(), kw_only=True)
+    # It also takes every option of `Engine.load`.
+    loads_engine: bool = attrs.field(default=False, kw_only=True)

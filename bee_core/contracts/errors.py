@@ -31,3 +31,7 @@ class ContextOverflowError(RequestError):
         )
         self.prompt_tokens = prompt_tokens
         self.context_tokens = context_tokens
+
+    def __reduce__(self) -> tuple[type, tuple[int, int]]:
+        """So that it survives the way back from a worker process."""
+        return type(self), (self.prompt_tokens, self.context_tokens)

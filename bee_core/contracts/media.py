@@ -44,8 +44,10 @@ class MediaPlan:
 
     program: Program
     open: Callable[[Runner], MediaEncoder]
-    on_host: bool = False  # Run on the CPU, wherever the target runs.
-    host_bytes: int = 0  # Needed beside the program: pixels and embeddings.
+    # Run on the CPU, wherever the target runs.
+    on_host: bool = attrs.field(default=False, kw_only=True)
+    # Needed beside the program: pixels and embeddings.
+    host_bytes: int = attrs.field(default=0, kw_only=True)
 
 
 @attrs.frozen

@@ -20,13 +20,14 @@ class Option:
     parse: Parser
     default: Any
     help: str
-    group: str = "model"
+    group: str = attrs.field(default="model", kw_only=True)
     # Flags that set a `switch` to False. A switch takes no value on the command line.
-    negations: tuple[str, ...] = ()
+    negations: tuple[str, ...] = attrs.field(default=(), kw_only=True)
     # Variables beside LLAMA_ARG_<LONG_FLAG>, which a command that loads an engine reads.
-    variables: tuple[str, ...] = ()
-    repeatable: bool = False  # Each use adds to a tuple.
-    per_request: bool = False  # `Engine.generate` and its kin take it too.
+    variables: tuple[str, ...] = attrs.field(default=(), kw_only=True)
+    repeatable: bool = attrs.field(default=False, kw_only=True)  # Each use adds to a tuple.
+    # `Engine.generate` and its kin take it too.
+    per_request: bool = attrs.field(default=False, kw_only=True)
 
     @property
     def name(self) -> str:

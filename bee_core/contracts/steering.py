@@ -25,7 +25,7 @@ class Constraint(Protocol):
     def advance(self, token: int) -> None: ...
 
 
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class Intervention:
     """Emit `force` next, in place of what the model chose; or stop, naming the reason."""
 

@@ -37,10 +37,10 @@ class Proposal:
     tokens: Sequence[int]
     # Index into `tokens`, before the child's own; -1 is the anchor. None means a chain.
     parents: Sequence[int] | None = None
-    distributions: Distributions | None = None
+    distributions: Distributions | None = attrs.field(default=None, kw_only=True)
     # For a chain that was drawn at random: the distribution that each token was drawn from
     # (log-probability -inf pads a row). Core then verifies it by exact residual sampling.
-    drawn_from: Distributions | None = None
+    drawn_from: Distributions | None = attrs.field(default=None, kw_only=True)
 
 
 @attrs.frozen(eq=False)
@@ -96,8 +96,10 @@ class StrategyContext:
     limits: Limits  # The target's. `draft_rows` is not final until every strategy has planned.
     # The header of --spec-draft-model if that is a GGUF file; see settings for its path.
     draft_file: ModelFile | None = None
-    # Reads a file as a language model, by the installed architectures.
-    describe: Callable[[ModelFile], Model] = _no_architectures
+    # Of the installed language models.
+    architectures: tuple[str, ...] = attrs.field(default=(), kw_only=True)
+    # Reads a file of one of those as a language model.
+    describe: Callable[[ModelFile], Model] = attrs.field(default=_no_architectures, kw_only=True)
 
 
 @attrs.frozen(eq=False)
@@ -106,11 +108,13 @@ class StrategyPlan:
 
     open: Callable[[Runner | None], Strategy]
     max_budget: Budget
-    taps: tuple[int, ...] = ()  # Target layers, ascending.
-    features: frozenset[str] = frozenset()  # Needed of the target's backend.
-    program: Program | None = None  # A drafter.
-    gives_distributions: bool = False
-    needs_distributions: bool = False  # It then runs after the strategies that give them.
+    taps: tuple[int, ...] = attrs.field(default=(), kw_only=True)  # Target layers, ascending.
+    # Needed of the target's backend.
+    features: frozenset[str] = attrs.field(default=frozenset(), kw_only=True)
+    program: Program | None = attrs.field(default=None, kw_only=True)  # A drafter.
+    gives_distributions: bool = attrs.field(default=False, kw_only=True)
+    # It then runs after the strategies that give them.
+    needs_distributions: bool = attrs.field(default=False, kw_only=True)
 
 
 @attrs.frozen
@@ -121,9 +125,12 @@ class StrategyType:
     summary: str
     plan: Callable[[StrategyContext], StrategyPlan]
     # Whether the other settings or the draft file ask for it without --spec-type.
-    implied: Callable[[StrategyContext], bool] = lambda context: False
-    aliases: tuple[str, ...] = ()
-    features: frozenset[str] = frozenset()  # For the matrix of `bee plugins`.
+    implied: Callable[[StrategyContext], bool] = attrs.field(
+        default=lambda context: False, kw_only=True
+    )
+    aliases: tuple[str, ...] = attrs.field(default=(), kw_only=True)
+    # For the matrix of `bee plugins`.
+    features: frozenset[str] = attrs.field(default=frozenset(), kw_only=True)
 
 
 @attrs.frozen
@@ -160,4 +167,4 @@ class ControllerType:
     # Called once for an engine; what it returns is called once for each request, so a
     # controller can share what it learns about the device.
     open: Callable[[Mapping[str, Any]], Callable[[], Controller]]
-    priority: int = 0
+    priority: int = attrs.field(default=0, kw_only=True)

@@ -16,11 +16,12 @@ from ..logs import get_logger
 from ..plugins import negotiation
 from ..plugins.registry import Registry
 from . import split
-from .blueprint import Blueprint, Part, Sources
+from .blueprint import Blueprint, Part
 from .drafting import Drafting
 from .fitting import Fitted, Fitter
 from .key_scales import measure_key_scales
 from .memory_plan import Room, size_text
+from .sources import Sources
 from .target import Target
 
 log = get_logger("engine")
@@ -51,8 +52,8 @@ class Assembly:
     def _on(cls, backend: Backend, sources: Sources, rows: int) -> Assembly:
         settings = sources.settings
         # Negotiate first: a refusal of the settings holds on every machine, and says more.
-        Blueprint.draw(sources, settings, backend, rows)
-        fitted = Fitter(sources, backend, Room.here(backend, settings), rows).fit_or_refuse()
+        asked = Blueprint.draw(sources, settings, backend, rows)
+        fitted = Fitter(asked, Room.here(backend, settings)).fit_or_refuse()
         blueprint = fitted.blueprint
         _warn_of_risks(blueprint)
         with contextlib.ExitStack() as resources:

@@ -2,71 +2,27 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import attrs
 
 from ..contracts.backend import EXACT_PREFILL, Backend
 from ..contracts.errors import ConfigError
-from ..contracts.media import MediaContext, MediaPlan
-from ..contracts.model import Model, Vocabulary
-from ..contracts.ops import Graph, StoreKeys
+from ..contracts.model import Model
+from ..contracts.ops import Graph, Op, StoreKeys, Tap, Value
 from ..contracts.options import Settings
 from ..contracts.program import Limits, PagedCache, Program
 from ..contracts.strategy import Budget, StrategyContext, StrategyPlan
 from ..contracts.weights import ModelFile
-from ..loading import hub
-from ..loading.gguf_file import open_gguf
-from ..plugins import negotiation
-from ..plugins.registry import Registry
-from ..text.tokenizer import Tokenizer
+from ..plugins import hints, negotiation
 from . import split
 from .drafting import combined_limit, tapped_layers
-from .prompting import template_loader
-
-if TYPE_CHECKING:
-    from ..text.chat_template import ChatTemplate
+from .sources import Sources
 
 # Rows of a prompt, and rows of logits, in one pass. A GPU needs more of both to be busy.
 HOST_ROWS, HOST_LOGIT_ROWS = 512, 32
 DEVICE_ROWS, DEVICE_LOGIT_ROWS = 2048, 128
-
-
-@attrs.frozen(eq=False)
-class Sources:
-    """The files of a run, opened and described."""
-
-    registry: Registry
-    settings: Settings  # With local paths in place of repositories.
-    model: Model
-    vocabulary: Vocabulary
-    template: Callable[[], ChatTemplate]
-    draft_file: ModelFile | None
-    media: MediaPlan | None
-
-    @classmethod
-    def open(cls, registry: Registry, settings: Settings) -> Sources:
-        _check_names(registry, settings)
-        settings = _fetched(settings)
-        read = functools.partial(open_gguf, mmap=settings["mmap"], mlock=settings["mlock"])
-        file = read(settings["model"])
-        model = negotiation.describe(registry, file, settings)
-        vocabulary = Tokenizer(file)
-        if len(vocabulary) > model.embedding.rows:
-            raise file.damaged(
-                f"has {len(vocabulary)} tokens for {model.embedding.rows} embeddings"
-            )
-        draft = Path(settings["spec_draft_model"]) if settings["spec_draft_model"] else None
-        # A folder or a safetensors file is for some strategy to read in its own way.
-        foreign = draft and draft.exists() and (draft.is_dir() or draft.suffix == ".safetensors")
-        draft_file = read(draft) if draft and not foreign else None
-        context = MediaContext(settings, model, vocabulary)
-        media = next(filter(None, (kind.plan(context) for kind in registry.media.values())), None)
-        template = template_loader(settings, file, vocabulary)
-        return cls(registry, settings, model, vocabulary, template, draft_file, media)
 
 
 @attrs.frozen(eq=False)
@@ -85,6 +41,7 @@ class Blueprint:
     program: Program  # The whole target, even when its parts run on two backends.
     strategies: Mapping[str, StrategyPlan]
     parts: tuple[Part, ...]
+    rows: int  # As given to `draw`.
 
     @classmethod
     def draw(
@@ -99,11 +56,11 @@ class Blueprint:
         wanted_rows = max(limits.wanted_rows, limits.slots * draft_rows)
         limits = attrs.evolve(limits, draft_rows=draft_rows, wanted_rows=wanted_rows)
         taps = [model.layer_outputs[layer] for layer in tapped_layers(strategies)]
-        graph = split.with_taps(model.graph, taps)
+        graph = _with_taps(model.graph, taps)
 
         def program(graph: Graph, on: Backend) -> Program:
             return Program(
-                {"main": graph}, paged_cache(sources, settings, on, limits.context), limits
+                {"main": graph}, _paged_cache(sources, settings, on, limits.context), limits
             )
 
         whole = program(graph, backend)
@@ -122,7 +79,11 @@ class Blueprint:
             parts.append(Part("vision", host if media.on_host else backend, media.program))
         for part in parts:
             negotiation.check_program(registry, part.backend, part.program, part.role)
-        return cls(sources, settings, backend, whole, strategies, tuple(parts))
+        return cls(sources, settings, backend, whole, strategies, tuple(parts), rows)
+
+    def redraw(self, **changes: Any) -> Blueprint:
+        """The same run with other sizes, cache types or placement."""
+        return self.draw(self.sources, self.settings.replace(**changes), self.backend, self.rows)
 
     @property
     def limits(self) -> Limits:
@@ -137,7 +98,16 @@ class Blueprint:
         return EXACT_PREFILL in self.backend.features
 
 
-def paged_cache(sources: Sources, settings: Settings, backend: Backend, context: int) -> PagedCache:
+def _with_taps(graph: Graph, values: Sequence[Value]) -> Graph:
+    ops: list[Op] = []
+    for op in graph.ops:
+        ops += [op, *(Tap(x=value) for value in values if value in op.writes())]
+    return Graph(tuple(ops), graph.result)
+
+
+def _paged_cache(
+    sources: Sources, settings: Settings, backend: Backend, context: int
+) -> PagedCache:
     layers = (op for op in sources.model.graph.ops if isinstance(op, StoreKeys))
     head_dim = next((op.head_dim for op in layers), 128)
     keys, values = (
@@ -146,34 +116,6 @@ def paged_cache(sources: Sources, settings: Settings, backend: Backend, context:
     )
     cache = PagedCache(keys, values, pages=0, tail=settings["kv_tail_tokens"])
     return attrs.evolve(cache, pages=cache.paged(context - 1))
-
-
-def _check_names(registry: Registry, settings: Settings) -> None:
-    """Catch a mistyped name before a download, not after it."""
-    for side in "kv":
-        registry.find(registry.codecs, settings[f"cache_type_{side}"], "cache type")
-    negotiation.named_strategies(registry, settings)
-    negotiation.choose_controller(registry, settings)
-    for guard in registry.guards.values():
-        guard.check(settings)
-
-
-def _fetched(settings: Settings) -> Settings:
-    for local, remote in (("model", "hf_repo"), ("spec_draft_model", "spec_draft_hf")):
-        if settings[local] and settings[remote]:
-            flags = " and ".join("--" + name.replace("_", "-") for name in (local, remote))
-            raise ConfigError(f"{flags} each name a model. Give one of them.")
-    if settings["hf_repo"]:
-        settings = settings.replace(
-            model=str(hub.fetch_model(settings["hf_repo"], settings["hf_file"]))
-        )
-    if not settings["model"]:
-        raise ConfigError("No model was named. Give a GGUF file with -m, or a repository with -hf.")
-    if settings["spec_draft_hf"]:
-        settings = settings.replace(
-            spec_draft_model=str(hub.fetch_drafter(settings["spec_draft_hf"]))
-        )
-    return settings
 
 
 def _limits(model: Model, settings: Settings, backend: Backend) -> Limits:
@@ -193,14 +135,21 @@ def _strategies(sources: Sources, settings: Settings, limits: Limits) -> dict[st
         return negotiation.describe(registry, file, registry.settings())
 
     context = StrategyContext(
-        settings, sources.model, sources.vocabulary, limits, sources.draft_file, describe
+        settings,
+        sources.model,
+        sources.vocabulary,
+        limits,
+        sources.draft_file,
+        architectures=tuple(registry.architectures),
+        describe=describe,
     )
     plans = negotiation.plan_strategies(negotiation.choose_strategies(registry, context), context)
     if settings["spec_draft_model"] and not any(plan.program for plan in plans.values()):
-        kind = sources.draft_file.architecture if sources.draft_file else "dflash"
-        advice = registry.way_out(kind, ()) or "Name a drafter's GGUF file, or leave it out."
+        file, models = sources.draft_file, ", ".join(registry.architectures)
+        advice = registry.way_out(file.architecture if file else hints.SAFETENSORS_DRAFTER, ())
         raise ConfigError(
-            f"No strategy can use {settings['spec_draft_model']} as a drafter. {advice}"
+            f"No strategy can use {settings['spec_draft_model']} as a drafter. "
+            + (advice or f"A draft model is a GGUF file whose architecture is one of {models}.")
         )
     return plans
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import attrs
@@ -20,16 +20,16 @@ from ..contracts.strategy import Budget, Controller
 from ..logs import get_logger
 from ..plugins import negotiation
 from ..plugins.registry import Registry
-from ..plugins.settings import OptionTable
 from .assembly import Assembly
 from .generation import Generation, Request
 from .memory_plan import MemoryPlan
 from .prompt import Prompt
 from .prompt_cache import PromptCache
 from .prompting import Message, Prompter, PromptLike
-from .results import Piece, Result, Usage
+from .results import Result, Usage
 from .scheduler import Scheduler
 from .slots import Slots
+from .stream import Stream
 from .turns import Turns
 
 log = get_logger("engine")
@@ -74,9 +74,7 @@ class Engine:
         self.takes_images: bool = assembly.media is not None
 
         self._guards = list(registry.guards.values())
-        self._options = OptionTable(
-            (o for o in registry.options.values() if o.per_request), RequestError
-        )
+        self._options = registry.request_options()
         self._page_bytes = blueprint.program.page_bytes()
         self._turns = Turns()
         slots = Slots(target, PromptCache(target, assembly.drafting, self.plan.checkpoint_count))
@@ -144,7 +142,7 @@ class Engine:
         chat = {"tools": tools, "add_generation_prompt": add_generation_prompt}
         return self._open().prompter.prompt(prompt, self._resolve(options), **chat)
 
-    def logits(self, prompt: PromptLike, first: int = 0) -> Floats:
+    def logits(self, prompt: PromptLike, *, first: int = 0) -> Floats:
         """Float32 [tokens, vocabulary]: what follows each token, through the chosen cache.
 
         The rows before `first` are left out, which saves their memory and some of their time.
@@ -165,7 +163,7 @@ class Engine:
 
     def stream(self, prompt: PromptLike, **options: Any) -> Stream:
         """The same, a piece at a time. Leaving the loop early cancels the request."""
-        return Stream(self, self.submit(prompt, **options))
+        return Stream(self.submit(prompt, **options), self._wait_for)
 
     def submit(
         self,
@@ -261,47 +259,6 @@ class Engine:
         if self._loaded is None:
             raise BeeError("This engine is closed. Make another with Engine.load.")
         return self._loaded
-
-
-class Stream:
-    """The pieces of one reply. Once they have all been read, `result` holds the whole."""
-
-    def __init__(self, engine: Engine, generation: Generation) -> None:
-        self._engine = engine
-        self._generation = generation
-        weakref.finalize(self, generation.cancel)
-
-    def __iter__(self) -> Iterator[Piece]:
-        try:
-            while (piece := self._next()) is not None:
-                yield piece
-        finally:
-            self.close()
-
-    def __next__(self) -> Piece:
-        if (piece := self._next()) is None:
-            raise StopIteration
-        return piece
-
-    @property
-    def result(self) -> Result:
-        """The finished reply. Asking for it early runs the reply to its end."""
-        while self._next() is not None:
-            pass
-        assert self._generation.result is not None
-        return self._generation.result
-
-    def close(self) -> None:
-        self._generation.cancel()
-
-    def _next(self) -> Piece | None:
-        generation = self._generation
-        self._engine._wait_for(generation)
-        if generation.pieces:
-            return generation.pieces.popleft()
-        if generation.error is not None:
-            raise generation.error
-        return None
 
 
 def _count(name: str, value: object) -> int:

@@ -8,11 +8,11 @@ from typing import Any
 
 import attrs
 
-from ..contracts.backend import Backend
 from ..contracts.errors import ConfigError
 from ..logs import get_logger
-from .blueprint import Blueprint, Sources
+from .blueprint import Blueprint
 from .memory_plan import MemoryPlan, Room
+from .sources import Sources
 
 log = get_logger("memory")
 
@@ -33,32 +33,32 @@ class Fitted:
 
 
 class Fitter:
-    def __init__(self, sources: Sources, backend: Backend, room: Room, rows: int = 1) -> None:
-        self._sources = sources
-        self._backend = backend
+    def __init__(self, asked: Blueprint, room: Room) -> None:
+        self._asked = asked
+        self._sources = asked.sources
         self._room = room
-        self._rows = rows
 
     def fit(self) -> Fitted:
         """The run as asked for if it fits, or else with unstated sizes shrunk, if that fits."""
-        settings = self._sources.settings
+        settings, context = self._asked.settings, self._asked.limits.context
         asked = self._try()
         if asked.plan.fits or not settings["fit"]:
             return asked
         changes: dict[str, Any] = {}
         notes = []
         if not settings["ctx_size"]:
-            changes["ctx_size"] = min(SHORTEST_CONTEXT, asked.blueprint.limits.context)
+            changes["ctx_size"] = min(SHORTEST_CONTEXT, context)
         if not self._try(**changes).plan.fits and not settings["ubatch_size"]:
             changes["ubatch_size"] = SMALL_BATCH
             notes.append(f"Prompts are read {SMALL_BATCH} tokens at a time, to fit memory.")
         if not self._try(**changes).plan.fits:
             return asked
         if not settings["ctx_size"]:
-            changes["ctx_size"] = self._longest_context(asked, **changes) or changes["ctx_size"]
+            changes["ctx_size"] = self._longest_context(**changes) or changes["ctx_size"]
+        if changes.get("ctx_size", context) < context:
             notes.append(
-                f"The context is {changes['ctx_size']} tokens, not the trained "
-                f"{asked.blueprint.limits.context}, to fit memory. A smaller cache type gives more."
+                f"The context is {changes['ctx_size']} tokens, not the trained {context}, to fit "
+                "memory. A smaller cache type gives more."
             )
         return attrs.evolve(self._try(**changes), shrunk=tuple(notes))
 
@@ -80,7 +80,7 @@ class Fitter:
     def remedies(self, fitted: Fitted) -> Iterator[str]:
         """Flags that were each tried, and fit."""
         settings, limits = fitted.blueprint.settings, fitted.blueprint.limits
-        if context := self._longest_context(fitted):
+        if context := self._longest_context():
             yield f"--ctx-size {context}"
         for name in self._cache_types_by_size(fitted):
             if self._fits(cache_type_k=name, cache_type_v=name):
@@ -95,7 +95,7 @@ class Fitter:
                 self._sources.registry,
                 settings.replace(mmap=True, hf_repo=None, spec_draft_hf=None),
             )
-            if Fitter(with_mapping, self._backend, self._room, self._rows)._fits():
+            if Fitter(attrs.evolve(self._asked, sources=with_mapping), self._room)._fits(mmap=True):
                 yield "--mmap"
         if fitted.plan.total.device > self._room.device:
             counts = range(1, len(self._sources.model.layer_outputs))
@@ -106,8 +106,9 @@ class Fitter:
             if count and self._fits(gpu_layers=count):
                 yield f"--gpu-layers {count}"
 
-    def _longest_context(self, asked: Fitted, **changes: Any) -> int | None:
-        contexts = range(CONTEXT_STEP, asked.blueprint.limits.context + 1, CONTEXT_STEP)
+    def _longest_context(self, **changes: Any) -> int | None:
+        asked = self._asked.limits.context
+        contexts = [*range(CONTEXT_STEP, asked, CONTEXT_STEP), asked]
         return _last(contexts, lambda context: self._fits(**{**changes, "ctx_size": context}))
 
     def _cache_types_by_size(self, fitted: Fitted) -> list[str]:
@@ -128,8 +129,7 @@ class Fitter:
             return False
 
     def _try(self, **changes: Any) -> Fitted:
-        settings = self._sources.settings.replace(**changes)
-        blueprint = Blueprint.draw(self._sources, settings, self._backend, self._rows)
+        blueprint = self._asked.redraw(**changes) if changes else self._asked
         return Fitted(blueprint, MemoryPlan.of(blueprint, self._room))
 
 

@@ -47,7 +47,8 @@ class Generation:
     """A submitted request.
 
     Any thread may take from `pieces`, call `cancel`, and read `counters`, `done`, `result`,
-    `error`, `seed` and `slot`. The other members belong to the thread that steps the engine.
+    `error`, `seed` and `slot`. The other members are not public: they belong to the thread that
+    steps the engine.
     """
 
     def __init__(self, request: Request, vocabulary: Vocabulary, width: int) -> None:

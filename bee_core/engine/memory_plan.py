@@ -49,6 +49,8 @@ class Room:
 
 @attrs.frozen
 class MemoryPlan:
+    """`items`, `total` and `fits` are public, and so is each item under its own name."""
+
     weights: Memory
     kv_cache: Memory
     recurrent_state: Memory

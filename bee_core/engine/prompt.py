@@ -17,6 +17,8 @@ Keys = NDArray[np.int64]
 
 @attrs.define(eq=False)
 class Prompt:
+    """What `Engine.prepare` returns. Its length and `tokens` are public, and the rest is not."""
+
     tokens: Ints  # -1 where a picture supplies the row.
     keys: Keys  # What the prompt cache compares: the token, or a negative hash of the picture.
     coordinates: Ints  # [rows, 3]

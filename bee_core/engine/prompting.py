@@ -44,6 +44,8 @@ class Prompter:
 
     def prompt(self, given: PromptLike, settings: Mapping[str, Any], **chat: Any) -> Prompt:
         if isinstance(given, Prompt):
+            if given.tokens.max() >= self._rows or (given.pictures and self._media is None):
+                raise RequestError("This prompt was prepared by another model. Prepare it again.")
             return given
         if isinstance(given, str):
             return self.from_ids(self._vocabulary.encode(given))

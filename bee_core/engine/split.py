@@ -9,7 +9,7 @@ import numpy as np
 
 from ..contracts.backend import Device, Runner, Snapshot
 from ..contracts.batch import Batch, Output
-from ..contracts.ops import DeltaRule, Graph, Input, Op, StoreKeys, Tap, Value
+from ..contracts.ops import DeltaRule, Graph, Input, Op, StoreKeys, Value
 from ..contracts.program import Encoding, PagedCache, Program
 from ..host_rows import HostRows
 
@@ -31,13 +31,6 @@ def _renumbered(ops: Sequence[Op], before: Sequence[Op]) -> tuple[Op, ...]:
         return attrs.evolve(op, layer=op.layer - sum(isinstance(other, kind) for other in before))
 
     return tuple(map(renumber, ops))
-
-
-def with_taps(graph: Graph, values: Sequence[Value]) -> Graph:
-    ops: list[Op] = []
-    for op in graph.ops:
-        ops += [op, *(Tap(x=value) for value in values if value in op.writes())]
-    return Graph(tuple(ops), graph.result)
 
 
 def share_key_scales(parts: Sequence[Program], scales: np.ndarray) -> list[Program]:

@@ -15,14 +15,14 @@ from .. import hookspecs
 from ..contracts.backend import REFERENCE_CODECS, Backend
 from ..contracts.codec import Codec, CodecKernels
 from ..contracts.commands import Command
-from ..contracts.errors import ConfigError
+from ..contracts.errors import ConfigError, RequestError
 from ..contracts.media import MediaType
 from ..contracts.model import Architecture
 from ..contracts.options import Option, Settings
 from ..contracts.program import Encoding
 from ..contracts.steering import GuardType
 from ..contracts.strategy import ControllerType, StrategyType
-from .hints import way_out
+from . import hints
 from .settings import OptionTable
 
 T = TypeVar("T")
@@ -103,28 +103,44 @@ class Registry:
 
     def _add(self, name: str, version: str, plugin: object) -> None:
         needed = getattr(plugin, "BEE_CONTRACT", 1)
+        if not isinstance(needed, int) or needed < 1:
+            raise ConfigError(
+                f"The plugin {name} sets BEE_CONTRACT to {needed!r:.40}. Make it a whole number, "
+                f"such as {hookspecs.CONTRACT_VERSION}."
+            )
         if needed > hookspecs.CONTRACT_VERSION:
             raise ConfigError(
                 f"The plugin {name} needs contract version {needed}, and this bee-core has "
                 f"{hookspecs.CONTRACT_VERSION}. Upgrade bee-core."
             )
         offers = _call_hooks(name, plugin)
-        for table, items in offers.items():
-            for key in items.keys() & getattr(self, table).keys():
+        clashes = {table: items.keys() & getattr(self, table) for table, items in offers.items()}
+        clashes["flags"] = _flags(offers["options"]) & _flags(self.options)
+        for table, keys in clashes.items():
+            if keys:
                 raise ConfigError(
-                    f"The plugin {name} offers {key!r}, which is already among the {table}. "
+                    f"The plugin {name} offers {min(keys)!r}, which is already among the {table}. "
                     "Uninstall one of the two."
                 )
         for table, items in offers.items():
             getattr(self, table).update(items)
-        keys = {table: tuple(items) for table, items in offers.items() if items}
-        self.plugins.append(Plugin(name, version, keys))
+        offered = {table: tuple(items) for table, items in offers.items() if items}
+        self.plugins.append(Plugin(name, version, offered))
 
     def skipped(self) -> list[str]:
         return [f"Skipped the plugin {p.name}. {p.fault}" for p in self.plugins if p.fault]
 
     def settings(self, **options: Any) -> Settings:
-        return OptionTable(self.options.values()).resolve(options)
+        return OptionTable(self.options.values(), way_out=self.way_out).resolve(options)
+
+    def request_options(self) -> OptionTable:
+        def way_out(name: str, known: Iterable[str]) -> str:
+            if any(name in option.names for option in self.options.values()):
+                return "It holds for the whole engine, so give it to Engine.load."
+            return self.way_out(name, known)
+
+        per_request = (option for option in self.options.values() if option.per_request)
+        return OptionTable(per_request, RequestError, way_out)
 
     def find(self, table: Mapping[str, T], name: str, what: str) -> T:
         """`table[name]`, or an error that says what there is and what to install."""
@@ -135,7 +151,7 @@ class Registry:
 
     def way_out(self, name: str, known: Iterable[str]) -> str:
         loaded = [plugin.name for plugin in self.plugins if not plugin.fault]
-        return way_out(name, known, [each.removeprefix("bee_") for each in loaded])
+        return hints.way_out(name, known, [each.removeprefix("bee_") for each in loaded])
 
     def encoding(self, codec: str, head_dim: int, backend: str) -> Encoding:
         """A cache type's format and kernels, or a refusal that names what would work."""
@@ -170,6 +186,10 @@ def _call_hooks(name: str, plugin: object) -> dict[str, dict[Any, Any]]:
             raise ConfigError(f"{hook} of the plugin {name} must return a list of {kind.__name__}.")
         offers[table] = {_key(item): item for item in items}
     return offers
+
+
+def _flags(options: Mapping[str, Option]) -> set[str]:
+    return {flag for option in options.values() for flag in (*option.flags, *option.negations)}
 
 
 def _key(item: Any) -> str | tuple[str, str]:

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ..contracts.errors import BeeError, ConfigError
 from ..contracts.options import Option, Settings, switch
-from .hints import way_out
+from . import hints
 
 
 class OptionTable:
     """Options under every keyword that sets them."""
 
-    def __init__(self, options: Iterable[Option], error: type[BeeError] = ConfigError) -> None:
+    def __init__(
+        self,
+        options: Iterable[Option],
+        error: type[BeeError] = ConfigError,
+        way_out: Callable[[str, Iterable[str]], str] = hints.way_out,
+    ) -> None:
         self.options = tuple(options)
         self._error = error
+        self._way_out = way_out
         self._by_name = {name: option for option in self.options for name in option.names}
         self._by_negation = {
             flag.lstrip("-").replace("-", "_"): option
@@ -34,7 +40,7 @@ class OptionTable:
     def _parse(self, name: str, value: Any) -> tuple[str, Any]:
         option = self._by_name.get(name) or self._by_negation.get(name)
         if option is None:
-            advice = way_out(name, self._by_name) or "See `bee run --help` for the options."
+            advice = self._way_out(name, self._by_name) or "See `bee run --help` for the options."
             raise self._error(f"Unknown option {name!r}. {advice}")
         if value is None:
             return option.name, None

@@ -1,5 +1,6 @@
 import gc
 import logging
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -196,3 +197,20 @@ def test_the_library_prints_nothing(load, capfd, caplog):
         load(ctx_size=8192).generate("x", max_tokens=2)
     assert capfd.readouterr() == ("", "")
     assert "beyond the trained 4096" in caplog.text
+
+
+def test_an_option_of_the_engine_is_not_a_requests(load):
+    with pytest.raises(RequestError, match=r"ctx_size.*Engine\.load"):
+        load().generate("Hi", ctx_size=64)
+
+
+def test_a_prompt_that_another_model_prepared_is_refused(load, tiny):
+    prompt = load(tiny(vocabulary=1000)).prepare([999])
+    with pytest.raises(RequestError, match="another model"):
+        load().generate(prompt)
+
+
+def test_an_overflow_survives_the_way_back_from_a_worker_process():
+    copy = pickle.loads(pickle.dumps(ContextOverflowError(900, 512)))
+    assert (copy.prompt_tokens, copy.context_tokens) == (900, 512)
+    assert "900 tokens" in str(copy)

@@ -54,6 +54,25 @@ def test_an_unstated_context_shrinks_and_says_so(load, caplog):
     assert "3328 tokens, not the trained 4096" in caplog.text
 
 
+def test_a_context_that_fits_once_the_batch_has_shrunk_stays_whole(load, tiny, caplog):
+    def size(programs, settings):
+        scratch = [Memory(device=program.limits.prefill_rows * MIB) for program in programs]
+        return [Footprint(Memory(), Memory(), Memory(), each, MIB) for each in scratch]
+
+    plugin = card(300 * MIB, size=size)
+    assert load(tiny(context=1000), [plugin], backend="card", ctx_size=None).context_size == 1000
+    assert "read 256 tokens at a time" in caplog.text
+    assert "not the trained" not in caplog.text
+
+
+def test_a_run_that_fits_is_negotiated_once(load, strategy):
+    (kind,) = strategy(lambda request: None).bee_strategies()
+    asked = []
+    counted = attrs.evolve(kind, plan=lambda context: asked.append(context) or kind.plan(context))
+    load(plugins=[SimpleNamespace(bee_strategies=hookimpl(lambda: [counted]))])
+    assert len(asked) == 1
+
+
 def test_a_stated_context_is_refused_with_settings_that_fit(load):
     plugin = card(5 * MIB)
     advice = r"5.8 MiB of GPU.*5.0 MiB.*--ctx-size 3328.*--cache-type-k q8_0.*--gpu-layers 1"

@@ -2,6 +2,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import gguf
 import pytest
 
 from bee_core import ConfigError, Engine, hookimpl
@@ -18,6 +19,13 @@ def bee_controllers():
 FAULTY = {
     "crashes": ("raise ImportError('libmagic.so is missing')", "libmagic.so"),
     "too_new": ("BEE_CONTRACT = 99\n" + CONTROLLER.format(name="future"), "contract version 99"),
+    "odd_contract": ("BEE_CONTRACT = '1.0'", "BEE_CONTRACT to '1.0'"),
+    "takes_a_flag": (
+        "from bee_core import hookimpl\n"
+        "from bee_core.contracts.options import Option\n"
+        "bee_options = hookimpl(lambda: [Option(('--mood', '-m'), str, None, '')])",
+        "'-m', which is already among the flags",
+    ),
     "misspelt": (
         CONTROLLER.format(name="x").replace("bee_controllers", "bee_control"),
         "bee_control",
@@ -68,6 +76,28 @@ def test_core_alone_names_the_package_to_install(tiny, options, package):
     registry = Registry.discover(installed=False)
     with pytest.raises(ConfigError, match=package):
         Engine(registry.settings(model=tiny(), **options), registry)
+
+
+def test_a_mistyped_option_of_an_installed_plugin_is_not_blamed_on_its_package():
+    with pytest.raises(ConfigError, match="Did you mean spec_dm_fringe_min"):
+        Registry.discover().settings(spec_dm_fringe_mni=0.1)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "advice"),
+    [("dflash", "bee-spec-dflash"), ("gemma3", "one of llama, qwen2"), (None, "bee-spec-dflash")],
+)
+def test_a_drafter_that_nothing_reads_is_refused(tiny, tmp_path, architecture, advice):
+    drafter = tmp_path  # A folder of safetensors.
+    if architecture:
+        writer = gguf.GGUFWriter(drafter := tmp_path / "drafter.gguf", architecture)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+    registry = Registry.discover(installed=False)
+    with pytest.raises(ConfigError, match=f"No strategy can use.*{advice}"):
+        Engine(registry.settings(model=tiny(), model_draft=drafter), registry)
 
 
 def test_options_answer_to_every_long_flag():

@@ -58,4 +58,5 @@ def bee_codec_kernels() -> list[CodecKernels]:
 @bee_core.hookimpl
 def bee_options() -> list[Option]:
     experts = "where Metal runs routed experts; auto takes the CPU if they overfill the GPU"
-    return [Option(("--metal-experts",), choice("auto", "gpu", "cpu"), "auto", experts, "compute")]
+    places = choice("auto", "gpu", "cpu")
+    return [Option(("--metal-experts",), places, "auto", experts, group="compute")]

@@ -34,6 +34,10 @@ def bee_options() -> tuple[Option, ...]:
 @hookimpl
 def bee_controllers() -> list[ControllerType]:
     return [
-        ControllerType("profit", "drafts as much as saves time on this device", _open_profit, 20),
-        ControllerType("fringe", "follows acceptance at the deepest drafts", _open_fringe, 10),
+        ControllerType(
+            "profit", "drafts as much as saves time on this device", _open_profit, priority=20
+        ),
+        ControllerType(
+            "fringe", "follows acceptance at the deepest drafts", _open_fringe, priority=10
+        ),
     ]

@@ -45,4 +45,12 @@ def bee_options() -> list[Option]:
 @hookimpl
 def bee_strategies() -> list[StrategyType]:
     summary = "a block drafter trained for the target, given with -md"
-    return [StrategyType("dflash", summary, _plan, _implied, ("draft-dflash",), frozenset({TAPS}))]
+    dflash = StrategyType(
+        "dflash",
+        summary,
+        _plan,
+        implied=_implied,
+        aliases=("draft-dflash",),
+        features=frozenset({TAPS}),
+    )
+    return [dflash]

@@ -1,0 +1,85 @@
+"""The files of a run: fetched, opened and described, with no weight read."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import attrs
+
+from ..contracts.errors import ConfigError
+from ..contracts.media import MediaContext, MediaPlan
+from ..contracts.model import Model, Vocabulary
+from ..contracts.options import Settings
+from ..contracts.weights import ModelFile
+from ..loading import hub
+from ..loading.gguf_file import open_gguf
+from ..plugins import negotiation
+from ..plugins.registry import Registry
+from ..text.tokenizer import Tokenizer
+from .prompting import template_loader
+
+if TYPE_CHECKING:
+    from ..text.chat_template import ChatTemplate
+
+
+@attrs.frozen(eq=False)
+class Sources:
+    registry: Registry
+    settings: Settings  # With local paths in place of repositories.
+    model: Model
+    vocabulary: Vocabulary
+    template: Callable[[], ChatTemplate]
+    draft_file: ModelFile | None
+    media: MediaPlan | None
+
+    @classmethod
+    def open(cls, registry: Registry, settings: Settings) -> Sources:
+        _check_names(registry, settings)
+        settings = _fetched(settings)
+        read = functools.partial(open_gguf, mmap=settings["mmap"], mlock=settings["mlock"])
+        file = read(settings["model"])
+        model = negotiation.describe(registry, file, settings)
+        vocabulary = Tokenizer(file)
+        if len(vocabulary) > model.embedding.rows:
+            raise file.damaged(
+                f"has {len(vocabulary)} tokens for {model.embedding.rows} embeddings"
+            )
+        draft = Path(settings["spec_draft_model"]) if settings["spec_draft_model"] else None
+        # A folder or a safetensors file is for some strategy to read in its own way.
+        foreign = draft and draft.exists() and (draft.is_dir() or draft.suffix == ".safetensors")
+        draft_file = read(draft) if draft and not foreign else None
+        context = MediaContext(settings, model, vocabulary)
+        media = next(filter(None, (kind.plan(context) for kind in registry.media.values())), None)
+        template = template_loader(settings, file, vocabulary)
+        return cls(registry, settings, model, vocabulary, template, draft_file, media)
+
+
+def _check_names(registry: Registry, settings: Settings) -> None:
+    """Catch a mistyped name before a download, not after it."""
+    for side in "kv":
+        registry.find(registry.codecs, settings[f"cache_type_{side}"], "cache type")
+    negotiation.named_strategies(registry, settings)
+    negotiation.choose_controller(registry, settings)
+    for guard in registry.guards.values():
+        guard.check(settings)
+
+
+def _fetched(settings: Settings) -> Settings:
+    for local, remote in (("model", "hf_repo"), ("spec_draft_model", "spec_draft_hf")):
+        if settings[local] and settings[remote]:
+            flags = " and ".join("--" + name.replace("_", "-") for name in (local, remote))
+            raise ConfigError(f"{flags} each name a model. Give one of them.")
+    if settings["hf_repo"]:
+        settings = settings.replace(
+            model=str(hub.fetch_model(settings["hf_repo"], settings["hf_file"]))
+        )
+    if not settings["model"]:
+        raise ConfigError("No model was named. Give a GGUF file with -m, or a repository with -hf.")
+    if settings["spec_draft_hf"]:
+        settings = settings.replace(
+            spec_draft_model=str(hub.fetch_drafter(settings["spec_draft_hf"]))
+        )
+    return settings
