@@ -42,7 +42,7 @@ def standalone(part: Json, root: Json) -> Json:
 def takes_text(schema: Json) -> bool:
     """Whether every value that the schema allows, null aside, is a string."""
     kinds: set[str] = set()
-    for each in _alternatives(schema):
+    for each in alternatives(schema):
         if values := _choices(each):
             kinds.update({str: "string", type(None): "null"}.get(type(v), "") for v in values)
         else:
@@ -52,11 +52,11 @@ def takes_text(schema: Json) -> bool:
 
 def words(schema: Json) -> list[str]:
     """The strings that the schema allows, if it lists them."""
-    listed = [_choices(each) for each in _alternatives(schema) if each.get("type") != "null"]
+    listed = [_choices(each) for each in alternatives(schema) if each.get("type") != "null"]
     return [word for each in listed for word in each if isinstance(word, str)] * all(listed)
 
 
-def _alternatives(schema: Json) -> list[Json]:
+def alternatives(schema: Json) -> list[Json]:
     """The plain schemas behind its references and unions."""
     plain, pending = [], [schema]
     for _ in range(_MOST_STEPS):

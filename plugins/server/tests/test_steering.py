@@ -54,6 +54,39 @@ def test_a_required_call_fits_its_schema(with_template, template, choice):
         )
 
 
+LIMITED = {
+    "short": {"type": "string", "maxLength": 3},
+    "exact": {"type": "string", "minLength": 5, "maxLength": 5},
+    "nothing": {"type": "string", "maxLength": 0},
+    "code": {"type": "string", "pattern": r"^[A-C]{2}/\d\d$|^none$"},
+    "holds": {"type": "string", "pattern": r"b[|(]e\$", "maxLength": 6},
+    "either": {"anyOf": [{"$ref": "#/properties/code"}, {"type": "null"}]},
+}
+
+
+@pytest.mark.parametrize("template", ["json", "xml"])
+@pytest.mark.parametrize("seed", range(3))
+def test_strings_keep_their_lengths_and_patterns(with_template, template, seed):
+    schema = {"properties": LIMITED, "required": list(LIMITED)}
+    reply = with_template(template).chat(
+        tools=[tool("f", schema, strict=True)], tool_choice="required", parallel_tool_calls=False,
+        reasoning="off", seed=seed,
+    )  # fmt: skip
+    (call,) = message(reply)["tool_calls"]
+    jsonschema.validate(json.loads(call["function"]["arguments"]), schema)
+
+
+@pytest.mark.parametrize(
+    ("text", "allowed"), [("", False), ("a\n<b>\n", True), ("a" * 2001, False)], ids=range(3)
+)
+def test_an_xml_string_may_end_only_within_its_lengths(with_template, text, allowed):
+    schema = {"properties": {"a": {"type": "string", "minLength": 1, "maxLength": 2000}}}
+    script = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n"
+    body = {"tools": [tool("f", schema)], "tool_choice": "required", "reasoning": "off"}
+    body |= {"messages": HI, "script": f"{script}</tool_call>"}
+    assert with_template("xml").post(CHAT, json=body).is_success == allowed
+
+
 def test_a_call_that_the_model_begins_is_finished_properly(client):
     (opener,) = client.engine.tokenize("<tool_call>")
     fields = {"tools": [tool("tea")], "parallel_tool_calls": False, "seed": 1}

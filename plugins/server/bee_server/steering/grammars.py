@@ -15,6 +15,7 @@ from .. import schemas
 from ..fields import Json
 from ..reading.calls import CallForm
 from ..task import Tool
+from . import strings
 
 # llguidance's time and stack grow with a grammar's size.
 MOST_RULES, LONGEST_GBNF = 256, 32768
@@ -101,7 +102,11 @@ def _xml_rules(rule: str, tool: Tool, schema: Json) -> list[str]:
     required = schemas.required(schema)
     for number, name in enumerate(dict.fromkeys([*schemas.properties(schema), *required])):
         tag = _literal(f"<parameter={name}>\n")
-        value = _xml_value(schemas.parameter(schema, name), tool.strict)
+        parameter = schemas.parameter(schema, name)
+        value = _xml_value(parameter, tool.strict)
+        if value == "text" and (limited := _limited_text(tool, name, parameter)):
+            value = f"{rule}_{number}_text"
+            lines.append(f"{value}[lazy]: {limited}")
         lines.append(f'{rule}_{number}: {tag} {value} "\\n"')
         (needed if name in required else optional).append(f"{rule}_{number}")
     if not lines and schema.get("additionalProperties") is not False:
@@ -120,6 +125,19 @@ def _xml_value(schema: Json, strict: bool) -> str:
     if words := schemas.words(schema):
         return "(" + " | ".join(_literal(f"{word}\n</parameter>") for word in words) + ")"
     return "text"
+
+
+def _limited_text(tool: Tool, name: str, schema: Json) -> str:
+    """A terminal for a string parameter, if it has limits and they can be enforced."""
+    kinds = (each for each in schemas.alternatives(schema) if each.get("type") != "null")
+    limited = [strings.parameter_text(each, tool.strict) for each in kinds]
+    if not all(limited):
+        return ""
+    terminal = " | ".join(f"({each})" for each in limited)
+    fault = llguidance.LLMatcher.validate_grammar(f"start: TEXT\nTEXT: {terminal}")
+    if fault and tool.strict:
+        raise RequestError(f"The tool {tool.name!r} cannot be used, at {name!r}: {one_line(fault)}")
+    return "" if fault else terminal
 
 
 def _usable(schema: Json, strict: bool, owner: str) -> Json:
