@@ -11,7 +11,7 @@ from ._top import top_k
 from .contracts.arrays import Floats
 from .contracts.batch import Top
 
-MOST_INSERTED = 1024  # Beyond this many, sorting the row beats insertion into a short list.
+_MOST_INSERTED = 1024  # Beyond this many, sorting the row beats insertion into a short list.
 
 
 @attrs.frozen(eq=False)
@@ -30,7 +30,7 @@ class HostRows:
         return self.values
 
     def top(self, k: int, log_total: bool = False) -> Top:
-        if k <= MOST_INSERTED:
+        if k <= _MOST_INSERTED:
             ids, values = top_k(self.values, k)
         else:
             ids = np.argsort(-self.values, axis=1, kind="stable")[:, :k].astype(np.int32)

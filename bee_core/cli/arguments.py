@@ -46,7 +46,8 @@ class Arguments:
 
     def _from_words(self, words: Sequence[str]) -> dict[str, Any]:
         given: dict[str, Any] = {}
-        rest, loose = deque(words), []
+        loose: list[str] = []
+        rest = deque(words)
         while rest:
             word = rest.popleft()
             flag, equals, value = word.partition("=")

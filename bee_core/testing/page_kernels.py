@@ -22,7 +22,7 @@ from .emulation import Executable
 from .reference_ops import HALF_MAX, to_half
 
 DRIVER = Path(__file__).with_suffix(".c")  # Its header comment says how to build it.
-GUARD = 64  # Bytes after a page, which an encoder must leave alone.
+_GUARD = 64  # Bytes after a page, which an encoder must leave alone.
 
 # Takes values, skip, queries and weights. Returns what the driver prints.
 Run = Callable[[Floats, int, Floats, Floats], Floats]
@@ -54,14 +54,14 @@ def native(kernels: codec_abi.PageKernels, page_format: PageFormat) -> Run:
         ctypes.CFUNCTYPE(None, *map(type, passed))(address_of(capsule, signature))(*passed)
 
     def run(values: Floats, skip: int, queries: Floats, weights: Floats) -> Floats:
-        pages = np.full((2, page_format.nbytes + GUARD), 0xA5, np.uint8)
+        pages = np.full((2, page_format.nbytes + _GUARD), 0xA5, np.uint8)
         decoded = np.zeros((2, PAGE_TOKENS, dim), np.float32)
         encoders = (kernels.encode, kernels.encode_values or kernels.encode)
         decoders = (kernels.decode, kernels.decode_values or kernels.decode)
         for side, page in enumerate(pages):
             call(encoders[side], codec_abi.ENCODE, values.astype(np.float16), skip, page)
             call(decoders[side], codec_abi.DECODE, page, decoded[side])
-        expect((pages[:, -GUARD:] == 0xA5).all(), "encode writes beyond its page")
+        expect((pages[:, -_GUARD:] == 0xA5).all(), "encode writes beyond its page")
         prepared: np.ndarray = queries
         if kernels.prepare:
             prepared = np.zeros((len(queries), kernels.query_bytes), np.uint8)
