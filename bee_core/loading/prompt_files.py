@@ -1,16 +1,15 @@
-"""Read a set of prompts: JSON lines as benchmarks publish them, or one prompt to a line."""
+"""Read a set of prompts: JSON as benchmarks publish it, or one prompt to a line."""
 
 from __future__ import annotations
 
 import gzip
 import json
-import tempfile
 import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..contracts.errors import RequestError
-from .text_files import MAX_BYTES, read_text
+from .text_files import MAX_BYTES, decode_text, read_text
 
 _TEXT_FIELDS = ("turns", "prompt", "question", "instruction", "text")
 
@@ -23,41 +22,60 @@ class Prompt(NamedTuple):
 def read_prompts(path: str | Path) -> list[Prompt]:
     """The file may be gzipped. Of a conversation in `turns`, the first turn is taken."""
     path = Path(path).expanduser()
-    text = _unzipped(path) if path.suffix == ".gz" else read_text(path)
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if not lines:
+    suffixes, category = [each.lower() for each in path.suffixes], path.name.partition(".")[0]
+    text = _unzipped(path) if suffixes[-1:] == [".gz"] else read_text(path)
+    records = _records(text, path, is_json=".json" in suffixes or ".jsonl" in suffixes)
+    if not records:
         raise RequestError(f"{path} holds no prompts. Put one on each line.")
-    category = path.name.partition(".")[0] or "prompts"
-    if ".jsonl" not in path.suffixes and _record(lines[0][1]) is None:
-        return [Prompt(line.strip(), category) for _, line in lines]
-    return [_prompt(_record(line), category, f"Line {number} of {path}") for number, line in lines]
+    return [_prompt(record, category or "prompts", place) for place, record in records.items()]
 
 
 def _unzipped(path: Path) -> str:
     try:
-        with gzip.open(path) as packed, tempfile.TemporaryDirectory() as folder:
-            plain = Path(folder, path.stem)
-            plain.write_bytes(packed.read(MAX_BYTES + 1))
-            return read_text(plain)
+        with gzip.open(path) as packed:
+            return decode_text(packed.read(MAX_BYTES + 1), str(path))
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise RequestError(f"Cannot read {path}: {reason}. Check the file.") from None
 
 
-def _record(line: str) -> dict[str, Any] | None:
+def _records(text: str, path: Path, is_json: bool) -> dict[str, Any]:
+    """The items of a JSON array, or the lines, each under its place in the file."""
+    if isinstance(items := _json_or_none(text), list):
+        return {f"Item {number} of {path}": item for number, item in enumerate(items, 1)}
+    numbered = enumerate(map(str.strip, text.split("\n")), 1)
+    lines = {f"Line {number} of {path}": line for number, line in numbered if line}
+    first = next(iter(lines.values()), "")
+    if first in ("[", "{") or (is_json and first.startswith("[")):
+        return {str(path): _json(text, str(path))}  # One object over many lines, or a broken array.
+    if is_json or isinstance(_json_or_none(first), dict):
+        return {place: _json(line, place) for place, line in lines.items()}
+    return lines
+
+
+def _json(text: str, place: str) -> Any:
     try:
-        record = json.loads(line)
-    except (ValueError, RecursionError):
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        reason = str(error).replace("line 1 column", "column")
+        raise RequestError(f"{place} is not valid JSON ({reason:.100}). Mend it.") from None
+
+
+def _json_or_none(text: str) -> Any:
+    try:
+        return _json(text, "")
+    except RequestError:
         return None
-    return record if isinstance(record, dict) else None
 
 
-def _prompt(record: dict[str, Any] | None, category: str, place: str) -> Prompt:
-    text = next((record[field] for field in _TEXT_FIELDS if record and field in record), None)
+def _prompt(record: Any, category: str, place: str) -> Prompt:
+    fields = record if isinstance(record, dict) else {"text": record}
+    text = next((fields[name] for name in _TEXT_FIELDS if name in fields), None)
     if isinstance(text, list) and text:
         text = text[0]
-    if record is None or not isinstance(text, str) or not text.strip():
+    if not isinstance(text, str) or not text.strip():
         raise RequestError(
             f"{place} holds no prompt. Give a JSON object with one of: {', '.join(_TEXT_FIELDS)}."
         )
-    return Prompt(text, str(record.get("category") or category))
+    # JSON can spell half a character, which could not be printed.
+    return Prompt(text, str(fields.get("category") or category).encode(errors="replace").decode())

@@ -35,6 +35,11 @@ def read_text(path: str | os.PathLike[str]) -> str:
                 data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise RequestError(f"Cannot read {name}: {error.strerror}. Check the path.") from None
+    return decode_text(data, name)
+
+
+def decode_text(data: bytes, name: str) -> str:
+    """The same, from bytes that have been read. `name` is for messages."""
     if len(data) > MAX_BYTES:
         raise RequestError(f"{name} is larger than {MAX_BYTES >> 20} MB. Pass a text file.")
     text = _decode(data, name).lstrip("\ufeff").removesuffix("\x1a")  # DOS's end-of-file mark.

@@ -58,6 +58,8 @@ class ChatTemplate:
                 f"The chat template {source!r:.40} is neither Jinja nor 'chatml'. "
                 "Leave it out to use the model's own, or pass --chat-template-file."
             )
+        elif source.rstrip().endswith(("%}", "#}", "}}")):
+            source = source.rstrip()  # Or what an editor left at the end would end every prompt.
         bos, eos = (
             "" if token is None else tokenizer.decode([token], special=True)
             for token in (tokenizer.bos, tokenizer.eos)

@@ -87,6 +87,16 @@ def test_a_given_source_replaces_the_files(tokenizer):
         ChatTemplate.from_file(file, tokenizer, "llama2")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("ending", ["", "\r\n", " \r\n", "\r\n\r\n  \r\n"])
+def test_a_template_file_as_people_save_it(load, tmp_path, encoding, ending):
+    source = (
+        "{% for m in messages %}\r\n{{ m.role }}: {{ m.content }}\r\n{% endfor %}\r\n{{ 'é:' }}"
+    )
+    (tmp_path / "chat.jinja").write_bytes((source + ending).encode(encoding))
+    assert load(chat_template_file=tmp_path / "chat.jinja").render(MESSAGES) == "user: Hi\né:"
+
+
 @pytest.mark.parametrize(
     "source",
     [

@@ -34,8 +34,18 @@ def test_a_key_is_needed_for_all_but_health_models_and_the_page(start, tmp_path)
             assert client.post(path, json=ASK, headers=headers).status_code == status
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_key_file_as_people_save_it(start, tmp_path, encoding):
+    text = "first \r\n  \r\n# for the team\r\n\tsecond # Ann\r\nthi#rd"
+    (tmp_path / "keys").write_bytes(text.encode(encoding))
+    client = start("--api-key-file", tmp_path / "keys")
+    words = ["first", "second", "thi#rd", "#", "for", "# for the team", "Ann", "thi"]
+    replies = [client.get("/props", headers={"X-Api-Key": word}) for word in words]
+    assert [reply.status_code for reply in replies] == [200] * 3 + [401] * 5
+
+
 def test_an_empty_key_does_not_open_the_server(start, tmp_path):
-    (tmp_path / "keys").write_text("\n")
+    (tmp_path / "keys").write_text("# none yet\n")
     for flags in (("--api-key", ""), ("--api-key-file", tmp_path / "keys")):
         with pytest.raises(ConfigError, match="empty"):
             start(*flags)
@@ -117,6 +127,12 @@ def test_body_size_and_nesting(start):
         assert client.post("/tokenize", content=body).status_code == status
     for body in (b"", b"[]", b'{"a": NaN}', b'{"a": 1e999}', b'{"a": %b}' % (b"9" * 5000)):
         assert client.post("/tokenize", content=body).status_code == 400
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+def test_a_body_from_a_file_in_any_unicode(client, encoding):
+    body = '{\r\n"prompt": "a", "json_schema": {"const": "é\\ud83d"}\r\n}\r\n'.encode(encoding)
+    assert json.loads(client.post("/completion", content=body).json()["content"]) == "é\ufffd"
 
 
 def test_half_a_character_is_replaced(client):

@@ -132,8 +132,17 @@ def test_with_tools_and_a_schema_the_reply_is_one_or_the_other(client):
     assert message(client.chat(**fields, logit_bias={"<tool_call>": 100}, seed=1))["tool_calls"]
 
 
-def test_gbnf(client):
-    grammar = 'root ::= word ("," word){2}\nword ::= [a-c]{2,3} | "蜂"'
+@pytest.mark.parametrize(("mark", "ending"), [("", "\n"), ("\ufeff", " \r\n"), ("", "\r")])
+def test_gbnf_as_people_save_it(client, mark, ending):
+    lines = [
+        "root ::= word (",
+        '"," word){2}',
+        "# A comment",
+        'word ::= [a-c]{2,3} | "蜂"',
+        " ",
+        "",
+    ]
+    grammar = mark + ending.join(lines)
     reply = client.ask("/completion", prompt="a", grammar=grammar, seed=1)
     assert re.fullmatch(r"([a-c]{2,3}|蜂)(,([a-c]{2,3}|蜂)){2}", reply["content"])
     assert reply["stop_type"] == "eos"

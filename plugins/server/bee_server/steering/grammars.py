@@ -52,7 +52,7 @@ def from_gbnf(text: str) -> str:
     if len(text) > LONGEST_GBNF or text.count("::=") > MOST_RULES:
         raise RequestError(f"'grammar' takes {MOST_RULES} rules in {LONGEST_GBNF} characters.")
     try:
-        return gbnf_to_lark(text)
+        return gbnf_to_lark(text.removeprefix("\ufeff"))  # Clients send a file as they read it.
     except Exception as fault:  # The converter raises plain Exceptions.
         raise RequestError(f"'grammar' is not GBNF: {one_line(str(fault))}") from None
 

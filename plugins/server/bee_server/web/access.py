@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import hmac
 import ipaddress
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,7 +27,7 @@ class Access:
     def __init__(self, settings: Mapping[str, Any]) -> None:
         keys = listed(settings["api_key"])
         if settings["api_key_file"] is not None:
-            keys += read_text(settings["api_key_file"]).split()
+            keys += _keys_in(read_text(settings["api_key_file"]))
         if not keys and (settings["api_key"] or settings["api_key_file"] is not None):
             raise ConfigError("The API key is empty. Give one, or leave out the flag.")
         self._keys = [_digest(key.encode(errors="surrogateescape")) for key in keys]
@@ -70,6 +71,12 @@ class Access:
                 await app(scope, receive, send)
 
         return guarded
+
+
+def _keys_in(text: str) -> list[str]:
+    """One to a line. A comment must not become a key, which anyone could guess."""
+    lines = (re.split(r"(?:^|\s)#", line)[0].strip() for line in text.split("\n"))
+    return [line for line in lines if line]
 
 
 def _digest(key: bytes) -> bytes:

@@ -17,7 +17,7 @@ from .errors import HttpError
 
 DEEPEST = 64
 _ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"))
-_ESCAPED_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 async def receive_body(request: Request, most_mib: int, seconds: float) -> bytes:
@@ -40,14 +40,15 @@ async def receive_body(request: Request, most_mib: int, seconds: float) -> bytes
 def parse_body(body: bytes) -> Fields:
     too_deep = RequestError(f"The body nests more than {DEEPEST} levels deep. Flatten it.")
     try:
-        value = json.loads(body.decode("utf-8-sig"), parse_float=_finite, parse_constant=_finite)
+        text = body.decode(json.detect_encoding(body))  # PowerShell saves a file as UTF-16.
+        value = json.loads(text, parse_float=_finite, parse_constant=_finite)
     except RecursionError:
         raise too_deep from None
     except ValueError as fault:
         raise RequestError(f"The body is not valid JSON in UTF-8: {str(fault)[:200]}.") from None
     if _depth(value) > DEEPEST:
         raise too_deep
-    if _ESCAPED_SURROGATE.search(body):  # JavaScript can cut a string inside a character.
+    if _ESCAPED_SURROGATE.search(text):  # JavaScript can cut a string inside a character.
         whole = json.dumps(value, ensure_ascii=False).encode("utf-16", "surrogatepass")
         value = json.loads(whole.decode("utf-16", "replace"))
     return Fields(value)
