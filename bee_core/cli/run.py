@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from typing import Any
 
@@ -19,6 +20,8 @@ from ..logs import get_logger
 from . import terminal
 
 log = get_logger("run")
+
+CHAT_HELP = "Type a message. /clear starts over, /image FILE attaches a picture, Ctrl-D leaves."
 
 
 def run(settings: Settings) -> int:
@@ -41,10 +44,12 @@ def run(settings: Settings) -> int:
 def _prompt(settings: Settings) -> str | None:
     if settings["file"] is not None and settings["prompt"] is not None:
         raise ConfigError("-p and -f each give the prompt. Use one of them.")
-    prompt = settings["prompt"] if settings["file"] is None else read_text(settings["file"])
-    if prompt == "":
+    prompt: str | None = settings["prompt"]
+    if settings["file"] is not None:
+        prompt = read_text(settings["file"]).removesuffix("\n")  # Editors add one unasked.
+    if prompt == "" or (prompt and prompt.isspace() and not settings["raw"]):
         raise ConfigError("The prompt is empty. Give some text, or leave out -p and -f to chat.")
-    return None if prompt is None else str(prompt)
+    return prompt
 
 
 def _opening(settings: Settings) -> list[Message]:
@@ -80,9 +85,11 @@ def _reply(engine: Engine, prompt: PromptLike, settings: Settings) -> Result:
 def _summary(engine: Engine, result: Result) -> str:
     timings, usage = result.timings, engine.usage()
     reused = f" (and {timings['cache_n']} reused)" if timings["cache_n"] else ""
+    # The first token comes out of the prompt's pass, so one token alone has no rate.
+    reply = f"{timings['predicted_n']} tokens at {timings['predicted_per_second']:.1f}/s"
     parts = [
         f"prompt {timings['prompt_n']} tokens{reused} at {timings['prompt_per_second']:.1f}/s",
-        f"reply {timings['predicted_n']} tokens at {timings['predicted_per_second']:.1f}/s",
+        f"reply {'1 token' if timings['predicted_n'] == 1 else reply}",
     ]
     if drafted := timings.get("draft_n"):
         accepted = timings["draft_n_accepted"]
@@ -99,13 +106,15 @@ def _summary(engine: Engine, result: Result) -> str:
 
 def _chat(engine: Engine, settings: Settings) -> None:
     interactive = sys.stdin.isatty()
-    log.info("Type a message. /clear starts over, /image FILE attaches a picture, Ctrl-D leaves.")
+    log.info(CHAT_HELP)
     messages, images = _opening(settings), settings["image"]
     while (line := _read_line(interactive)) not in (None, "/exit", "/quit"):
         if line == "/clear":
             messages, images = _opening(settings), ()
         elif line and line.startswith("/image "):
             images = (*images, line.removeprefix("/image ").strip())
+        elif line and re.fullmatch(r"/[a-z?]+", line):  # /help, or a mistyped command.
+            print(CHAT_HELP, file=sys.stderr)
         elif line:
             turn, images = [*messages, _user(line, images)], ()
             try:

@@ -66,6 +66,7 @@ class Generation:
         self._tokens[: self.size] = request.prompt.tokens
         self.shift = request.prompt.shift
         self._vocabulary = vocabulary
+        self._width = width
         self._detokenizer = Detokenizer(vocabulary, settings["stop"], settings["special"])
         self._text: list[str] = []
         self._forced: deque[int] = deque()
@@ -170,6 +171,9 @@ class Generation:
             if intervention := guard.review(token):
                 if intervention.stop:
                     self.stop("limit", intervention.stop)
+                if not all(0 <= forced < self._width for forced in intervention.force):
+                    # Here, it fails this request. In the next pass, it would fail the whole batch.
+                    raise ValueError(f"a guard forced unknown tokens: {intervention.force}")
                 self._forced.extend(intervention.force)
                 return
 

@@ -141,7 +141,7 @@ def template_loader(
 
         return ChatTemplate.from_file(file, vocabulary, source)
 
-    if source:
+    if source is not None:
         load()
     return load
 

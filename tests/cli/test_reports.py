@@ -29,6 +29,13 @@ def test_plan_for_a_small_machine_gives_settings_that_fit(bee, tiny):
     assert "16G" in bee("plan", "-m", tiny(), "--memory", "16").err
 
 
+def test_plan_advises_mapping_where_that_would_fit(bee, tiny):
+    words = ("plan", "-m", tiny(vocabulary=40_000), "--backend", "cpu", "-c", 64, "--json")
+    words += ("--no-mmap", "--ctx-checkpoints", 0)
+    short_by_a_mebibyte = (bee(*words).json()["total"] / 2**20 - 1) / 0.75
+    assert bee(*words, "--memory", f"{short_by_a_mebibyte}M").json()["remedies"] == ["--mmap"]
+
+
 @pytest.mark.parametrize("architecture", ["llama", "qwen35"])
 def test_bench_names_its_tests(bee, tiny, architecture):
     words = ("bench", "-m", tiny(architecture), "--backend", "cpu", "-t", 1, "-d", 300, "-r", 2)

@@ -25,7 +25,7 @@ def test_the_reply_goes_to_stdout_and_the_figures_to_stderr(bee, tiny, load):
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_prompt_files_as_people_save_them(bee, tiny, tmp_path, encoding, newline):
     text = "- café\n- second line"
-    (tmp_path / "prompt").write_bytes(text.replace("\n", newline).encode(encoding))
+    (tmp_path / "prompt").write_bytes(f"{text}\n".replace("\n", newline).encode(encoding))
     raw = ("run", "-m", tiny(), "--raw", "--json", *GREEDY)
     assert (
         bee(*raw, "-f", tmp_path / "prompt").json()["tokens"]
@@ -39,6 +39,12 @@ def test_chat_remembers_its_turns_until_cleared(bee, tiny, monkeypatch):
     first, second, third = (run._replace(out=line).json() for line in run.out.split("\n")[:-1])
     assert second["timings"]["cache_n"] > first["timings"]["prompt_n"] / 2
     assert third["tokens"] == first["tokens"]
+
+
+def test_a_mistyped_chat_command_does_not_reach_the_model(bee, tiny, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("/help\n/claer\n/image\n"))
+    run = bee("run", "-m", tiny(), "--log-disable", *GREEDY)
+    assert (run.status, run.out, run.err.count("/clear starts over")) == (0, "", 3)
 
 
 def test_variables_set_options_and_flags_win(bee, tiny, monkeypatch):
@@ -83,6 +89,8 @@ def test_idle_flags_are_reported_once(bee, tiny):
         (["-f", "other.txt"], "-p and -f"),
         (["-hf", "a/b"], "--model and --hf-repo"),
         (["-md", "absent.gguf"], "absent.gguf"),
+        (["-p", " \n"], "The prompt is empty"),
+        (["--chat-template-file", "/dev/null"], "neither Jinja"),
         (["--chat-template", "llama9"], "--chat-template-file"),
         (["--chat-template", "{% if %}"], "--chat-template-file"),
         (["--log-file", "/no/such/folder/log"], "--log-file"),

@@ -214,3 +214,10 @@ def test_an_overflow_survives_the_way_back_from_a_worker_process():
     copy = pickle.loads(pickle.dumps(ContextOverflowError(900, 512)))
     assert (copy.prompt_tokens, copy.context_tokens) == (900, 512)
     assert "900 tokens" in str(copy)
+
+
+def test_a_guard_that_forces_an_unknown_token_fails_its_own_request_alone(load):
+    engine = load(parallel=2)
+    faulty = engine.submit("a", guards={"script": Script([1, 2, 3, 10**6, 4])})
+    assert len(engine.generate("b", max_tokens=12).tokens) == 12
+    assert "unknown tokens" in str(faulty.error)

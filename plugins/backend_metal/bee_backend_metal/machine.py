@@ -13,8 +13,10 @@ from bee_core.logs import get_logger
 
 log = get_logger("metal")
 
-UNPROVEN = "verified by emulation; it has not run on Apple hardware"
-ADVICE = "on a Mac, `bee bench --backend metal -m MODEL` checks it and times it"
+UNPROVEN = (
+    "Metal is verified by emulation and has not run on Apple hardware. On a Mac, "
+    "`bee bench --backend metal -m MODEL` checks it and times it."
+)
 
 
 def usual_working_set(total: int) -> int:
@@ -32,7 +34,7 @@ def working_set(settings: Settings) -> int:
 @functools.cache
 def probe() -> Probe:
     if not is_apple_silicon():
-        return Probe(f"needs a Mac with Apple silicon. Metal is {UNPROVEN}: {ADVICE}", False)
+        return Probe(f"It needs a Mac with Apple silicon. {UNPROVEN}", False)
     from . import first_contact
 
     try:
@@ -41,7 +43,7 @@ def probe() -> Probe:
         # Whoever has such a Mac expects its GPU, and must hear why it goes unused.
         log.warning(f"Metal cannot be used, so --backend auto takes the CPU. {fault}")
         return Probe(str(fault), available=False)
-    return Probe(f"{name}. Metal is {UNPROVEN}: {ADVICE}", available=True, free_bytes=limit)
+    return Probe(f"{name}. {UNPROVEN}", available=True, free_bytes=limit)
 
 
 def is_apple_silicon() -> bool:
