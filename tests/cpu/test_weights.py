@@ -21,7 +21,7 @@ from bee_core.testing.emulation import EMULATORS
 NATIVE = Path(bee_core.builtin.cpu.__file__).parent / "native"
 TYPES = sorted(_weights.WEIGHT_TYPES)
 FLOAT_TYPES = {"F32", "F16", "BF16", "F8_E4M3"}
-# With 16-bit sums, the products of these types lose their lowest bits.
+# On AVX2, the inputs of these types are fitted to 16-bit sums.
 FULL_BYTE_TYPES = {"Q8_0", "IQ4_NL", "IQ4_XS"}
 # The emulator whose driver holds each instruction set's kernels.
 DRIVEN = {"avx512": "avx512", "avx2": "avx512", "neon": "neon", "portable": "neon"}
@@ -70,6 +70,7 @@ def run(request, build_driver):
         inputs = np.ascontiguousarray(inputs, np.float32)
         return runner(isa, kind, stored, inputs, cases or [(len(inputs), 0)], in_place)
 
+    run.isa = isa
     return run
 
 
@@ -111,9 +112,21 @@ def rounded_inputs(kind, inputs):
     return (codes * peaks / 127).reshape(inputs.shape)
 
 
-def assert_product(kind, product, weights, inputs):
-    rounded = rounded_inputs(kind, inputs)
-    bound = (1e-3 if kind in FULL_BYTE_TYPES else 2e-6) * (np.abs(rounded) @ np.abs(weights).T)
+def fitted_inputs(kind, inputs):
+    """Inputs rounded with a whole multiplier for every two pairs, as fitted.h defines it."""
+    block, most = (256, np.float32(32)) if kind == "IQ4_XS" else (32, np.float32(4096))
+    values = inputs.reshape(-1, block // 8, 2, 2, 2)  # Block, run, step, sum, place in the pair.
+    pairs = np.abs(values).sum(axis=4, keepdims=True).max(axis=2, keepdims=True)
+    peaks = pairs.max(axis=(1, 3), keepdims=True)
+    multipliers, scales = np.maximum(np.ceil(pairs / peaks * most), 1), peaks / (most * 126)
+    codes = np.rint(values * (1 / (multipliers * scales))).astype(np.float64)
+    return (codes * multipliers * scales).reshape(inputs.shape)
+
+
+def assert_product(isa, kind, product, weights, inputs):
+    fitted = isa == "avx2" and kind in FULL_BYTE_TYPES
+    rounded = (fitted_inputs if fitted else rounded_inputs)(kind, inputs)
+    bound = 2e-6 * (np.abs(rounded) @ np.abs(weights).T)
     assert (np.abs(product - rounded @ weights.T) <= bound).all()
 
 
@@ -138,7 +151,7 @@ def test_weights_and_products_match_the_reference(run, kind):
         for in_place in (False, True):
             weights, [product] = run(kind, stored, inputs, in_place=in_place)
             np.testing.assert_array_equal(weights, expected)
-            assert_product(kind, product, expected, inputs)
+            assert_product(run.isa, kind, product, expected, inputs)
 
 
 @pytest.mark.parametrize("kind", sorted(set(TYPES) - {"F32", "F16"}))
@@ -149,7 +162,7 @@ def test_weights_match_libggml(run, shared, kind):
     inputs = np.random.default_rng(1).standard_normal((1, 512), np.float32)
     weights, [product] = run(kind, stored, inputs)
     np.testing.assert_array_equal(weights, expected)
-    assert_product(kind, product, expected, inputs)
+    assert_product(run.isa, kind, product, expected, inputs)
 
 
 @pytest.mark.parametrize("kind", TYPES)
@@ -157,7 +170,7 @@ def test_a_row_is_the_same_in_any_batch_split_or_form(run, kind):
     rng = np.random.default_rng(2)
     stored = random_matrix(kind, 165, awkward_columns(kind), rng)
     inputs = rng.standard_normal((101, awkward_columns(kind)), np.float32)
-    cases = [(count, 0) for count in (*range(1, 9), 13, 17)] + [(1, 1), (1, 5), (2, 3), (9, 2)]
+    cases = [(count, 0) for count in (*range(1, 11), 13, 17)] + [(1, 1), (1, 5), (2, 3), (9, 2)]
     _, [backwards] = run(kind, stored, inputs[::-1])
     for in_place in (False, True):
         for product in run(kind, stored, inputs, cases, in_place)[1]:
@@ -173,8 +186,9 @@ def test_the_largest_codes_and_inputs_do_not_overflow(run, kind):
     weights = dequantise(kind, stored)
     # Wrapping around is an error as large as the greatest product.
     bound = 1e-3 * np.abs(weights).sum(axis=1).max()
-    inputs = np.array([[1] * 256, [-1] * 256, [1, 1, -1, -1] * 64], np.float32)
-    for product in run(kind, stored, inputs, [(1, 0), (3, 0)])[1]:
+    patterns = [1, 1, 1, 1], [-1, -1, -1, -1], [1, 1, -1, -1], [1, 0, 0, 1]
+    inputs = np.tile(np.float32(patterns), 64)
+    for product in run(kind, stored, inputs, [(1, 0), (4, 0)])[1]:
         assert np.abs(product - inputs[: len(product)] @ weights.T).max() < bound
 
 
@@ -192,16 +206,14 @@ def with_scales_of(ordinary, extreme, kind):
 
 @pytest.mark.parametrize("power", [1, 5], ids=["even", "spiky"])
 @pytest.mark.parametrize("kind", sorted(FULL_BYTE_TYPES))
-def test_dropped_bits_add_next_to_no_error(run, kind, power):
+def test_fitted_inputs_lose_no_more_than_plain_rounding(run, kind, power):
     rng = np.random.default_rng(4)
     inputs = rng.standard_normal((32, 2048), np.float32) ** power
     stored = random_matrix(kind, 128, 2048, rng)
-    if kind == "Q8_0":  # Bell-shaped codes are smaller than random bytes, and so lose more.
-        stored = gguf.quantize(rng.standard_normal((128, 2048)), gguf.GGMLQuantizationType.Q8_0)
     weights, [product] = run(kind, stored, inputs)
     exact = inputs.astype(np.float64) @ weights.T
-    unavoidable = np.square(rounded_inputs(kind, inputs) @ weights.T - exact).mean()
-    assert np.square(product - exact).mean() < 1.025 * unavoidable
+    plain = np.square(rounded_inputs(kind, inputs) @ weights.T - exact).mean()
+    assert np.square(product - exact).mean() < 1.001 * plain
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_K", "Q6_K", "F16"])
@@ -214,7 +226,7 @@ def test_odd_inputs_stay_in_their_own_row(run, kind):
     weights, [product] = run(kind, stored, inputs)
     assert (product[0] == 0).all() and (np.abs(product[1]) < 1e-38).all()
     assert not np.isfinite(product[2:4]).any()
-    assert_product(kind, product[4:], weights, inputs[4:])
+    assert_product(run.isa, kind, product[4:], weights, inputs[4:])
 
 
 def test_every_half_converts_exactly(run):

@@ -4,9 +4,11 @@
 //         the whole group; with 16-bit sums it is as long as cannot overflow.
 // Starts  Where `dot` multiplies unsigned codes, a run starts from -zero times the sum of its
 //         inputs. On the way a 16-bit sum may wrap, but the run's true total fits, so it is exact.
-//         Where `dot` drops bits, a run starts from what they are expected to add up to.
+// Fitting Where full-byte weights meet 16-bit sums, a run is two steps, and the four inputs of each
+//         sum have a multiplier of their own. It is chosen so that no pair's magnitudes add up to
+//         more than 127, and then nothing overflows. The widening multiplication applies it.
 // Inputs  For each block: its int8 values, their float scale, then the start of each run or, in a
-//         scheme with mins, the 16-bit sum of each group.
+//         scheme with mins, the 16-bit sum of each group; last, each fitted run's two multipliers.
 
 #define INPUT_PEAK 127
 
@@ -16,17 +18,18 @@ INLINE int factor_count(scheme s) { return s.block > s.group ? group_count(s) : 
 INLINE int min_pair_count(scheme s) { return s.mins ? (group_count(s) + 1) / 2 : 0; }
 
 INLINE int run_steps(scheme s) {
-    int safe = PAIR_SUMS && !drops_bits(s) ? INT16_MAX / (2 * s.peak * INPUT_PEAK) : 8;
+    if (fits_inputs(s)) return 2;
+    int safe = PAIR_SUMS ? INT16_MAX / (2 * s.peak * INPUT_PEAK) : 8;
     int steps = safe >= 8 ? 8 : safe >= 4 ? 4 : safe >= 2 ? 2 : 1;
     return steps < group_steps(s) ? steps : group_steps(s);
 }
 
-INLINE int start_count(scheme s) {
-    return operand_zero(s) || drops_bits(s) ? s.block / 4 / run_steps(s) : 0;
-}
+INLINE int run_count(scheme s) { return s.block / 4 / run_steps(s); }
+INLINE int start_count(scheme s) { return operand_zero(s) ? run_count(s) : 0; }
+INLINE int multiplier_pair_count(scheme s) { return fits_inputs(s) ? run_count(s) : 0; }
 
 INLINE size_t input_block_bytes(scheme s) {
-    return s.block + 4 * (1 + start_count(s) + min_pair_count(s));
+    return s.block + 4 * (1 + start_count(s) + min_pair_count(s) + multiplier_pair_count(s));
 }
 
 // An odd number of cache lines, so that the rows of a tile fall into different cache sets.
@@ -40,7 +43,7 @@ INLINE floats input_scale(const int8_t *input, scheme s) {
     return splat_float(scale);
 }
 
-// A start or a pair of sums.
+// A start, or a pair of sums or of multipliers.
 INLINE ints input_extra(const int8_t *input, int index, scheme s) {
     return splat(load_int(input + s.block + 4 + 4 * index));
 }
@@ -59,10 +62,12 @@ INLINE run_sums start_run(const int8_t *input, int run, scheme s) {
 }
 
 // Add a finished run times its group's `as_factor`, which a scheme without factors ignores.
-INLINE ints add_run(ints product, run_sums partial, ints factor, scheme s) {
+INLINE ints add_run(ints product, run_sums partial, ints factor, const int8_t *input, int run,
+                    scheme s) {
     if (!PAIR_SUMS) return product + (factor_count(s) ? (ints)partial * factor : (ints)partial);
-    ints in_both_halves = factor_count(s) ? factor : splat(0x00010001);
-    return add_pairs(product, (shorts)partial, (shorts)in_both_halves);
+    shorts weight = (shorts)(factor_count(s) ? factor : splat(0x00010001));
+    if (fits_inputs(s)) weight *= (shorts)input_extra(input, start_count(s) + run, s);
+    return add_pairs(product, (shorts)partial, weight);
 }
 
 // Add the mins of groups 2 * pair and 2 * pair + 1 times the sums of their inputs.

@@ -2,8 +2,7 @@
 //
 // Byte products come as pairs in 16 bits, and some CPUs start only one multiplication a cycle. So
 // sums stay in 16 bits for as long as they can, and one multiplication both widens and weighs them.
-// Full-byte weights fill 16 bits with one pair, so their pairs drop three bits each. That adds a
-// hundredth or two to the variance of the error that rounding the inputs causes anyway.
+// Full-byte weights would fill 16 bits with one pair, so their inputs are fitted (arithmetic.h).
 #include <string.h>
 
 #include "targets.h"
@@ -18,22 +17,17 @@ BEGIN_TARGET("avx2,fma,f16c")
 #define FUSED_INPUTS 10
 #define REGISTERS 16
 #define PAIR_SUMS 1
-#define DROPPED_BITS 3
+#define FITTED_INPUTS 1
+#define FREE_HALVES 1
 #define SETTLE(vector) __asm__ volatile("" : : "x"(vector))
 #define TABLES bee_weights_avx2
 #include "vectors.h"
 
-INLINE int operand_zero(scheme s) { return s.zero; }
+INLINE int operand_zero(scheme s) { return has_full_bytes(s) ? 128 : s.zero; }
 
 INLINE run_sums dot(run_sums partial, words codes, const int8_t *inputs, int step, scheme s) {
     __m256i four = _mm256_set1_epi32(load_int(inputs + 4 * step));
-    __m256i weights = (__m256i)codes;
-    if (drops_bits(s)) {  // Offset to unsigned, a pair would saturate: give the inputs the signs.
-        __m256i turned = _mm256_sign_epi8(four, weights);
-        partial += (shorts)_mm256_maddubs_epi16(_mm256_abs_epi8(weights), turned) >> DROPPED_BITS;
-    } else {
-        partial += (shorts)_mm256_maddubs_epi16(weights, four);
-    }
+    partial += (shorts)_mm256_maddubs_epi16((__m256i)codes, four);
     SETTLE(partial);
     return partial;
 }
@@ -124,6 +118,7 @@ INLINE void load_transposed(const uint8_t *first_row, size_t stride, words out[4
     out[3] = (words)_mm256_unpackhi_epi64(c, d);
 }
 
+#include "fitted.h"
 #include "kernels.h"
 
 END_TARGET

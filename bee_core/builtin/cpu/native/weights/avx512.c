@@ -26,7 +26,7 @@ BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 #define TABLES bee_weights_avx512
 #include "vectors.h"
 
-INLINE int operand_zero(scheme s) { return s.peak > 64 ? 128 : s.zero; }
+INLINE int operand_zero(scheme s) { return has_full_bytes(s) ? 128 : s.zero; }
 
 INLINE run_sums dot(run_sums partial, words codes, const int8_t *inputs, int step, scheme s) {
     __m512i four = _mm512_set1_epi32(load_int(inputs + 4 * step));

@@ -2,6 +2,9 @@
 //
 // Here lanes run along the columns. An output is the sum, in a fixed order, of one vector that took
 // its columns in order, so it does not depend on the tile. Prepared inputs end in zeros.
+//
+// A tile's rows come from stretches of the range that lie far apart, so that memory is read through
+// several streams. The tiles that share those rows prefetch the following ones between them.
 
 #define FLOAT_ROWS (REGISTERS / 4)
 #define FLOAT_INPUTS 3
@@ -50,34 +53,35 @@ static size_t float_scratch_bytes(size_t columns) {
 
 typedef struct {
     const uint8_t *weights;
-    size_t rows;  // At most FLOAT_ROWS.
+    size_t rows, spacing;  // At most FLOAT_ROWS, so many bytes apart.
     size_t columns;
     const float *inputs;
     size_t input_stride;
     float *out;
-    size_t out_stride;
+    size_t out_stride, out_spacing;  // Between inputs, and between rows.
+    size_t lead, lead_step;  // How far along each row to prefetch: at first, and for each vector.
 } float_job;
 
 typedef void float_kernel(const float_job *job);
 
 typedef struct {
     size_t value_bytes;
+    bool worth_widening;
     float_kernel *tiles[FLOAT_INPUTS];  // For 1 to FLOAT_INPUTS inputs.
 } float_type;
 
 INLINE void multiply_floats(const float_job *job, int count, loader load, size_t value_bytes) {
-    size_t columns = job->columns, row_bytes = columns * value_bytes, column = 0;
+    size_t columns = job->columns, column = 0, lead = job->lead;
     const uint8_t *rows[FLOAT_ROWS];  // The last is repeated to fill the tile.
-    EACH(r, FLOAT_ROWS) rows[r] = job->weights + smaller(r, job->rows - 1) * row_bytes;
+    EACH(r, FLOAT_ROWS) rows[r] = job->weights + smaller(r, job->rows - 1) * job->spacing;
     const floats *inputs[FLOAT_INPUTS];
     EACH(i, count) inputs[i] = (const floats *)(job->inputs + i * job->input_stride);
 
     floats sums[FLOAT_ROWS][FLOAT_INPUTS] = {0};
-    for (; column + LANES <= columns; column += LANES) {
+    for (; column + LANES <= columns; column += LANES, lead += job->lead_step) {
         EACH(r, FLOAT_ROWS) {
-            const uint8_t *source = rows[r] + column * value_bytes;
-            if (count == 1) __builtin_prefetch(source + FLOAT_ROWS * row_bytes, 0, 2);
-            floats weights = load(source);
+            __builtin_prefetch(rows[r] + lead, 0, 2);
+            floats weights = load(rows[r] + column * value_bytes);
             EACH(i, count) {
                 sums[r][i] = multiply_add(weights, inputs[i][column / LANES], sums[r][i]);
             }
@@ -87,13 +91,14 @@ INLINE void multiply_floats(const float_job *job, int count, loader load, size_t
     EACH(r, FLOAT_ROWS) EACH(i, count) totals[r][i] = sums[r][i];
     ROLLED for (size_t r = 0; r < job->rows; r++) {
         if (column < columns) {
-            const uint8_t *source = job->weights + r * row_bytes + column * value_bytes;
+            const uint8_t *source = job->weights + r * job->spacing + column * value_bytes;
             floats weights = load_tail(source, columns - column, load, value_bytes);
             EACH(i, count) {
                 totals[r][i] = multiply_add(weights, inputs[i][column / LANES], totals[r][i]);
             }
         }
-        EACH(i, count) job->out[i * job->out_stride + r] = sum_lanes(totals[r][i]);
+        float *out = job->out + r * job->out_spacing;
+        EACH(i, count) out[i * job->out_stride] = sum_lanes(totals[r][i]);
     }
 }
 
@@ -105,10 +110,14 @@ static size_t float_packed_bytes(const bee_matrix *matrix) {
 static const float_type f32_type;  // Filled in by kernels.h.
 
 static void multiply_float_rows(const float_type *type, float_job job, size_t count) {
-    for (size_t i = 0; i < count; i += FLOAT_INPUTS) {
-        type->tiles[smaller(count - i, FLOAT_INPUTS) - 1](&job);
-        job.inputs += FLOAT_INPUTS * job.input_stride;
-        job.out += FLOAT_INPUTS * job.out_stride;
+    job.lead_step = parts(job.lead_step, parts(count, FLOAT_INPUTS));
+    for (size_t calls = parts(count, FLOAT_INPUTS); calls > 0; calls--) {
+        size_t taken = smaller(calls == 2 ? parts(count, 2) : FLOAT_INPUTS, count);
+        type->tiles[taken - 1](&job);
+        job.inputs += taken * job.input_stride;
+        job.out += taken * job.out_stride;
+        job.lead += job.columns / LANES * job.lead_step;
+        count -= taken;
     }
 }
 
@@ -117,20 +126,25 @@ static void float_multiply(const bee_matrix *matrix, size_t begin, size_t end, c
     const float_type *type = matrix->kernels->details;
     size_t columns = matrix->columns, input_stride = float_input_bytes(columns) / sizeof(float);
     size_t batch = round_up(FLOAT_BATCH_BYTES / float_input_bytes(columns) + 16, FLOAT_INPUTS);
-    size_t row_bytes = columns * type->value_bytes;
-    bool widen = type != &f32_type && count >= WIDEN_INPUTS;
+    size_t row_bytes = columns * type->value_bytes, stretch = parts(end - begin, FLOAT_ROWS);
+    bool widen = type->worth_widening && count >= WIDEN_INPUTS;
     for (size_t first = 0; first < count; first += batch) {
-        for (size_t row = begin; row < end; row += FLOAT_ROWS) {
+        for (size_t row = begin; row < begin + stretch; row++) {
             const uint8_t *stored = (const uint8_t *)matrix->data + row * row_bytes;
             float_job job = {.weights = widen ? scratch : stored,
-                             .rows = smaller(end - row, FLOAT_ROWS),
+                             .rows = parts(end - row, stretch),
+                             .spacing = widen ? columns * sizeof(float) : stretch * row_bytes,
                              .columns = columns,
                              .inputs = (const float *)inputs + first * input_stride,
                              .input_stride = input_stride,
                              .out = out + first * out_stride + row,
-                             .out_stride = out_stride};
+                             .out_stride = out_stride,
+                             .out_spacing = stretch,
+                             .lead = widen ? 0 : row_bytes,
+                             .lead_step = widen ? 0 : LANES * type->value_bytes};
             for (size_t r = 0; widen && r < job.rows; r++) {
-                matrix->kernels->read_row(matrix, row + r, (float *)scratch + r * columns);
+                float *wide = (float *)scratch + r * columns;
+                matrix->kernels->read_row(matrix, row + r * stretch, wide);
             }
             multiply_float_rows(widen ? &f32_type : type, job, smaller(count - first, batch));
         }

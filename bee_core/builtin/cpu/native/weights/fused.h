@@ -5,6 +5,7 @@
 
 #define STREAMS 4
 #define SLICE_COLUMNS 32
+#define MOST_ABREAST 4
 
 typedef struct {
     const uint8_t *weights;
@@ -45,22 +46,21 @@ INLINE void decode_scales(panel block, slice *out, decoder decode, scheme s) {
     }
 }
 
-INLINE void multiply_slice(const slice decoded[], int panels, int index, const int8_t *input,
-                           ints products[], scheme s) {
-    const int runs = SLICE_COLUMNS / 4 / run_steps(s);
-    const int8_t *values = input + index * SLICE_COLUMNS;
-    EACH(run, runs) {
-        run_sums partial[PANELS];
-        EACH(p, panels) partial[p] = start_run(input, index * runs + run, s);
-        EACH(i, run_steps(s)) EACH(p, panels) {
-            int step = run * run_steps(s) + i;
-            partial[p] = dot(partial[p], decoded[p].codes[step], values, step, s);
-        }
-        EACH(p, panels) {
-            ints factor = decoded[p].factors[run * run_steps(s) / group_steps(s)];
-            products[p] = add_run(products[p], partial[p], factor, s);
-            SETTLE(products[p]);
-        }
+INLINE bool is_last_slice(int index, scheme s) { return index == s.block / SLICE_COLUMNS - 1; }
+
+// `run` counts from the start of the block, and lies in the decoded slice.
+INLINE void multiply_run(const slice decoded[], int panels, int run, const int8_t *input,
+                         ints products[], scheme s) {
+    const int first = run * run_steps(s), within = first % (SLICE_COLUMNS / 4);
+    run_sums partial[PANELS];
+    EACH(p, panels) partial[p] = start_run(input, run, s);
+    EACH(i, run_steps(s)) EACH(p, panels) {
+        partial[p] = dot(partial[p], decoded[p].codes[within + i], input, first + i, s);
+    }
+    EACH(p, panels) {
+        ints factor = decoded[p].factors[within / group_steps(s)];
+        products[p] = add_run(products[p], partial[p], factor, input, run, s);
+        SETTLE(products[p]);
     }
 }
 
@@ -78,7 +78,8 @@ INLINE floats finish_block(floats total, ints product, const slice *decoded, con
 INLINE void advance_panels(const fused_job *job, panel first, int panels, int index,
                            ints products[][PANELS], floats totals[][PANELS], decoder decode,
                            scheme s) {
-    const bool last = index == s.block / SLICE_COLUMNS - 1;
+    const bool last = is_last_slice(index, s);
+    const int runs = SLICE_COLUMNS / 4 / run_steps(s);
     slice decoded[PANELS];
     EACH(p, panels) {
         panel block = {first.block, first.index + p};
@@ -92,7 +93,7 @@ INLINE void advance_panels(const fused_job *job, panel first, int panels, int in
         ints sums[PANELS], *carried = products[i] + first.index;
         floats *total = totals[i] + first.index;
         EACH(p, panels) sums[p] = index ? carried[p] : splat(0);
-        multiply_slice(decoded, panels, index, input, sums, s);
+        EACH(run, runs) multiply_run(decoded, panels, index * runs + run, input, sums, s);
         EACH(p, panels) {
             if (last) {
                 total[p] = finish_block(total[p], sums[p], &decoded[p], input, s);
@@ -104,9 +105,60 @@ INLINE void advance_panels(const fused_job *job, panel first, int panels, int in
     } while (++i < job->count);
 }
 
-// Panels that go `together` share their loads of inputs, but need registers to keep their codes.
-INLINE void multiply_fused(fused_job job, int together, size_t block_bytes, decoder decode,
+// The same for a whole tile and `count` inputs. A fitted run loads twice as much of its input, so
+// the panels must share those loads, and the registers hold only one run's codes for both.
+INLINE void advance_abreast(const uint8_t *block, int index, const int8_t *first_input,
+                            size_t stride, int count, ints carried[][PANELS],
+                            floats totals[][PANELS], decoder decode, scheme s) {
+    const int steps = run_steps(s), runs = SLICE_COLUMNS / 4 / steps;
+    ints products[MOST_ABREAST][PANELS];
+    EACH(i, count) EACH(p, PANELS) products[i][p] = index ? carried[i][p] : splat(0);
+    SETTLE_POINTER(first_input);
+    EACH(within, runs) {
+        const int run = index * runs + within;
+        slice decoded[PANELS];
+        SETTLE_POINTER(block);  // So that only this run's codes are decoded here.
+        EACH(p, PANELS) decode_slice((panel){block, p}, index, &decoded[p], decode, s);
+        EACH(i, count) multiply_run(decoded, PANELS, run, first_input + i * stride, products[i], s);
+    }
+    EACH(p, PANELS) {
+        slice decoded;
+        decode_scales((panel){block, p}, &decoded, decode, s);
+        EACH(i, count) {
+            if (is_last_slice(index, s)) {
+                const int8_t *input = first_input + i * stride;
+                totals[i][p] = finish_block(totals[i][p], products[i][p], &decoded, input, s);
+            } else {
+                carried[i][p] = products[i][p];
+            }
+        }
+    }
+}
+
+// At least two inputs, in fours, threes and twos.
+INLINE void advance_tile(const fused_job *job, const uint8_t *block, int index,
+                         ints products[][PANELS], floats totals[][PANELS], decoder decode,
+                         scheme s) {
+    size_t i = 0;
+    ROLLED do {
+        const size_t left = job->count - i;
+        const int taken = left == 5 || left == 6 ? 3 : smaller(left, MOST_ABREAST);
+        UNROLLED for (int count = 2; count <= MOST_ABREAST; count++) {
+            if (taken != count) continue;
+            advance_abreast(block, index, job->inputs + i * job->input_stride, job->input_stride,
+                            count, products + i, totals + i, decode, s);
+        }
+        i += taken;
+    } while (i < job->count);
+}
+
+// How a tile meets its inputs. Panels that go together share their loads of inputs, but need
+// registers to keep their codes.
+typedef enum { PANEL_BY_PANEL, PANELS_TOGETHER, INPUTS_ABREAST } fused_order;
+
+INLINE void multiply_fused(fused_job job, fused_order order, size_t block_bytes, decoder decode,
                            scheme s) {
+    const int together = order == PANELS_TOGETHER ? PANELS : 1;
     const int slices = s.block / SLICE_COLUMNS, slice_bytes = TILE_ROWS * block_bytes / slices;
     for (; job.blocks > 0; job.blocks--) {
         ints products[STREAMS * (FUSED_INPUTS ? FUSED_INPUTS : 1)][PANELS];
@@ -115,9 +167,13 @@ INLINE void multiply_fused(fused_job job, int together, size_t block_bytes, deco
             size_t row = 0;
             ROLLED do {
                 prefetch_lines(block + job.lead + index * slice_bytes, slice_bytes);
-                ROLLED for (int p = 0; p < PANELS; p += together) {
-                    advance_panels(&job, (panel){block, p}, together, index, products + row,
-                                   job.totals + row, decode, s);
+                if (order == INPUTS_ABREAST) {
+                    advance_tile(&job, block, index, products + row, job.totals + row, decode, s);
+                } else {
+                    ROLLED for (int p = 0; p < PANELS; p += together) {
+                        advance_panels(&job, (panel){block, p}, together, index, products + row,
+                                       job.totals + row, decode, s);
+                    }
                 }
                 block += job.spacing;
                 row += job.count;
@@ -130,9 +186,11 @@ INLINE void multiply_fused(fused_job job, int together, size_t block_bytes, deco
 
 INLINE void multiply_one(fused_job job, size_t block_bytes, decoder decode, scheme s) {
     job.count = 1;  // Known to the compiler, which then uses each code as soon as it is decoded.
-    multiply_fused(job, PANELS, block_bytes, decode, s);
+    multiply_fused(job, PANELS_TOGETHER, block_bytes, decode, s);
 }
 
 INLINE void multiply_few(fused_job job, size_t block_bytes, decoder decode, scheme s) {
-    multiply_fused(job, REGISTERS > 16 ? PANELS : 1, block_bytes, decode, s);
+    const fused_order order = REGISTERS > 16 ? PANELS_TOGETHER : PANEL_BY_PANEL;
+    const bool abreast = fits_inputs(s) && !factor_count(s);  // With factors it compiles too long.
+    multiply_fused(job, abreast ? INPUTS_ABREAST : order, block_bytes, decode, s);
 }

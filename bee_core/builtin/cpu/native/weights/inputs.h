@@ -32,22 +32,7 @@ INLINE short_pair sum_steps(const int8_t *rounded, int steps) {
     return (short_pair)(uint32_t)(sums + (sums >> 32)) - (int16_t)(256 * steps);
 }
 
-// The mean, over all weights, of what the pairs of some steps drop. A pair's sum is a multiple of
-// the lowest bit that its inputs have, so even inputs drop less, and zeros nothing.
-INLINE int32_t expected_drop(const int8_t *rounded, int steps) {
-    const int unit = 1 << DROPPED_BITS;
-    uint16_t twice = 0;
-    ROLLED for (int i = 0; i < 2 * steps; i++) {
-        uint16_t pair;
-        memcpy(&pair, rounded + 2 * i, sizeof pair);
-        uint16_t bits = pair | pair >> 8 | unit;
-        twice += unit - (bits & -bits);
-    }
-    return (twice + unit) / (2 * unit);
-}
-
 INLINE int32_t run_start(const int8_t *rounded, scheme s) {
-    if (drops_bits(s)) return expected_drop(rounded, run_steps(s));
     short_pair sums = sum_steps(rounded, run_steps(s));
     if (PAIR_SUMS) return (int32_t)(sums * (int16_t)-operand_zero(s));
     return (sums[0] + sums[1]) * -operand_zero(s);
@@ -71,8 +56,13 @@ INLINE void write_group_sums(const int8_t *rounded, int8_t *extras, scheme s) {
 
 INLINE void prepare_row(const float *row, size_t columns, int8_t *input, scheme s) {
     for (size_t column = 0; column < columns; column += s.block, input += input_block_bytes(s)) {
+#if FITTED_INPUTS
+        if (fits_inputs(s)) {
+            fit_block(row + column, input, s);
+            continue;
+        }
+#endif
         float scale = round_block(row + column, input, s);
-        if (drops_bits(s)) scale *= 1 << DROPPED_BITS;
         memcpy(input + s.block, &scale, sizeof scale);
         write_starts(input, input + s.block + 4, s);
         write_group_sums(input, input + s.block + 4, s);

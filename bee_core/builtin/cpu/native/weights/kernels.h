@@ -81,7 +81,10 @@ BEE_QUANTISED_TYPES(DEFINE_QUANTISED)
     static void name##_read_row(const bee_matrix *matrix, size_t row, float *out) { \
         read_floats(matrix, row, out, load_##name, bytes);                          \
     }                                                                               \
-    static const float_type name##_type = {bytes, {name##_tile1, name##_tile2, name##_tile3}};
+    static const float_type name##_type = {                                         \
+        .value_bytes = bytes,                                                       \
+        .worth_widening = bytes < 4 && !(FREE_HALVES && TYPE_##id == TYPE_F16),     \
+        .tiles = {name##_tile1, name##_tile2, name##_tile3}};
 
 BEE_FLOAT_TYPES(DEFINE_FLOAT)
 

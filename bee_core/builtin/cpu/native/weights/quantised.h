@@ -115,15 +115,25 @@ static void run_fused(const layout *m, fused_job job, size_t block, const batch 
     (b->count == 1 ? m->type->one : m->type->few)(&job);
 }
 
+// Prefetching too far ahead is slower, but decoders skip about within a block. With one input the
+// streams advance as fast as memory allows, and a longer lead only crowds its queue.
+static size_t prefetch_lead(const layout *m, size_t count) {
+    return TILE_ROWS * m->type->shape.bytes / 2 + (count == 1 ? 128 : 576);
+}
+
 // Cut the range into STREAMS stretches and walk down all of them at once.
 static void fused_packed(const layout *m, size_t begin, size_t end, const batch *b,
                          workspace *work) {
     size_t stretch = parts(end - begin, STREAMS * TILE_ROWS) * TILE_ROWS;
-    // Prefetching too far ahead is slower, but decoders skip about within a block.
     fused_job job = {.spacing = stretch * m->row_bytes,
                      .blocks = m->blocks,
-                     .lead = 320 + TILE_ROWS * m->type->shape.bytes / 2,
+                     .lead = prefetch_lead(m, b->count),
                      .totals = work->totals};
+    // What the kernel's own prefetches pass over. A small model's ranges are short, so it counts.
+    for (size_t row = begin; row < end; row += stretch) {
+        const uint8_t *start = position(m, row, 0);
+        for (ptrdiff_t at = 0; at < job.lead; at += CACHE_LINE) __builtin_prefetch(start + at);
+    }
     for (size_t row = begin; row < begin + stretch; row += TILE_ROWS) {
         job.weights = position(m, row, 0);
         job.tiles = parts(end - row, stretch);

@@ -55,7 +55,7 @@ typedef struct {
 } lookahead;
 
 INLINE void prefetch_group(lookahead *ahead, scheme s) {
-    int most_bits = s.peak > 64 ? 9 : s.peak > 15 ? 7 : 5;
+    int most_bits = has_full_bytes(s) ? 9 : s.peak > 15 ? 7 : 5;
     prefetch_lines(ahead->next, TILE_ROWS * s.group * most_bits / 8);
     ahead->next += ahead->stride;
 }
@@ -74,15 +74,18 @@ INLINE void multiply_unpacked_group(const term *terms, int g, const int8_t *cons
                                     ints products[][PANELS], int count, scheme s) {
     int runs = group_steps(s) / run_steps(s);
     const term *codes = terms + code_term(s, g * group_steps(s));
-    EACH(run, runs) {
+    // Short runs go input by input, which leaves the registers to the products.
+    const int abreast = run_steps(s) > 2 ? count : 1;
+    EACH(run, runs) EACH(turn, count / abreast) {
         run_sums partial[TILE_INPUTS][PANELS];
-        EACH(i, count) EACH(p, PANELS) partial[i][p] = start_run(inputs[i], g * runs + run, s);
-        EACH(j, run_steps(s)) EACH(i, count) EACH(p, PANELS) {
-            int step = run * run_steps(s) + j;
+        EACH(j, run_steps(s)) EACH(k, abreast) EACH(p, PANELS) {
+            const int step = run * run_steps(s) + j, i = turn + k;
+            if (j == 0) partial[i][p] = start_run(inputs[i], g * runs + run, s);
             partial[i][p] = dot(partial[i][p], codes[step][p], inputs[i] + g * s.group, step, s);
             if (j == run_steps(s) - 1) {
                 ints factor = (ints)terms[factor_term(s, g)][p];
-                products[i][p] = add_run(products[i][p], partial[i][p], factor, s);
+                products[i][p] =
+                    add_run(products[i][p], partial[i][p], factor, inputs[i], g * runs + run, s);
                 SETTLE(products[i][p]);
             }
         }

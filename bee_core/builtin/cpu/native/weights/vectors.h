@@ -11,7 +11,8 @@
 //   TILE_INPUTS   input rows that an unpacked tile multiplies at once: 2, 4 or 6
 //   FUSED_INPUTS  the most input rows for which fused kernels beat unpacking first
 //   PAIR_SUMS     1 if `dot` keeps two 16-bit sums in each lane, 0 for one of 32 bits
-//   DROPPED_BITS  optional: low bits that `dot` drops from each sum of full-byte products
+//   FITTED_INPUTS optional: 1 if full-byte weights take inputs that its `fit_block` prepares
+//   FREE_HALVES   optional: 1 if loading float16 values costs a product next to nothing
 //   SETTLE        a statement that makes the compiler finish computing a vector there
 //   TABLES        the name of its kernel_tables
 
@@ -31,10 +32,15 @@ typedef shorts run_sums;
 typedef ints run_sums;
 #endif
 
-#ifndef DROPPED_BITS
-#define DROPPED_BITS 0
+#ifndef FREE_HALVES
+#define FREE_HALVES 0
 #endif
-INLINE bool drops_bits(scheme s) { return DROPPED_BITS && s.peak > 64; }
+#ifndef FITTED_INPUTS
+#define FITTED_INPUTS 0
+#endif
+
+INLINE bool has_full_bytes(scheme s) { return s.peak > 64; }
+INLINE bool fits_inputs(scheme s) { return FITTED_INPUTS && has_full_bytes(s); }
 
 // What `dot` takes to mean 0: the scheme's own zero, or another that suits the instruction.
 INLINE int operand_zero(scheme s);
