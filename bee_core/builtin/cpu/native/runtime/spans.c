@@ -11,6 +11,7 @@
 enum {
     MAX_SPLIT_QUERIES = 256,  // With more there are enough tiles to go round.
     TASKS_PER_THREAD = 8,
+    FEWEST_QUERIES = 4,  // In a tile that is cut short only to be shared out.
 };
 
 // Spans are 4 blocks long at first, then an eighth of their depth, so that there are never many.
@@ -38,7 +39,7 @@ static bee_partial take_partial(bee_arena *arena, size_t queries, int head_dim) 
 
 void bee_lay_out_spans(bee_chunk *c, bee_arena *shared) {
     const bee_cache *cache = c->op->cache;
-    const size_t tiles = c->head_queries / BEE_TILE_QUERIES + cache->slots;
+    const size_t tiles = c->head_queries / FEWEST_QUERIES + cache->slots;
     const size_t queries = bee_min(c->head_queries * cache->heads, MAX_SPLIT_QUERIES);
     c->tiles = bee_take(shared, tiles, sizeof(bee_tile_range));
     c->parts = take_partial(shared, queries * spans_before(cache->context), c->head_dim);
@@ -165,19 +166,31 @@ static void merge_spans(const void *job, int begin, int end, int thread) {
     }
 }
 
+// Three heads would keep one of two threads idle half the time, but six tiles do not.
+static int tile_queries(const bee_chunk *c, int queries) {
+    const int heads = c->op->cache->heads, threads = bee_pool_threads(c->step->pool);
+    const bool plenty = heads * c->spans * c->step->batch->segment_count >= 4 * threads;
+    if (plenty || queries > BEE_TILE_QUERIES) return BEE_TILE_QUERIES;
+    int tiles = 1;
+    while (heads * tiles % threads && queries / (tiles + 1) >= FEWEST_QUERIES) tiles++;
+    return bee_parts(queries, tiles);
+}
+
 static void cut_tiles(bee_chunk *c) {
-    const bee_batch *batch = c->step->batch;
+    const bee_segment *segments = c->step->batch->segments;
+    const bee_segment *last = segments + c->step->batch->segment_count - 1;
     int deepest = 0;
-    for (const bee_segment *s = batch->segments; s < batch->segments + batch->segment_count; s++) {
-        const int first = (s->first_row - c->first_row) * c->op->group;
-        const int end = first + s->count * c->op->group;
-        for (int at = first; at < end; at += BEE_TILE_QUERIES) {
-            c->tiles[c->tile_count++] =
-                (bee_tile_range){s, at, bee_min(end - at, BEE_TILE_QUERIES)};
-        }
+    for (const bee_segment *s = segments; s <= last; s++) {
         deepest = bee_max(deepest, s->start + s->count);
     }
     c->spans = spans_before(deepest);
+    for (const bee_segment *s = segments; s <= last; s++) {
+        const int first = (s->first_row - c->first_row) * c->op->group;
+        const int end = first + s->count * c->op->group, size = tile_queries(c, end - first);
+        for (int at = first; at < end; at += size) {
+            c->tiles[c->tile_count++] = (bee_tile_range){s, at, bee_min(end - at, size)};
+        }
+    }
 }
 
 void bee_attend_chunk(bee_chunk *c) {
