@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -18,7 +19,7 @@ enum {
     SLEEP_AFTER_NS = 3 * 1000 * 1000,
     POLL_EVERY_NS = 50 * 1000 * 1000,
     STACK_BYTES = 8 << 20,
-    WORTH_SHARING_FLOATS = 16 * 1024,
+    WORTH_SHARING_FLOATS = 8 * 1024,
 };
 
 typedef struct {
@@ -45,6 +46,7 @@ struct bee_pool {
     void *context;
     uint64_t next_poll;
     unsigned float_mode;
+    pid_t process;
     int size;
     member members[];
 };
@@ -187,6 +189,7 @@ bee_pool *bee_pool_open(int threads) {
     bee_pool *pool = aligned_alloc(LINE, bytes);
     if (!pool) return NULL;
     memset(pool, 0, bytes);
+    pool->process = getpid();
     pthread_mutex_init(&pool->session, NULL);
     pthread_mutex_init(&pool->sleeping, NULL);
 
@@ -212,6 +215,10 @@ bee_pool *bee_pool_open(int threads) {
 }
 
 void bee_pool_close(bee_pool *pool) {
+    if (pool->process != getpid()) {  // A fork's child has none of the workers to wait for.
+        free(pool);
+        return;
+    }
     atomic_store(&pool->closing, true);
     wake_workers(pool, pool->size);
     for (member *worker = pool->members + 1; worker < pool->members + pool->size; worker++) {
