@@ -14,6 +14,7 @@
 #define VECTOR(type) type __attribute__((vector_size(4 * LANES)))
 typedef VECTOR(uint8_t) bytes;
 typedef VECTOR(int16_t) shorts;
+typedef VECTOR(uint16_t) unsigned_shorts;
 typedef VECTOR(uint32_t) words;
 typedef VECTOR(int32_t) ints;
 typedef VECTOR(float) floats;

@@ -54,21 +54,22 @@ static void price_step(const turbo_codebook *book, const float *targets, trellis
 
 // Bit s % 16 of word s / 16 is the oldest bit of the best window that ends in state s.
 typedef struct {
-    shorts oldest_bits[STATES / 16];
+    unsigned_shorts oldest_bits[STATES / 16];
 } survivors;
 
 // States j and j + STATES / 2 both lead to 2 j and 2 j + 1. A window's first and last bits each
 // flip its subset's high bit, so the four branches have only two costs.
 INLINE void advance(const shorts *before, const shorts prices[4], shorts *after, survivors *kept) {
     for (int group = 0; group < STATES / 16; group++) {
-        shorts turned[4], oldest = {0};
+        shorts turned[4];
+        unsigned_shorts oldest = {0};
         UNROLLED for (int i = 0; i < 4; i++) turned[i] = prices[i ^ subset_of(16 * group)];
         UNROLLED for (int i = 15; i >= 0; i--) {
             int parent = 8 * group + i / 2;
             shorts from_low = before[parent] + turned[subset_of(i)];
             shorts from_high = before[parent + STATES / 2] + turned[subset_of(i) ^ 2];
             after[16 * group + i] = smaller_shorts(from_low, from_high);
-            oldest = oldest + oldest - (from_high < from_low);
+            oldest = oldest + oldest - (unsigned_shorts)(from_high < from_low);
         }
         kept->oldest_bits[group] = oldest;
     }
