@@ -117,6 +117,18 @@ def test_routes_that_bee_lacks(client):
     assert client.refusal("/v1/nope", 404)
 
 
+@pytest.mark.parametrize("source", ["{{ ''.__class__.__mro__ }}", "{{ 'a' * 10**10 }}"])
+def test_the_template_is_sandboxed_on_every_route(start, source):
+    client = start(
+        "--chat-template", "{% if messages[-1].content == 'Go' %}" + source + "{% endif %}a"
+    )
+    routes = (CHAT, "/v1/responses", "/v1/messages", "/v1/messages/count_tokens", "/apply-template")
+    for path in routes:
+        go, stay = ([{"role": "user", "content": word}] for word in ("Go", "Stay"))
+        assert "chat template" in client.refusal(path, messages=go, input=go)
+        assert client.ask(path, messages=stay, input=stay, max_tokens=1)
+
+
 def test_body_size_and_nesting(start):
     client = start("--max-body-mib", 1)
     large = b" " * 2**20 + b"{}"

@@ -12,6 +12,8 @@ from bee_server.images import Images
 
 from bee_core import Prompt, RequestError
 from bee_core.contracts.media import Picture
+from bee_core.loading import host_memory
+from bee_core.testing.tiny_models import write_tiny_model
 
 CHAT = "/v1/chat/completions"
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {}}}]
@@ -119,6 +121,18 @@ def test_a_prompt_one_token_too_long_is_refused_with_both_counts(start):
     assert "many times over" in client.refusal(CHAT, messages=[say("user", "word " * 300_000)])
     full = client.ask("/completion", prompt=[65] * 250)
     assert (full["tokens_predicted"], full["truncated"], full["stop_type"]) == (6, True, "limit")
+
+
+def test_the_advertised_context_is_the_one_that_fitted(start, tmp_path, monkeypatch):
+    monkeypatch.setattr(host_memory, "available_bytes", lambda: 300 << 20)
+    path = write_tiny_model(tmp_path / "long.gguf", context=2**20)
+    client = start("-np", 4, model=path)
+    (model,) = client.get("/v1/models").json()["data"]
+    size = model["meta"]["n_ctx"]
+    assert size < model["meta"]["n_ctx_train"] == 2**20
+    assert client.get("/props").json()["default_generation_settings"]["n_ctx"] == size
+    assert {slot["n_ctx"] for slot in client.get("/slots").json()} == {size}
+    assert client.post("/completion", json={"prompt": [65] * size}).json()["error"]["n_ctx"] == size
 
 
 def images(**settings):
