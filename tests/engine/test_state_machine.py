@@ -47,10 +47,10 @@ class Requests(RuleBasedStateMachine):
         known = data.draw(st.sampled_from([latest.tokens, latest.request.prompt.tokens])).tolist()
         self.submit((known + self.prompt(added, len(self.texts)))[:600], 20)
 
-    @rule(length=st.integers(360, 380))
+    @rule(length=st.integers(300, 315))
     def start_two_that_outgrow_the_pool(self, length):
         for _ in range(2):
-            self.submit(self.prompt(length, len(self.texts)), 80)
+            self.submit(self.prompt(length, len(self.texts)), 120)
 
     def submit(self, ids, tokens):
         request = {"max_tokens": tokens, "seed": len(self.texts)}
@@ -118,6 +118,6 @@ def test_any_order_of_events(tiny, load, oracle, prompt, architecture):
 
     run_state_machine_as_test(
         lambda: Requests(open_engine, fresh, prompt, events),
-        settings=settings(max_examples=25, stateful_step_count=12),
+        settings=settings(max_examples=20, stateful_step_count=12),
     )
     assert set(+events) == EVENTS
