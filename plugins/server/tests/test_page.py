@@ -7,6 +7,7 @@ import pytest
 
 pytestmark = pytest.mark.slow
 
+SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct:F16"
 QUIET = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update"
 MARKDOWN = """# Title
 Some **bold**, *slanted*, `a < b` and snake_case_name; 2 * 3 * 4.
@@ -157,3 +158,26 @@ def test_an_image_reaches_a_model_that_sees(start, visit, shared):
     page.get_by_title("Remove").wait_for()
     assert tokens_read() > words_alone
     assert page.locator(".user img").evaluate("image => image.naturalWidth") > 0
+
+
+def test_a_real_model_reads_an_attached_photo_and_still_sees_it_a_turn_later(
+    shared_server, visit, tmp_path
+):
+    pytest.importorskip("bee_vision")
+    from PIL import Image, ImageDraw, ImageFont
+
+    sign = Image.new("RGB", (640, 480), "green")
+    ImageDraw.Draw(sign).text((320, 240), "HONEY", "white", ImageFont.load_default(128), "mm")
+    upright = Image.Exif()
+    upright[0x0112] = 6  # As a phone saves it: on its side, with a note of how to turn it.
+    sign.rotate(90, expand=True).save(tmp_path / "sign.jpg", exif=upright)
+    flags = ("--image-max-tokens", 64, "--temp", 0, "-n", 12, "-c", 1024)
+    page = visit(shared_server("-hf", SEEING, *flags), loaded="SmolVLM")
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Image").click()
+    chooser.value.set_files(tmp_path / "sign.jpg")
+    page.get_by_title("Remove").wait_for()
+    assert "honey" in send(page, "What word is written?").inner_text().lower()
+    second = send(page, "What colour is the background?").inner_text().lower()
+    assert "green" in second
+    assert int(re.search(r"(\d+) reused", second)[1]) > 64
