@@ -8,6 +8,7 @@ from pathlib import Path
 from ..contracts.commands import Command
 from ..contracts.errors import ConfigError
 from ..contracts.options import Option, Settings, choice, text
+from ..loading.paths import expanded, resolved
 from ..loading.weight_types import CONVERSION_TYPES
 
 _TYPES = [name.lower() for name in CONVERSION_TYPES]
@@ -18,8 +19,8 @@ def _run(settings: Settings) -> int:
     from ..loading.hub import fetch_checkpoint
 
     source, weight_type = settings["source"], settings["type"]
-    local = Path(os.path.expanduser(source))  # noqa: PTH111 - pathlib's raises for an unknown user.
-    name = local.resolve().name
+    local = expanded(source)
+    name = resolved(local).name
     output = Path(settings["outfile"] or f"{name}-{weight_type.upper()}.gguf")
     check_output(output)
     if os.path.isdir(local):  # noqa: PTH112 - pathlib's raises for an unreadable parent.

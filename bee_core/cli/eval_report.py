@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..contracts.errors import ConfigError
+from ..loading.paths import expanded
 from ..loading.whole_files import replacing
 
 Row = Mapping[str, Any]
@@ -46,7 +47,7 @@ def check_plot(path: Path) -> Path:
         raise ConfigError(
             f"--plot got {str(path)!r}. End the name in {' or '.join(PLOT_SUFFIXES)}."
         )
-    path = Path(os.path.expanduser(path))  # noqa: PTH111 - pathlib's raises for an unknown user.
+    path = expanded(path)
     if not os.access(path.parent, os.W_OK) or not path.parent.is_dir() or path.is_dir():
         raise ConfigError(f"Cannot write the plot to {path}. Name a file in a writable folder.")
     if importlib.util.find_spec("matplotlib") is None:

@@ -6,7 +6,6 @@ import functools
 import os
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -15,6 +14,7 @@ from ..contracts.errors import RequestError
 from ..contracts.media import MediaEncoder, Picture
 from ..contracts.model import Vocabulary
 from ..contracts.weights import ModelFile
+from ..loading.paths import expanded
 from ..loading.text_files import read_text
 from .prompt import Prompt
 
@@ -152,7 +152,7 @@ def _image_bytes(image: object) -> bytes:
     if not isinstance(image, str | os.PathLike):
         raise RequestError("An image must be a file's bytes or its path.")
     try:
-        return Path(image).expanduser().read_bytes()
+        return expanded(image).read_bytes()
     except (OSError, ValueError) as fault:
         reason = getattr(fault, "strerror", fault)
         raise RequestError(f"Cannot read the image {image}: {reason}. Check the path.") from None

@@ -5,8 +5,10 @@ from pathlib import Path
 
 import platformdirs
 
+from .paths import expanded
+
 
 def cache_folder() -> Path:
     """`BEE_CACHE`, or the platform's cache folder for Bee. It may not exist yet."""
     chosen = os.environ.get("BEE_CACHE")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("bee")
+    return expanded(chosen) if chosen else platformdirs.user_cache_path("bee")

@@ -13,6 +13,7 @@ from .. import progress
 from ..contracts.errors import ConfigError, ModelError
 from .convert_model import Config, Tensor
 from .convert_vocabulary import write_vocabulary
+from .paths import resolved
 from .safetensors_file import open_safetensors
 from .weight_types import CONVERSION_TYPES, WEIGHT_TYPES, WeightType
 from .whole_files import replacing
@@ -36,7 +37,7 @@ def convert(
     tensors = config.tensors(open_safetensors(folder))
     head = "token_embd.weight" if config.tied else "output.weight"
     kinds = [_stored_type(tensor, weight_type, tensor.name == head) for tensor in tensors]
-    name = name or folder.resolve().name
+    name = name or resolved(folder).name
 
     writer = gguf.GGUFWriter(None, config.architecture)
     writer.add_name(os.fsencode(name).decode(errors="replace"))

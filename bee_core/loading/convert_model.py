@@ -13,8 +13,7 @@ import numpy as np
 from ..contracts.errors import ModelError
 from ..contracts.weights import Weight
 from ..logs import get_logger
-from .gguf_header import damaged
-from .safetensors_file import read_json
+from .model_files import damaged, read_json
 
 log = get_logger("loading")
 

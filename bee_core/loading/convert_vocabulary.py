@@ -10,9 +10,8 @@ import gguf
 from gguf import TokenType
 
 from ..contracts.errors import ModelError
-from .gguf_header import damaged
+from .model_files import damaged, read_json
 from .pretokenizers import GPT2_WORDS, PRETOKENIZERS, SINGLE_DIGITS
-from .safetensors_file import read_json
 
 _LOOKS_LIKE_CONTROL = re.compile(r"<[|｜].*[|｜]>")  # Some models forget to mark these special.
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 from ..contracts.errors import ModelError
 from ..contracts.weights import ModelFile, Weight
-from .gguf_header import damaged, read_header
-from .storage import MappedStorage, MemoryLock, ReadStorage, open_weights_file
+from .gguf_header import read_header
+from .model_files import damaged, open_model_file
+from .paths import expanded
+from .storage import MappedStorage, MemoryLock, ReadStorage
 
 _PART_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
 
@@ -26,7 +28,7 @@ def open_gguf(path: str | os.PathLike[str], *, mmap: bool = True, mlock: bool = 
     Without `mmap`, a weight is read when its bytes are first asked for. With `mlock`, it is
     locked in memory from then until it is evicted.
     """
-    path = Path(os.path.expanduser(path))  # noqa: PTH111 - pathlib's raises for an unknown user.
+    path = expanded(path)
     if os.path.isdir(path):  # noqa: PTH112 - pathlib's raises for an unreadable parent.
         raise ModelError(f"{path} is a folder. {_advice_for_folder(path)}.")
     lock = MemoryLock() if mlock else None
@@ -63,7 +65,7 @@ def _advice_for_folder(folder: Path) -> str:
 
 
 def _open_part(path: Path, mmap: bool, lock: MemoryLock | None) -> _Part:
-    with open_weights_file(path) as (file, size):
+    with open_model_file(path) as (file, size):
         header = read_header(path, file, size)
         storage = MappedStorage(file, lock) if mmap else ReadStorage(path, file, lock)
     weights = [

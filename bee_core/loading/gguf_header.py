@@ -17,10 +17,10 @@ import numpy as np
 
 from ..contracts.errors import ModelError
 from . import _strings
+from .model_files import MAX_HEADER_BYTES, damaged
 from .weight_types import WEIGHT_TYPES, WeightType
 
-# Real headers stay under 40 MB. The limits make a wrong count in a large file fail quickly.
-MAX_HEADER_BYTES = 128 << 20
+# The limits make a wrong count in a large file fail quickly.
 MAX_ENTRIES = 1 << 16
 MAX_AXES = 4
 
@@ -71,10 +71,6 @@ class StringArray(Sequence[str]):
 
     def __repr__(self) -> str:
         return f"<{self._length} strings>"
-
-
-def damaged(path: Path, fault: str) -> ModelError:
-    return ModelError(f"{path} {fault}. Download or convert it again.")
 
 
 def read_header(path: Path, file: BinaryIO, size: int) -> Header:

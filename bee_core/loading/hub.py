@@ -10,7 +10,7 @@ import contextlib
 import os
 import re
 from collections.abc import Callable
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
@@ -18,8 +18,9 @@ from ..contracts.errors import BeeError, ConfigError, ModelError
 from ..logs import get_logger
 from .cache import cache_folder
 from .gguf_file import open_gguf, part_names
-from .safetensors_file import INDEX_NAME, SINGLE_NAME, open_safetensors, read_json, shard_names
-from .weight_types import CONVERSION_TYPES
+from .hub_choice import choose_gguf, weight_files
+from .model_files import read_json
+from .safetensors_file import INDEX_NAME, open_safetensors, shard_names
 from .whole_files import replacing
 
 if TYPE_CHECKING:
@@ -31,10 +32,6 @@ _WORD = r"\w[\w.-]{0,95}"
 _SPEC = re.compile(
     rf"(?:(?:https://)?(?:huggingface|hf)\.co/)?({_WORD}/{_WORD})/?(?::({_WORD}))?", re.ASCII
 )
-_QUANT_IN_NAME = re.compile(
-    r"(?<![a-z0-9])((?:[it]?q\d|b?f16|f32|..fp4)\w*)(?:-\d+-of-\d+)?\.gguf", re.IGNORECASE
-)
-_PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
 _TOKENIZER_FILES = (
     "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "generation_config.json",
     "chat_template.jinja", "chat_template.json",
@@ -49,7 +46,7 @@ def fetch_model(spec: str, file: str | None = None) -> Path:
     def fetch(repository: Repository) -> Path:
         if file is not None:
             return _download_gguf(repository, file)
-        chosen = _choose_gguf(repository, quant, drafter=False)
+        chosen = choose_gguf(repository, quant, drafter=False)
         return _download_gguf(repository, chosen) if chosen else _converted(repository, quant)
 
     return _remembered(name, f"file-{file}" if file is not None else f"model-{quant}", fetch)
@@ -60,7 +57,7 @@ def fetch_drafter(spec: str) -> Path:
     name, quant = _parse(spec)
 
     def fetch(repository: Repository) -> Path:
-        if chosen := _choose_gguf(repository, quant, drafter=True):
+        if chosen := choose_gguf(repository, quant, drafter=True):
             return _download_gguf(repository, chosen)
         config = read_json(repository.download(["config.json"])[0])
         if _is_language_model(config):
@@ -101,7 +98,7 @@ def download_checkpoint(repository: Repository) -> Path:
     """The folder of its config, tokenizer and safetensors."""
     from .convert_model import Config
 
-    if not _weight_files(repository):
+    if not weight_files(repository):
         raise ModelError(f"{repository.name} holds no safetensors. To run its GGUF, use -hf.")
     # Refuse an unknown architecture before gigabytes have been fetched.
     Config(repository.download(["config.json"])[0].parent)
@@ -165,45 +162,6 @@ def _checked(path: Path) -> Path:
     return path
 
 
-def _choose_gguf(repository: Repository, quant: str, *, drafter: bool) -> str | None:
-    """llama.cpp's choice. None means that the safetensors will have to serve."""
-    models = [name for name in repository.files if _is_gguf_model(name)]
-    # A repository may hold a model and its drafter side by side.
-    models = [name for name in models if _is_drafter(name, models) == drafter] or models
-    for wanted in [quant] if quant else _PREFERRED_QUANTS:
-        tag = re.compile(rf"(^|[-./]){re.escape(wanted)}[-.]", re.IGNORECASE)
-        if chosen := next(filter(tag.search, models), None):
-            return chosen
-    if models and not quant:
-        return models[0]
-
-    convertible = CONVERSION_TYPES if _weight_files(repository) else ()
-    if convertible and quant in ("", *convertible):
-        return None
-    quants = [match[1].upper() if (match := _QUANT_IN_NAME.search(n)) else n for n in models]
-    if choices := ", ".join(dict.fromkeys([*quants, *convertible])):
-        raise ModelError(f"{repository.name} has no {quant}. Choose from {choices}.")
-    raise ModelError(
-        f"{repository.name} holds neither a GGUF nor safetensors. Use a repository that does."
-    )
-
-
-def _is_gguf_model(name: str) -> bool:
-    file = PurePosixPath(name).name.lower()
-    companion = "mmproj" in file or file.startswith("imatrix") or file.endswith("imatrix.gguf")
-    return file.endswith(".gguf") and not companion and part_names(name)[0] == name
-
-
-def _is_drafter(name: str, models: list[str]) -> bool:
-    """A drafter is named for the model beside it, with its own kind in front: mtp-NAME.gguf."""
-    kind, *rest = _words(name)
-    return any(rest[:1] == [first] != [kind] for first, *_ in map(_words, models))
-
-
-def _words(name: str) -> list[str]:
-    return PurePosixPath(name).name.lower().split("-")
-
-
 def _is_language_model(config: dict[str, object]) -> bool:
     """Drafters borrow their target's model_type, but name a class of their own, or its layers."""
     classes = str(config.get("architectures", "ForCausalLM"))
@@ -217,12 +175,8 @@ def _download_gguf(repository: Repository, name: str) -> Path:
     return repository.download(part_names(name))[0]
 
 
-def _weight_files(repository: Repository) -> list[str]:
-    return [name for name in (SINGLE_NAME, INDEX_NAME) if name in repository.files][:1]
-
-
 def _download_weights(repository: Repository) -> Path:
-    [path] = repository.download(_weight_files(repository))
+    [path] = repository.download(weight_files(repository))
     if path.name == INDEX_NAME:
         repository.download(shard_names(path))
     return path.parent

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..contracts.errors import RequestError
+from .paths import expanded
 from .text_files import MAX_BYTES, decode_text, read_text
 
 _TEXT_FIELDS = ("turns", "prompt", "question", "instruction", "text")
@@ -21,7 +22,7 @@ class Prompt(NamedTuple):
 
 def read_prompts(path: str | Path) -> list[Prompt]:
     """The file may be gzipped. Of a conversation in `turns`, the first turn is taken."""
-    path = Path(path).expanduser()
+    path = expanded(path)
     suffixes, category = [each.lower() for each in path.suffixes], path.name.partition(".")[0]
     text = _unzipped(path) if suffixes[-1:] == [".gz"] else read_text(path)
     records = _records(text, path, is_json=".json" in suffixes or ".jsonl" in suffixes)

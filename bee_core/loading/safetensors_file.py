@@ -6,7 +6,6 @@ Layout  A 64-bit length, that many bytes of JSON giving each tensor's type, shap
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,8 +13,8 @@ from typing import Any
 
 from ..contracts.errors import ModelError
 from ..contracts.weights import Storage, Weight
-from .gguf_header import MAX_HEADER_BYTES, damaged
-from .storage import MappedStorage, open_weights_file
+from .model_files import MAX_HEADER_BYTES, damaged, open_model_file, parse_object, read_json
+from .storage import MappedStorage
 from .weight_types import WEIGHT_TYPES
 
 INDEX_NAME = "model.safetensors.index.json"
@@ -33,14 +32,6 @@ def open_safetensors(folder: str | os.PathLike[str]) -> Mapping[str, Weight]:
     return weights
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """One of a checkpoint's JSON files."""
-    if not path.exists():
-        raise ModelError(f"{path} is missing. Download the model's whole folder.")
-    with open_weights_file(path) as (file, _):
-        return _parse_object(path, file.read(MAX_HEADER_BYTES))
-
-
 def shard_names(index: Path) -> list[str]:
     """The files that a sharded checkpoint's index refers to."""
     places = read_json(index).get("weight_map")
@@ -49,18 +40,8 @@ def shard_names(index: Path) -> list[str]:
     return sorted(set(places.values()))
 
 
-def _parse_object(path: Path, text: bytes) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise damaged(path, f"holds invalid JSON ({error})") from None
-    if not isinstance(value, dict):
-        raise damaged(path, "does not hold a JSON object")
-    return value
-
-
 def _shards(folder: Path) -> list[Path]:
-    if not folder.is_dir():
+    if not os.path.isdir(folder):  # noqa: PTH112 - pathlib's raises for a name that is too long.
         return [folder]
     if (folder / SINGLE_NAME).exists():
         return [folder / SINGLE_NAME]
@@ -70,7 +51,7 @@ def _shards(folder: Path) -> list[Path]:
         raise ModelError(f"{folder} holds no .safetensors file. Download the model's weights.")
     shards = [folder / name for name in shard_names(index)]
     for shard in shards:
-        if not shard.exists():
+        if not os.path.exists(shard):  # noqa: PTH110
             raise ModelError(f"{shard} is missing. Download all {len(shards)} shards.")
     return shards
 
@@ -80,18 +61,18 @@ def _is_plain_name(name: Any) -> bool:
 
 
 def _open_shard(path: Path) -> list[Weight]:
-    with open_weights_file(path) as (file, size):
+    with open_model_file(path) as (file, size):
         length = int.from_bytes(file.read(8), "little")
         if length > min(size - 8, MAX_HEADER_BYTES):
             raise damaged(path, "is truncated, or is not a safetensors file")
-        header = _parse_object(path, file.read(length))
+        header = parse_object(path, file.read(length))
         storage = MappedStorage(file)
     header.pop("__metadata__", None)
     weights = [_weight(path, name, entry, storage, 8 + length) for name, entry in header.items()]
     end = max((weight.offset + weight.nbytes for weight in weights), default=0)
     if end > size:
         raise damaged(path, f"is truncated: it has {size:,} of its {end:,} bytes")
-    return weights
+    return [weight for weight in weights if weight.nbytes]  # No model uses an empty tensor.
 
 
 def _weight(path: Path, name: str, entry: Any, storage: Storage, data_start: int) -> Weight:

@@ -10,10 +10,8 @@ import contextlib
 import ctypes
 import mmap
 import os
-import stat
 import threading
 import weakref
-from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -26,21 +24,6 @@ from ..logs import get_logger
 log = get_logger("loading")
 
 _READ_CHUNK = 64 << 20  # Short enough for Ctrl-C to be seen at once.
-
-
-@contextlib.contextmanager
-def open_weights_file(path: Path) -> Iterator[tuple[BinaryIO, int]]:
-    """An open regular file and its size. A system error in the block becomes a ModelError."""
-    try:
-        status = path.stat()
-        if not stat.S_ISREG(status.st_mode):  # Opening a pipe would wait for ever.
-            raise ModelError(f"{path} is not a regular file. Pass the path of a model file.")
-        with path.open("rb") as file:
-            yield file, status.st_size
-    except FileNotFoundError:
-        raise ModelError(f"{path} does not exist. Check the path, or use -hf REPO.") from None
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 class MemoryLock:

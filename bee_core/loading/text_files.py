@@ -9,6 +9,7 @@ import sys
 
 from ..contracts.errors import RequestError
 from ..logs import get_logger
+from .paths import expanded
 
 log = get_logger("loading")
 
@@ -31,7 +32,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
         if path == "-":
             data = sys.stdin.buffer.read(MAX_BYTES + 1)
         else:
-            with open(os.path.expanduser(path), "rb") as file:  # noqa: PTH111, PTH123
+            with expanded(path).open("rb") as file:
                 data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise RequestError(f"Cannot read {name}: {error.strerror}. Check the path.") from None

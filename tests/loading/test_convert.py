@@ -216,6 +216,17 @@ def test_shards_are_checked(checkpoint):
     (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../elsewhere"}}')
     with pytest.raises(ModelError, match="beside it"):
         open_safetensors(folder)
+    (folder / "model.safetensors.index.json").write_text(
+        f'{{"weight_map": {{"a": "{"x" * 300}"}}}}'
+    )
+    with pytest.raises(ModelError, match="missing"):
+        open_safetensors(folder)
+
+
+def test_an_empty_tensor_is_passed_over(tmp_path):
+    header = b'{"a": {"dtype": "F32", "shape": [0, 4], "data_offsets": [0, 0]}}'
+    (tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    assert open_safetensors(tmp_path) == {}
 
 
 def test_an_interruption_leaves_the_old_output(checkpoint, output, monkeypatch):

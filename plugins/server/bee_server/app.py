@@ -5,8 +5,6 @@ from __future__ import annotations
 import asyncio
 import traceback
 from collections.abc import Awaitable, Callable, Mapping
-from importlib.resources import files
-from pathlib import PurePath
 from typing import Any
 
 import attrs
@@ -17,6 +15,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .api import Dialect, anthropic, chat, completions, native, responses, status
+from .chat_page import page_routes
 from .fields import Fields
 from .service import Order, Service
 from .task import Task
@@ -58,21 +57,6 @@ NOT_OFFERED = {
     "/props": "changing its properties",
     "/slots/{slot}": "saving, restoring or erasing slots",
     "/models/load /models/unload": "changing its model",
-}
-
-_PAGE_TYPES = {
-    ".html": "text/html",
-    ".css": "text/css",
-    ".js": "text/javascript",
-    ".svg": "image/svg+xml",
-}
-_PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
-    "connect-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'; "
-    "frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "no-referrer",
-    "Cache-Control": "no-cache",
 }
 
 
@@ -131,7 +115,7 @@ class App:
             for path in paths.split()
         ]
         if self._settings["webui"]:
-            routes += _page_routes(self.prefix)
+            routes += page_routes(self.prefix)
         if self.prefix:  # The page's links are relative, so its address needs the slash.
             moved = Response(status_code=307, headers={"Location": f"{self.prefix}/"})
             routes.append(Route(self.prefix, moved))
@@ -202,19 +186,3 @@ def _refusal(status: int, message: str) -> _Endpoint:
         raise HttpError(status, message)
 
     return _Endpoint(handle)
-
-
-def _page_routes(prefix: str) -> list[Route]:
-    routes = []
-    for file in (files(__package__) / "page").iterdir():
-        if kind := _PAGE_TYPES.get(PurePath(file.name).suffix):
-            path = "/" if file.name == "index.html" else f"/page/{file.name}"
-            routes.append(Route(prefix + path, _page_file(file.read_bytes(), kind)))
-    return routes
-
-
-def _page_file(content: bytes, kind: str) -> Callable[[Request], Awaitable[Response]]:
-    async def handle(request: Request) -> Response:
-        return Response(content, headers=_PAGE_HEADERS, media_type=kind)
-
-    return handle

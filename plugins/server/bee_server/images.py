@@ -6,11 +6,11 @@ import base64
 import http.client
 import urllib.request
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from bee_core import ConfigError, RequestError
+from bee_core.loading.paths import resolved
 
 from .fields import Json
 from .options import listed
@@ -21,7 +21,7 @@ FETCH_SECONDS = 10
 class Images:
     def __init__(self, settings: Mapping[str, Any]) -> None:
         path = settings["media_path"]
-        self._folder = Path(path).expanduser().resolve() if path else None
+        self._folder = resolved(path) if path else None
         if self._folder and not self._folder.is_dir():
             raise ConfigError(f"{path} is not a folder. Change --media-path.")
         self._hosts = {host.lower() for host in listed(settings["media_hosts"])}

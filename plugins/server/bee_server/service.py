@@ -26,8 +26,10 @@ from .reading.calls import CallForm
 from .reading.parser import Layout
 from .reply import Choice, Reply
 from .steering import grammars, pacer
-from .steering.constraint import GrammarConstraint, Matchers
-from .task import MOST_CHOICES, Task, TaskReader, Tool
+from .steering.constraint import GrammarConstraint
+from .steering.matchers import Matchers
+from .task import Task, Tool
+from .task_reader import MOST_CHOICES, TaskReader
 
 log = get_logger("server")
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from bee_core import ModelError
 from bee_core.contracts.weights import ModelFile, Weight
-from bee_core.loading.safetensors_file import open_safetensors, read_json
+from bee_core.loading.model_files import read_json
+from bee_core.loading.safetensors_file import open_safetensors
 
 ARCHITECTURE = "dflash"
 MASK_KEY = "tokenizer.ggml.mask_token_id"

@@ -13,8 +13,9 @@ from bee_core import ModelError
 from bee_core.contracts.weights import Weight
 from bee_core.loading.convert import check_output, write_gguf
 from bee_core.loading.convert_model import Tensor
-from bee_core.loading.gguf_header import damaged
-from bee_core.loading.safetensors_file import open_safetensors, read_json
+from bee_core.loading.model_files import damaged, read_json
+from bee_core.loading.paths import expanded, resolved
+from bee_core.loading.safetensors_file import open_safetensors
 from bee_core.loading.weight_types import WEIGHT_TYPES
 
 from .fetching import CONVERTIBLE, PREPROCESSOR
@@ -50,8 +51,8 @@ def output_name(name: str) -> str:
 
 
 def run_command(source: str, outfile: str | None) -> Path:
-    folder = Path(os.path.expanduser(source))  # noqa: PTH111 - pathlib's raises for an unknown user.
-    name = folder.resolve().name
+    folder = expanded(source)
+    name = resolved(folder).name
     output = Path(outfile or output_name(name))
     convert(folder, output, name)
     return output
@@ -87,7 +88,7 @@ def _tensors(weights: Mapping[str, Weight], layers: int) -> Iterator[Tensor]:
     def module(name: str, source: str) -> Iterator[Tensor]:
         for suffix in ("weight", "bias") if f"{source}.bias" in weights else ("weight",):
             weight = weights[f"{source}.{suffix}"]
-            if weight.type not in ("F32", "F16", "BF16") or not weight.nbytes:
+            if weight.type not in ("F32", "F16", "BF16"):
                 raise TypeError(f"{weight.name} is {weight.type} {weight.shape}")
             yield Tensor(f"{name}.{suffix}", weight)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from bee_core.loading import hub
 from bee_core.loading.gguf_file import part_names
-from bee_core.loading.safetensors_file import read_json
+from bee_core.loading.model_files import read_json
 
 if TYPE_CHECKING:
     from bee_core.loading.hub_client import Repository

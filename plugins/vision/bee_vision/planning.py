@@ -10,7 +10,7 @@ from bee_core.contracts.weights import ModelFile
 from bee_core.loading.gguf_file import open_gguf
 from bee_core.logs import get_logger
 
-from . import tower
+from . import tower_program
 from .encoder import ImageEncoder
 from .family import Family
 from .fetching import fetch_projector
@@ -57,7 +57,7 @@ def _plan_for(file: ModelFile, context: MediaContext) -> MediaPlan:
             f"{target.file.path.name} is not. {way_out}"
         )
     family = FAMILIES[kind](Projector(file), context)
-    program = tower.describe(family)
+    program = tower_program.describe(family)
     result = program.graphs["merger"].result
     if result and result.width != target.width:
         raise ModelError(

@@ -12,9 +12,10 @@ from ..reading.blocks import Block
 from ..reading.calls import arguments_object, parse_json
 from ..reply import Choice, Reply
 from ..service import Service
-from ..task import Chat, Task, Tool, report_idle
+from ..task import Chat, Task, Tool
+from ..task_reader import report_idle
 from ..web.events import Event
-from . import shapes
+from . import inputs, shapes
 
 _STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use", "stop": "end_turn"}
 _DELTAS = {
@@ -41,8 +42,8 @@ def read(service: Service, body: Fields) -> Task:
         task.think(thinking.need("type", str) != "disabled")
         if (budget := thinking.count("budget_tokens", 0)) is not None:
             task.reasoning_budget = budget
-    shapes.read_format(task, body.child("output_format"))
-    shapes.read_format(task, body.child("output_config").child("format"))
+    inputs.read_format(task, body.child("output_format"))
+    inputs.read_format(task, body.child("output_config").child("format"))
     return task
 
 

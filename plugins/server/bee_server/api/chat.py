@@ -12,9 +12,10 @@ from ..reading.blocks import Block, Delta
 from ..reading.calls import arguments_object
 from ..reply import Choice, Reply
 from ..service import Service
-from ..task import MOST_LOGPROBS, Chat, Task
+from ..task import Chat, Task
+from ..task_reader import MOST_LOGPROBS
 from ..web.events import Event
-from . import shapes
+from . import inputs, shapes
 
 _ROLES = {"developer": "system", "function": "tool"}
 
@@ -23,11 +24,11 @@ def read(service: Service, body: Fields) -> Task:
     task = service.read_task(body)
     task.chat = Chat(
         [_read_message(service, each) for each in body.children("messages", required=True)],
-        [shapes.read_function(each) for each in body.children("tools")],
+        [inputs.read_function(each) for each in body.children("tools")],
         add_generation_prompt=body.get("add_generation_prompt", True),
     )
-    shapes.read_tool_choice(task.chat, body)
-    shapes.read_format(task, body.child("response_format"))
+    inputs.read_tool_choice(task.chat, body)
+    inputs.read_format(task, body.child("response_format"))
     if body.get("logprobs", False):
         task.top_logprobs = body.count("top_logprobs", 0, MOST_LOGPROBS) or 0
     body.child("stream_options").get("include_usage", False)  # Checked before a stream begins.

@@ -10,15 +10,16 @@ from bee_core import Piece
 from ..fields import Fields, Json
 from ..reply import Choice, Reply
 from ..service import Service
-from ..task import MOST_LOGPROBS, Task
+from ..task import Task
+from ..task_reader import MOST_LOGPROBS
 from ..web.events import Event
-from . import shapes
+from . import inputs, shapes
 
 
 def read(service: Service, body: Fields) -> Task:
     task = service.read_task(body)
-    task.prompts = shapes.read_prompts(service.engine, body)
-    shapes.read_format(task, body.child("response_format"))
+    task.prompts = inputs.read_prompts(service.engine, body)
+    inputs.read_format(task, body.child("response_format"))
     if "logprobs" in body:
         task.top_logprobs = body.count("logprobs", 0, MOST_LOGPROBS)
     return task

@@ -11,12 +11,13 @@ from ..reply import Choice, Reply
 from ..service import Service
 from ..task import Task
 from ..web.events import Event
-from . import shapes
+from . import inputs, shapes
+from .settings import generation_settings
 
 
 def read(service: Service, body: Fields) -> Task:
     task = service.read_task(body)
-    task.prompts = shapes.read_prompts(service.engine, body)
+    task.prompts = inputs.read_prompts(service.engine, body)
     wanted: list[object] = body.get("response_fields", [])
     if not all(isinstance(path, str) for path in wanted):
         raise body.fault("response_fields", "an array of strings")
@@ -58,7 +59,7 @@ async def stream(reply: Reply) -> AsyncIterator[Event]:
 def _result(reply: Reply, choice: Choice, output: Json) -> Json:
     engine, task, result = reply.engine, reply.task, choice.result
     request, counters = choice.generation.request, choice.generation.counters
-    settings = shapes.generation_settings(engine, task, request.settings) | {
+    settings = generation_settings(engine, task, request.settings) | {
         "stop": request.settings["stop"],
         "grammar": task.gbnf,
         "logit_bias": [

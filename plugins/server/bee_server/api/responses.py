@@ -16,9 +16,10 @@ from ..reading.blocks import Block
 from ..reading.calls import arguments_object
 from ..reply import Reply
 from ..service import Service
-from ..task import Chat, Task, report_idle
+from ..task import Chat, Task
+from ..task_reader import report_idle
 from ..web.events import Event
-from . import shapes
+from . import inputs, shapes
 
 _ITEMS = ("message", "reasoning", "function_call", "function_call_output")
 _EVENTS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
@@ -38,11 +39,11 @@ def read(service: Service, body: Fields) -> Task:
     task.chat = Chat(messages)
     for tool in body.children("tools"):
         if tool.get("type", "function") == "function":
-            task.chat.tools.append(shapes.read_function(tool))
+            task.chat.tools.append(inputs.read_function(tool))
         else:  # Coding clients offer web search and the like whoever serves them.
             report_idle(f"A tool of the type {tool.raw('type')!r:.60}")
-    shapes.read_tool_choice(task.chat, body)
-    shapes.read_format(task, body.child("text").child("format"))
+    inputs.read_tool_choice(task.chat, body)
+    inputs.read_format(task, body.child("text").child("format"))
     return task
 
 

@@ -11,6 +11,7 @@ from ..fields import Fields, Json
 from ..service import Service
 from ..web.errors import HttpError
 from . import shapes
+from .settings import generation_settings
 
 _STARTED = int(time.time())
 
@@ -51,7 +52,7 @@ def models(service: Service, query: Fields) -> Json:
 def props(service: Service, query: Fields) -> Json:
     engine, traits = service.engine, service.conversations.traits
     settings, vocabulary = engine.settings, engine.vocabulary
-    params = shapes.generation_settings(engine, service.read_task(Fields({})), settings)
+    params = generation_settings(engine, service.read_task(Fields({})), settings)
     bos, eos = (
         "" if token is None else engine.detokenize([token])
         for token in (vocabulary.bos, vocabulary.eos)
@@ -111,7 +112,7 @@ def _slot(service: Service, number: int) -> Json:
     task_number, task, generation = service.latest[number]
     busy = not generation.done and generation.slot == number
     request, written = generation.request, generation.counters.predicted
-    params = shapes.generation_settings(engine, task, request.settings)
+    params = generation_settings(engine, task, request.settings)
     del params["dry_sequence_breakers"]
     progress = {
         "has_next_token": busy,

@@ -16,16 +16,12 @@ from ..fields import Json
 from ..reading.calls import CallForm
 from ..task import Tool
 from . import strings
+from .json_rules import json_rule, usable
+from .matchers import one_line
 
 # llguidance's time and stack grow with a grammar's size.
 MOST_RULES, LONGEST_GBNF = 256, 32768
-MOST_SCHEMA_VALUES, LONGEST_SCHEMA = 4096, 131072
 
-# White space is bounded, since a model that is unsure what comes next will pad for ever.
-_JSON_STYLE = {"whitespace_pattern": r"(?: |\n[ \t]{0,20})"}
-_COMBINERS = ("allOf", "anyOf", "oneOf", "$ref", "patternProperties")
-_LIMITS = ("pattern", "multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
-_MOST_CHECKS = 200  # In search of the field at fault.
 
 _CALL_RULES = {
     CallForm.JSON: r"""
@@ -58,7 +54,7 @@ def from_gbnf(text: str) -> str:
 
 
 def from_schema(schema: Json, strict: bool) -> str:
-    return f"start: {_json_rule(_usable(schema, strict, 'The JSON schema'), strict)}"
+    return f"start: {json_rule(usable(schema, strict, 'The JSON schema'), strict)}"
 
 
 def from_tools(tools: Sequence[Tool], form: CallForm, several: bool, otherwise: str = "") -> str:
@@ -71,12 +67,12 @@ def from_tools(tools: Sequence[Tool], form: CallForm, several: bool, otherwise: 
         "tool: " + " | ".join(f"tool{number}" for number in range(len(tools))),
     ]
     for number, tool in enumerate(tools):
-        schema = _usable({"type": "object"} | tool.schema, tool.strict, f"The tool {tool.name!r}")
+        schema = usable({"type": "object"} | tool.schema, tool.strict, f"The tool {tool.name!r}")
         if form is CallForm.XML:
             lines += _xml_rules(f"tool{number}", tool, schema)
         else:
             name = _literal(f'"{tool.name}"')
-            lines.append(f"tool{number}: {name} ARGUMENTS {_json_rule(schema, tool.strict)} END")
+            lines.append(f"tool{number}: {name} ARGUMENTS {json_rule(schema, tool.strict)} END")
     return "\n".join(lines)
 
 
@@ -86,12 +82,6 @@ def call_trigger(tools: Sequence[Tool], form: CallForm) -> re.Pattern[bytes]:
         return re.compile(b"<tool_call>")
     names = b"|".join(re.escape(tool.name.encode()) for tool in tools)
     return re.compile(rb'\A\{\s{0,8}("type": ?"function", ?)?"name": ?"(' + names + b')"')
-
-
-def one_line(message: str) -> str:
-    """llguidance's message, without its quotation of the grammar."""
-    lines = [line for line in message.splitlines() if line and not line[0].isspace()]
-    return re.sub(r"^at \d+\(\d+\): | <non-verbose/>", "", " ".join(lines))[:300].rstrip(".") + "."
 
 
 def _xml_rules(rule: str, tool: Tool, schema: Json) -> list[str]:
@@ -121,7 +111,7 @@ def _xml_value(schema: Json, strict: bool) -> str:
     if not schemas.takes_text(schema):
         # The template writes earlier calls' booleans as Python does, and models copy it.
         python = ' | "True" | "False"' if schema.get("type") == "boolean" else ""
-        return f'({_json_rule(schema, strict)}{python}) "\\n</parameter>"'
+        return f'({json_rule(schema, strict)}{python}) "\\n</parameter>"'
     if words := schemas.words(schema):
         return "(" + " | ".join(_literal(f"{word}\n</parameter>") for word in words) + ")"
     return "text"
@@ -138,61 +128,6 @@ def _limited_text(tool: Tool, name: str, schema: Json) -> str:
     if fault and tool.strict:
         raise RequestError(f"The tool {tool.name!r} cannot be used, at {name!r}: {one_line(fault)}")
     return "" if fault else terminal
-
-
-def _usable(schema: Json, strict: bool, owner: str) -> Json:
-    """The schema to enforce. Unless it is strict, limits that cannot be enforced are dropped."""
-    text = json.dumps(schema)
-    if len(text) > LONGEST_SCHEMA or schemas.size(schema) > MOST_SCHEMA_VALUES:
-        raise RequestError(
-            f"{owner} is too large. Keep to {MOST_SCHEMA_VALUES} values in {LONGEST_SCHEMA} "
-            "characters."
-        )
-    if "allOf" not in text:  # Its branches each list only some of the properties.
-        schema = schemas.rewritten(schema, _closed)
-    if not _fault(schema, strict):
-        return schema
-    if not strict:
-        schema = schemas.rewritten(schema, _loosened)
-    if fault := _fault(schema, strict):
-        field = _field_at_fault(schema, strict)
-        raise RequestError(f"{owner} cannot be used{f', at {field!r}' if field else ''}: {fault}")
-    return schema
-
-
-def _closed(schema: Json) -> Json:
-    """As in llama.cpp, an object that lists its properties has no others unless it says so."""
-    listed = schemas.properties(schema)
-    complete = listed and set(schemas.required(schema)) <= set(listed)
-    if complete and not any(key in schema for key in _COMBINERS):
-        return {"additionalProperties": False} | schema
-    return schema
-
-
-def _loosened(schema: Json) -> Json:
-    hard = [key for key in _LIMITS if key in schema and _fault({key: schema[key]}, False)]
-    return {key: value for key, value in schema.items() if key not in hard}
-
-
-def _field_at_fault(root: Json, strict: bool) -> str:
-    names, pending = [], list(schemas.children(root))
-    for _ in range(_MOST_CHECKS):
-        if not pending:
-            break
-        name, part = pending.pop(0)
-        if _fault(schemas.standalone(part, root), strict):
-            names.append(name)
-            pending = list(schemas.children(part))
-    return ".".join(filter(None, names))
-
-
-def _fault(schema: Json, strict: bool) -> str:
-    message = llguidance.LLMatcher.validate_grammar(f"start: {_json_rule(schema, strict)}")
-    return message and one_line(message)
-
-
-def _json_rule(schema: Json, strict: bool) -> str:
-    return "%json " + json.dumps(schema | {"x-guidance": _JSON_STYLE | {"lenient": not strict}})
 
 
 def _literal(text: str) -> str:

@@ -1,0 +1,54 @@
+"""Fields of a request that several dialects share."""
+
+from __future__ import annotations
+
+from bee_core import Engine
+
+from ..fields import Fields
+from ..task import Chat, Task, Tool, check_length
+
+
+def read_prompts(engine: Engine, body: Fields) -> list[list[int]]:
+    """Text, ids, a mixture of the two, or an array of such prompts."""
+    given = body.raw("prompt")
+    if given is None:
+        body.need("prompt", str)
+    several = isinstance(given, list) and given and not any(type(each) is int for each in given)
+    prompts = []
+    for prompt in given if several else [given]:
+        tokens: list[int] = []
+        for part in prompt if isinstance(prompt, list) else [prompt]:
+            if type(part) is int:
+                tokens.append(part)
+            elif isinstance(part, str):
+                check_length(len(part), engine.context_size)
+                tokens += engine.tokenize(part, add_special=not tokens)
+            else:
+                raise body.fault("prompt", "text, token ids, or an array of prompts")
+        prompts.append(tokens)
+    return prompts
+
+
+def read_tool_choice(chat: Chat, body: Fields) -> None:
+    """OpenAI's, with the name either beside the type or under `function`."""
+    chat.parallel_calls = body.flag("parallel_tool_calls")
+    if isinstance(body.raw("tool_choice"), dict):
+        choice = body.child("tool_choice")
+        choice.word("type", ("function",), "function")
+        named = choice.child("function") if "function" in choice else choice
+        chat.tool_choice, chat.named_tool = "required", named.need("name", str)
+    elif (word := body.word("tool_choice", ("auto", "required", "none"), "auto")) != "auto":
+        chat.tool_choice = "required" if word == "required" else "none"
+
+
+def read_format(task: Task, wanted: Fields) -> None:
+    """OpenAI's `response_format`, with the schema either beside the type or under it."""
+    if wanted.word("type", ("text", "json_object", "json_schema"), "text") != "text":
+        holder = wanted.child("json_schema") if "json_schema" in wanted else wanted
+        task.schema = holder.get("schema", {"type": "object"})
+        task.strict = holder.get("strict", False)
+
+
+def read_function(tool: Fields) -> Tool:
+    tool.word("type", ("function",), "function")
+    return Tool.read(tool.child("function") if "function" in tool else tool)
