@@ -3,6 +3,7 @@
 Programs start from `Engine`; plugins from `hookimpl` and `bee_core.contracts`.
 """
 
+from . import _check_built  # noqa: F401
 from .contracts.errors import (
     BeeError,
     ConfigError,

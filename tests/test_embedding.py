@@ -1,13 +1,18 @@
 """What an embedding program relies on: a light import, no leaks, the threading rules."""
 
 import gc
+import os
+import re
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
 
+import bee_core
 from bee_core import Engine
 
 HEAVY = {
@@ -33,6 +38,16 @@ def test_no_gpu_server_or_hub_library_is_imported(use, tiny):
     modules = python(f"import sys, bee_core; {use}; print(*sys.modules)", tiny()).split()
     assert "bee_core" in modules
     assert not HEAVY & set(modules)
+
+
+def test_sources_that_hide_the_installed_package_say_so(tmp_path):
+    package = Path(bee_core.__file__).parent
+    shutil.copytree(package, tmp_path / "bee_core", ignore=shutil.ignore_patterns("*.so"))
+    # Without `site`, an editable install cannot supply the missing modules.
+    command = [sys.executable, "-S", "-c", "import bee_core"]
+    variables = os.environ | {"PYTHONPATH": str(tmp_path), "PYTHONSAFEPATH": "1"}
+    done = subprocess.run(command, env=variables, capture_output=True, text=True)
+    assert re.search(rf"ImportError: {tmp_path}.*another folder.*make install", done.stderr)
 
 
 @pytest.fixture
@@ -117,3 +132,23 @@ def test_another_thread_may_close_a_stream(load):
         for _ in stream:
             pool.submit(stream.close).result()
     assert (stream.result.stop_type, len(stream.result.tokens)) == ("cancelled", 1)
+
+
+def test_a_forks_child_loads_its_own_engine_and_exits(tiny):
+    source = """
+import os, signal, sys
+from bee_core import Engine
+
+def answer():
+    engine = Engine.load(sys.argv[1], backend="cpu", threads=2)
+    print(engine.generate("x", max_tokens=5, seed=1).tokens, flush=True)
+    return engine
+
+inherited = answer()
+if os.fork():
+    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+signal.alarm(60)
+answer()
+"""
+    parent, child = python(source, tiny()).splitlines()
+    assert child == parent

@@ -156,6 +156,11 @@ class Registry:
     def encoding(self, codec: str, head_dim: int, backend: str) -> Encoding:
         """A cache type's format and kernels, or a refusal that names what would work."""
         page = self.find(self.codecs, codec, "cache type").format(head_dim)
+        if page.nbytes % 16:  # Kernels rely on aligned pages.
+            raise ConfigError(
+                f"The cache type {codec} has pages of {page.nbytes} bytes at a head size of "
+                f"{head_dim}. Its plugin must pad them to a multiple of 16."
+            )
         if kernels := self.kernels.get((codec, backend)):
             return Encoding(codec, page, kernels.load(page))
         # A backend that is not registered is a test's own, such as the NumPy reference.

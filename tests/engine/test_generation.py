@@ -1,14 +1,12 @@
-import gc
 import logging
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pytest
 
-from bee_core import BeeError, ContextOverflowError, Engine, RequestError
+from bee_core import BeeError, ContextOverflowError, RequestError
 from bee_core.contracts.steering import Intervention
 
 
@@ -177,19 +175,6 @@ def test_closing_ends_a_reply_on_another_thread(load):
         assert reply.result().stop_type == "cancelled"
     with pytest.raises(BeeError, match="closed"):
         engine.generate("x")
-
-
-def test_loading_and_closing_leaves_threads_and_files_level(tiny):
-    def cycle():
-        with Engine.load(tiny(), backend="cpu", threads=2) as engine:
-            engine.generate("x", max_tokens=2)
-        del engine
-        gc.collect()
-        process = psutil.Process()
-        return process.num_threads(), process.num_fds()
-
-    first = cycle()
-    assert [cycle() for _ in range(3)] == [first] * 3
 
 
 def test_the_library_prints_nothing(load, capfd, caplog):

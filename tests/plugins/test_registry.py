@@ -6,6 +6,7 @@ import gguf
 import pytest
 
 from bee_core import ConfigError, Engine, hookimpl
+from bee_core.contracts.codec import Codec
 from bee_core.plugins.registry import Registry
 
 CONTROLLER = """
@@ -131,3 +132,10 @@ def test_discovery_imports_nothing_heavy():
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
     )
     assert not heavy.intersection(loaded.stdout.split())
+
+
+def test_a_codec_whose_pages_would_be_misaligned_is_refused(tiny):
+    codec = Codec("odd", "", lambda size: SimpleNamespace(head_dim=size, nbytes=8196, basis=None))
+    plugin = type("Odd", (), {"bee_kv_codecs": hookimpl(lambda self: [codec])})()
+    with pytest.raises(ConfigError, match=r"odd.*8196.*multiple of 16"):
+        Engine.load(tiny(), plugins=[plugin], backend="cpu", cache_type_k="odd")
