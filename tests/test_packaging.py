@@ -1,53 +1,156 @@
-"""Wheels built from the sdists, installed into a clean environment outside the checkout."""
+"""Every way to install Bee, each into a clean environment outside the checkout.
+
+`make test-dist` builds the wheels from the sdists, and names their folder in BEE_DIST.
+"""
 
 import json
+import os
+import re
 import shutil
 import subprocess
 import sys
+import tarfile
+import zipfile
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 PLUGINS = sorted(path.parent.name for path in ROOT.glob("plugins/*/pyproject.toml"))
-UNTRACKED = (".*", "build", "*.egg-info", "*.so", "__pycache__")
+PROJECTS = {"core": Path(), **{name: Path("plugins", name) for name in PLUGINS}}
+LEFT_BY_BUILDS = (".*", "build", "dist", "wheelhouse", "*.egg-info", "*.so", "__pycache__")
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+RUN = "run -m model.gguf --backend cpu -t 1 -p abab -n 9"
+# What works with each plugin and no other.
+FEATURES = {
+    "backend_cuda": "plan -m model.gguf --backend cuda --memory 24G",
+    "backend_metal": "plan -m model.gguf --backend metal --memory 16G",
+    "control_adaptive": f"{RUN} -md model.gguf --spec-dm-controller fringe",
+    "guard_reasoning": f"{RUN} --reasoning-loop-guard stop",
+    "kvquant_turbo": f"{RUN} -ctk turbo3 -ctv turbo3_tcq",
+    "server": "serve --help",
+    "spec_copyspec": f"{RUN} --spec-type copyspec",
+    "spec_ddtree": f"{RUN} -md model.gguf --spec-branch-budget 4",
+    "spec_dflash": f"{RUN} -md dflash.gguf --spec-type dflash",
+    "vision": "mmproj --help",
+}
+# Heavy libraries are imported late, so only this shows that a package declares them all.
+IMPORT_EVERY_MODULE = """
+import importlib, pkgutil, sys
+package = importlib.import_module(sys.argv[1])
+for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+    try:
+        if not module.name.endswith("__main__"):
+            importlib.import_module(module.name)
+    except ModuleNotFoundError as fault:
+        if fault.name not in ("cupy", "cupy_backends", "pytest", "torch"):  # Of the extras.
+            raise
+"""
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.timeout(1800),
+    pytest.mark.skipif("BEE_DIST" not in os.environ, reason="`make test-dist` runs these"),
+]
 
 
-def run(*command, status=0):
-    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, cwd="/")
-    assert done.returncode == status, done.stdout + done.stderr
-    return done
+class Environment:
+    """A new virtual environment, activated in a shell that stands in `folder`."""
+
+    def __init__(self, folder):
+        self.folder, venv = folder, folder / "venv"
+        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+        self.variables = os.environ | {
+            "PATH": f"{venv / 'bin'}{os.pathsep}{os.environ['PATH']}",
+            "PYTHONPATH": "",
+            "PIP_CONSTRAINT": str(ROOT / "constraints.txt"),
+            "PYTHONDONTWRITEBYTECODE": "",
+            "PIP_COMPILE": "0",  # Most of what is installed is never imported.
+        }
+
+    def run(self, line, status=0, cwd=None, text=""):
+        options = {"cwd": cwd or self.folder, "env": self.variables, "input": text}
+        done = subprocess.run(line, shell=True, capture_output=True, text=True, **options)
+        assert done.returncode == status, f"{line}\n{done.stdout}{done.stderr}"
+        return done
+
+    def plugins(self):
+        found = json.loads(self.run("bee plugins --json").stdout)["plugins"]
+        assert not any(plugin["fault"] for plugin in found), found
+        return [plugin["name"] for plugin in found]
+
+    def reply(self, flags=""):
+        return json.loads(self.run(f"bee {RUN} --temp 0 --json {flags}").stdout)["tokens"]
 
 
-def test_core_runs_alone_and_each_plugin_adds_its_feature(tiny, tmp_path):
-    source, wheels, venv = tmp_path / "source", tmp_path / "wheels", tmp_path / "venv"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(*UNTRACKED))
-    for project in (source, *(source / "plugins" / name for name in PLUGINS)):
-        run(sys.executable, "-m", "build", "--no-isolation", "--outdir", wheels, project)
-    shutil.rmtree(source)
-    run(sys.executable, "-m", "venv", venv)
-    pip, bee = (venv / "bin/python", "-m", "pip"), venv / "bin/bee"
-    install = (*pip, "install", "--constraint", ROOT / "constraints.txt")
-    answer = (bee, "run", "-m", tiny(), "--backend", "cpu", "-p", "ab ab ab", "-n", 9, "--json")
-    turbo = ("-ctk", "turbo3", "-ctv", "turbo3_tcq")
+@pytest.fixture
+def clean(tmp_path, tiny, random_dflash):
+    shutil.copy(tiny("qwen3"), tmp_path / "model.gguf")
+    shutil.copy(random_dflash("qwen3"), tmp_path / "dflash.gguf")
+    return Environment(tmp_path)
 
-    run(*install, *wheels.glob("bee_core-*.whl"))
-    assert len(json.loads(run(*answer, "-ctk", "q8_0").stdout)["tokens"]) == 9
-    assert "bee-kvquant-turbo" in run(*answer, *turbo, status=2).stderr
 
-    run(*install, *wheels.glob("*.whl"))
-    found = json.loads(run(bee, "plugins", "--json").stdout)["plugins"]
-    assert {plugin["name"]: plugin["fault"] for plugin in found} == dict.fromkeys(PLUGINS, "")
-    assert len(json.loads(run(*answer, *turbo, "--spec-type", "copyspec").stdout)["tokens"]) == 9
-    # Kernel sources, pages and tables are read at run time, so each must have been packed.
-    installed = next(venv.glob("lib/*/site-packages"))
-    for name in PLUGINS:
-        project = ROOT / "plugins" / name
-        for path in (project / f"bee_{name}").rglob("*.*"):
-            if path.suffix not in (".pyc", ".so", ".pyx", ".pxi", ".c", ".h"):
-                assert (installed / path.relative_to(project)).exists()
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree, committed to a repository of its own."""
+    folder = tmp_path_factory.mktemp("repository") / "bee"
+    shutil.copytree(ROOT, folder, symlinks=True, ignore=shutil.ignore_patterns(*LEFT_BY_BUILDS))
+    git = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.com"]
+    for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message", "Everything"]):
+        subprocess.run([*git, *words], cwd=folder, check=True, capture_output=True)
+    return folder
 
-    run(*pip, "uninstall", "--yes", "bee-spec-copyspec")
-    assert "bee-spec-copyspec" in run(*answer, "--spec-type", "copyspec", status=2).stderr
+
+def built(project, suffix):
+    (path,) = (ROOT / os.environ["BEE_DIST"]).glob(f"bee_{project}-*{suffix}")
+    return path
+
+
+def is_compiled_in(path):
+    return path.suffix in (".pyx", ".pxi") or "native" in path.parts
+
+
+@pytest.mark.parametrize("project", PROJECTS)
+def test_a_wheel_holds_what_is_read_at_run_time_and_no_more(project, repository):
+    folder, package = repository / PROJECTS[project], f"bee_{project}"
+    sources = [path.relative_to(folder) for path in (folder / package).rglob("*") if path.is_file()]
+    with zipfile.ZipFile(built(project, ".whl")) as wheel:
+        (licence,) = (name for name in wheel.namelist() if name.endswith("/licenses/LICENSE"))
+        assert wheel.read(licence) == (ROOT / "LICENSE").read_bytes()
+        packed = {re.sub(r"\.cpython-.*", ".so", n) for n in wheel.namelist() if "-info/" not in n}
+    expected = {str(path) for path in sources if not is_compiled_in(path)}
+    expected |= {str(path.with_suffix(".so")) for path in sources if path.suffix == ".pyx"}
+    assert packed == expected | {f"{package}/py.typed"}
+    with tarfile.open(built(project, ".tar.gz")) as sdist:
+        assert not [name for name in sdist.getnames() if name.endswith((".gguf", ".so"))]
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_core_runs_alone_and_each_plugin_comes_and_goes(origin, clean, repository):
+    def install(project):
+        url = f"git+{repository.as_uri()}"
+        url += "" if project == "core" else f"#subdirectory={PROJECTS[project]}"
+        clean.run(f"pip install '{built(project, '.whl') if origin == 'wheel' else url}'")
+        clean.run(f"python - bee_{project}", text=IMPORT_EVERY_MODULE)
+
+    install("core")
+    assert clean.plugins() == []
+    assert len(clean.reply("-ctk q8_0")) == 9
+    for plugin in PLUGINS:
+        distribution = f"bee-{plugin.replace('_', '-')}"
+        install(plugin)
+        clean.run(f"bee {FEATURES[plugin]}")
+        clean.run(f"pip uninstall --yes {distribution}")
+        assert distribution in clean.run(f"bee {FEATURES[plugin]}", status=2).stderr
+
+
+def test_the_readmes_line_installs_every_plugin(clean, repository, tmp_path):
+    (line,) = re.findall(r"pip install \. \./plugins/\*/?", (ROOT / "README.md").read_text())
+    checkout = shutil.copytree(repository, tmp_path / "checkout", symlinks=True)
+    clean.run(line, cwd=checkout)
+    shutil.rmtree(checkout)
+    assert clean.plugins() == PLUGINS
+    turbo = "-ctk turbo3 -ctv turbo3"
+    drafting = "-md dflash.gguf --spec-type dflash,copyspec --spec-branch-budget 4"
+    assert clean.reply(f"{turbo} {drafting}") == clean.reply(turbo)
+    clean.run("bee doctor --backend cpu -t 1 --only weights/Q4_K,turbo3/")
