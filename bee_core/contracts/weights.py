@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -121,7 +122,7 @@ class ModelFile:
         value = self.metadata.get(name, default)
         if value is None:
             raise self.damaged(f"lacks the key {name}")
-        if not isinstance(value, int | float) or not math.isfinite(value):
+        if not isinstance(value, int | float) or not abs(value) <= sys.float_info.max:
             raise self.damaged(f"has {value!r:.40} where {name} needs a number")
         return value
 

@@ -100,7 +100,7 @@ def _refuse_unsupported(file: ModelFile) -> None:
     for key, harmless in _UNSUPPORTED_KEYS.items():
         value = file.metadata.get(f"dflash.{key}", harmless[0])
         if not all(each in harmless for each in np.asarray(value, object).ravel()):
-            raise _unsupported(file, f"{key} = {value!s:.40}")
+            raise _unsupported(file, f"{key} = {value!r:.40}")
     if "blk.0.attn_k.weight" in file.weights and "blk.0.attn_v.weight" not in file.weights:
         raise _unsupported(file, "keys that serve as values (no attn_v)")
 

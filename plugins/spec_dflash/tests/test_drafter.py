@@ -222,6 +222,8 @@ def zlab_copy(golden, folder, **changes):
         ({"num_target_layers": 36}, "another target.*36 layers"),
         ({"vocab_size": 151936}, "another target.*151936"),
         ({"hidden_size": "wide"}, "embedding_length"),
+        ({"rope_theta": 10**400}, "freq_base needs a number"),
+        ({"hidden_act": "a\n\ud800"}, r"hidden_activation = 'a\\n\\ud800'"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
     ],
 )
