@@ -118,13 +118,16 @@ static void run_fused(const layout *m, fused_job job, size_t block, const batch 
 // Prefetching too far ahead is slower, but decoders skip about within a block. With one input the
 // streams advance as fast as memory allows, and a longer lead only crowds its queue.
 static size_t prefetch_lead(const layout *m, size_t count) {
-    return TILE_ROWS * m->type->shape.bytes / 2 + (count == 1 ? 128 : 576);
+    size_t block_bytes = TILE_ROWS * m->type->shape.bytes;
+    return count == 1 ? block_bytes / 2 + 128 : block_bytes * 3 / 4 + 640;
 }
 
-// Cut the range into STREAMS stretches and walk down all of them at once.
+// Cut the range into stretches and walk down all of them at once. Where arithmetic sets the pace,
+// fewer streams are enough, and leave more of the first-level cache to the inputs.
 static void fused_packed(const layout *m, size_t begin, size_t end, const batch *b,
                          workspace *work) {
-    size_t stretch = parts(end - begin, STREAMS * TILE_ROWS) * TILE_ROWS;
+    size_t streams = b->count <= 2 ? STREAMS : STREAMS / 2;
+    size_t stretch = parts(end - begin, streams * TILE_ROWS) * TILE_ROWS;
     fused_job job = {.spacing = stretch * m->row_bytes,
                      .blocks = m->blocks,
                      .lead = prefetch_lead(m, b->count),
