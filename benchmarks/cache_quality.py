@@ -9,10 +9,12 @@
 
 import argparse
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import attrs
+import markdown_tables
 import numpy as np
 
 from bee_core import Engine
@@ -28,6 +30,8 @@ from bee_core.testing.driver import Feed, drive
 from bee_core.text.tokenizer import Tokenizer
 
 TYPES = "turbo4,turbo3_tcq,turbo3,turbo2_tcq,turbo2"
+CHUNK_TOKENS, CHUNKS = 2048, 2
+TAILS = "128,0"
 FAULT_SIZE = 50
 BIASED_CHANNELS = 4  # The two slowest RoPE pairs, which are a llama head's last channels.
 OUTLIER_CHANNELS = [6, 7, 30, 31, 52, 53]  # A fast pair, a middling one and a slow one.
@@ -35,14 +39,16 @@ LOCKS = ("red", "green", "blue", "yellow", "purple", "silver")
 
 
 class Bench:
-    def __init__(self, args: argparse.Namespace) -> None:
-        self.types: list[str] = args.types.split(",")
+    def __init__(
+        self, model: Path, text: Path, threads: int, chunk_tokens: int, chunks: int, types: str
+    ) -> None:
+        self.types = types.split(",")
         self.registry = Registry.discover()
-        self.settings = self.registry.settings(model=args.model, threads=args.t, ctx_size=args.c)
-        self.file = open_gguf(args.model)
+        self.settings = self.registry.settings(model=model, threads=threads, ctx_size=chunk_tokens)
+        self.file = open_gguf(model)
         self.vocabulary = Tokenizer(self.file)
-        self.text = read_text(args.text)
-        self.chunks = split_text(self.vocabulary, self.text, args.c, args.chunks)
+        self.text = read_text(text)
+        self.chunks = split_text(self.vocabulary, self.text, chunk_tokens, chunks)
         self._architecture = self.registry.architectures[self.file.architecture]
 
     def engine(self, cache_type: str, **options: object) -> Engine:
@@ -75,14 +81,28 @@ class Bench:
         self.registry.architectures[changed.name] = changed
 
 
-def print_row(*cells: object) -> None:
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+def compare(bench: Bench, tails: str) -> dict[str, Any]:
+    found = [
+        {"cache": name, "tail": tail, **attrs.asdict(divergence)}
+        for name, tail, divergence in bench.divergences([int(tail) for tail in tails.split(",")])
+    ]
+    return {"chunks": len(bench.chunks), "chunk_tokens": len(bench.chunks[0]), "caches": found}
 
 
-def print_divergences(bench: Bench, label: str, tails: list[int]) -> None:
-    for name, tail, found in bench.divergences(tails):
-        klds = (f"{kld:.5f}" for kld in (found.mean_kld, found.median_kld, found.p999_kld))
-        print_row(label, name, tail, *klds, f"{found.top1:.1%}", f"{found.perplexity:.3f}")
+def measure(model: Path, text: Path, threads: int) -> dict[str, Any]:
+    return compare(Bench(model, text, threads, CHUNK_TOKENS, CHUNKS, TYPES), TAILS)
+
+
+def markdown(compared: Mapping[str, Any]) -> str:
+    f16, *others = compared["caches"]
+    rows = [["`f16`", *[""] * 5, f"{f16['perplexity']:.3f}"]]
+    for found in others:
+        klds = f"{found['mean_kld']:.4f}", f"{found['median_kld']:.4f}", f"{found['p999_kld']:.3f}"
+        rest = f"{found['top1']:.1%}", f"{found['perplexity']:.3f}"
+        rows.append([f"`{found['cache']}`", str(found["tail"]), *klds, *rest])
+    headings = "Cache", "Tail", "Mean KLD", "Median", "99.9%", "Top-1", "Perplexity"
+    text = f"Chunks: {compared['chunks']}, of {compared['chunk_tokens']:,} tokens."
+    return f"{markdown_tables.table(headings, rows)}\n\n{text}"
 
 
 def key_biases(bench: Bench) -> dict[str, np.ndarray]:
@@ -122,8 +142,7 @@ def passkey(bench: Bench, tokens: int) -> None:
     haystack = "".join(
         part + needle for part, needle in zip(parts, [*needles, "\n\n"], strict=True)
     )
-    print_row("Cache", f"Keys found, of {len(keys)}", "Answers")
-    print_row("---", "---:", "---")
+    rows = []
     for name in ("f16", *bench.types):
         with bench.engine(name, ctx_size=tokens + 512) as engine:
             shared = engine.tokenize(haystack)
@@ -133,7 +152,8 @@ def passkey(bench: Bench, tokens: int) -> None:
                 question = engine.tokenize(f"The pass key of the {lock} door is", add_special=False)
                 answers.append(engine.generate(shared + question, max_tokens=7, temperature=0).text)
         found = sum(str(key) in answer for key, answer in zip(keys, answers, strict=True))
-        print_row(name, found, json.dumps(answers))
+        rows.append([name, str(found), json.dumps(answers)])
+    print(markdown_tables.table(["Cache", f"Keys found, of {len(keys)}", "Answers"], rows))
 
 
 def main() -> None:
@@ -144,25 +164,22 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("text", type=Path)
     parser.add_argument("--types", default=TYPES)
-    parser.add_argument("--tails", default="128,0", help="values of --kv-tail-tokens for the table")
-    parser.add_argument("--chunks", type=int, default=2)
+    parser.add_argument("--tails", default=TAILS, help="values of --kv-tail-tokens for the table")
+    parser.add_argument("--chunks", type=int, default=CHUNKS)
     parser.add_argument("--haystack", type=int, default=7000, help="tokens around the pass keys")
-    parser.add_argument("-c", type=int, default=2048, help="tokens in a chunk")
+    parser.add_argument("-c", type=int, default=CHUNK_TOKENS, help="tokens in a chunk")
     parser.add_argument("-t", type=int, default=-1, help="threads")
     args = parser.parse_args()
 
-    bench = Bench(args)
+    bench = Bench(args.model, args.text, args.t, args.c, args.chunks, args.types)
     if args.test == "passkey":
         passkey(bench, args.haystack)
-        return
-    print_row("Model", "Cache", "Tail", "Mean KLD", "Median", "99.9%", "Top-1", "Perplexity")
-    print_row("---", "---", *["---:"] * 6)
-    if args.test == "table":
-        print_divergences(bench, args.model.stem, [int(tail) for tail in args.tails.split(",")])
+    elif args.test == "table":
+        print(markdown(compare(bench, args.tails)))
     else:
-        for label, fault in (("key bias", key_biases), ("outlier channels", outlier_channels)):
+        for label, fault in (("a key bias", key_biases), ("outlier channels", outlier_channels)):
             bench.plant(fault(bench))
-            print_divergences(bench, label, [128])
+            print(f"With {label}:\n\n{markdown(compare(bench, '128'))}\n", flush=True)
 
 
 if __name__ == "__main__":

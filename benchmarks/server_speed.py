@@ -14,33 +14,51 @@ import http.client
 import json
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from pathlib import Path
+from typing import Any, TypedDict
 
+import markdown_tables
 from server_process import serving
 
 from bee_core import Engine
 
 TOPICS = ("bees", "rivers", "glass", "chess")
+CONTEXT = 2048
+
+
+class Gain(TypedDict):
+    tokens: int  # In each reply.
+    rates: dict[str, float]  # Each side's median, in tokens per second.
+    ratios: list[float]  # The second side's rate over the first's, in each round.
 
 
 def conversation(topic: str) -> list[dict[str, str]]:
     return [{"role": "user", "content": f"Write a long essay on {topic}."}]
 
 
-def over_http(port: int, topic: str, options: dict[str, Any]) -> str:
+def request(tokens: int) -> dict[str, Any]:
+    return {"max_tokens": tokens, "seed": 1, "ignore_eos": True}
+
+
+def over_http(port: int, topic: str, tokens: int) -> str:
     connection = http.client.HTTPConnection("127.0.0.1", port)
-    body = {"messages": conversation(topic), "stream": True, **options}
+    body = {"messages": conversation(topic), "stream": True, **request(tokens)}
     connection.request("POST", "/v1/chat/completions", json.dumps(body))
     chunks = [json.loads(line[6:]) for line in connection.getresponse() if line[:7] == b"data: {"]
     connection.close()
-    assert chunks[-1]["timings"]["predicted_n"] == options["max_tokens"]
+    assert chunks[-1]["timings"]["predicted_n"] == tokens
     return "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
 
 
-def compare(sides: dict[str, Callable[[], list[str]]], tokens: int, rounds: int) -> None:
-    """Each side returns its replies. The second's rate is given as a share of the first's."""
+def streams(port: int, count: int, tokens: int) -> list[str]:
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(lambda topic: over_http(port, topic, tokens), TOPICS[:count]))
+
+
+def compare(sides: dict[str, Callable[[], list[str]]], tokens: int, rounds: int) -> Gain:
+    """Each side returns its replies."""
     rates: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(rounds):
         for name, side in sides.items():
@@ -48,42 +66,59 @@ def compare(sides: dict[str, Callable[[], list[str]]], tokens: int, rounds: int)
             began = time.perf_counter()
             replies = side()
             rates[name].append(len(replies) * tokens / (time.perf_counter() - began))
-    for name, each in rates.items():
-        print(f"{name:<16}{statistics.median(each):8.1f} tokens/s")
-    ratios = [second / first for first, second in zip(*rates.values(), strict=True)]
-    print(f"ratio {statistics.median(ratios):.3f}, from {min(ratios):.3f} to {max(ratios):.3f}")
+    return Gain(
+        tokens=tokens,
+        rates={name: statistics.median(each) for name, each in rates.items()},
+        ratios=[second / first for first, second in zip(*rates.values(), strict=True)],
+    )
+
+
+def measure_parallel(model: Path, tokens: int, rounds: int, *flags: object) -> Gain:
+    with serving("-m", model, "-c", CONTEXT, *flags) as (port, _, _):
+        # This also caches every prompt, so that decoding is what is timed.
+        together = streams(port, 4, 8)
+        assert together == [over_http(port, topic, 8) for topic in TOPICS]
+        sides = {
+            "One stream": lambda: streams(port, 1, tokens),
+            "Four streams": lambda: streams(port, 4, tokens),
+        }
+        return compare(sides, tokens, rounds)
+
+
+def measure_http(model: Path, tokens: int, rounds: int) -> Gain:
+    with (
+        serving("-m", model, "-c", CONTEXT) as (port, _, _),
+        Engine.load(model, ctx_size=CONTEXT) as engine,
+    ):
+
+        def direct() -> list[str]:
+            return [engine.generate(conversation(TOPICS[0]), **request(tokens)).text]
+
+        assert direct() == streams(port, 1, tokens)
+        sides = {"Engine.generate": direct, "HTTP stream": lambda: streams(port, 1, tokens)}
+        return compare(sides, tokens, rounds)
+
+
+def markdown(models: Mapping[str, Gain]) -> str:
+    rows = []
+    for name, gain in models.items():
+        rates, ratios = gain["rates"].values(), gain["ratios"]
+        spread = f"{statistics.median(ratios):.2f}x", f"{min(ratios):.2f} to {max(ratios):.2f}"
+        method = f"{gain['tokens']} × {len(ratios)}"
+        rows.append([name, *(f"{rate:.1f}" for rate in rates), *spread, method])
+    sides = next(iter(models.values()))["rates"]
+    return markdown_tables.table(["Model", *sides, "Ratio", "Range", "Tokens × rounds"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("test", choices=("http", "parallel"))
-    parser.add_argument("model")
+    parser.add_argument("model", type=Path)
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
-    options = {"max_tokens": arguments.tokens, "seed": 1, "ignore_eos": True}
-
-    with serving("-m", arguments.model, "-c", 2048) as served, ThreadPoolExecutor(4) as pool:
-
-        def streams(count: int, **more: Any) -> list[str]:
-            asked = options | more
-            return list(pool.map(lambda t: over_http(served.port, t, asked), TOPICS[:count]))
-
-        streams(4, max_tokens=1)  # So that every prompt is cached, and decoding is what is timed.
-        if arguments.test == "parallel":
-            solo = [over_http(served.port, topic, options | {"max_tokens": 8}) for topic in TOPICS]
-            assert streams(4, max_tokens=8) == solo
-            sides = {"one stream": lambda: streams(1), "four streams": lambda: streams(4)}
-            compare(sides, arguments.tokens, arguments.rounds)
-            return
-        with Engine.load(arguments.model, ctx_size=2048) as engine:
-
-            def direct() -> list[str]:
-                return [engine.generate(conversation(TOPICS[0]), **options).text]
-
-            assert direct() == streams(1)
-            sides = {"Engine.generate": direct, "HTTP stream": lambda: streams(1)}
-            compare(sides, arguments.tokens, arguments.rounds)
+    args = parser.parse_args()
+    measure = measure_http if args.test == "http" else measure_parallel
+    print(markdown({args.model.stem: measure(args.model, args.tokens, args.rounds)}))
 
 
 if __name__ == "__main__":
