@@ -13,8 +13,10 @@ torch = pytest.importorskip("torch", reason="the trainer needs the `train` extra
 from bee_spec_dflash.drafter import describe as describe_drafter
 from bee_spec_dflash.train import COMMAND, fitting, job
 from bee_spec_dflash.train.conversations import Author, Conversation
-from bee_spec_dflash.train.network import Network, NoCache
+from bee_spec_dflash.train.network import Network
 from bee_spec_dflash.train.sampler import Sampler
+from bee_spec_dflash.train.sheets import Sheet, sheets
+from bee_spec_dflash.train.teacher import Separately
 from bee_spec_dflash.train.workspace import Workspace
 
 from bee_core import BeeError, Engine
@@ -28,6 +30,8 @@ from bee_core.text.tokenizer import Tokenizer
 
 CPU = torch.device("cpu")
 BRIEFLY = {"conversations": 4, "steps": 2, "length": 64, "block_size": 4, "device": "cpu"}
+NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch finds no GPU")
+GPU = pytest.param("cuda", marks=[pytest.mark.cuda, NO_GPU])
 
 
 @pytest.fixture(autouse=True)
@@ -51,30 +55,65 @@ def settings(target, output, **options):
     return OptionTable(COMMAND.options).resolve(given)
 
 
+def target_logits(graph, line):
+    """Of some conversations, packed end to end."""
+    network, length = Network(CPU), sum(len(each.tokens) for each in line)
+    sheet = Sheet([line], 1, length)
+    tokens, starts = torch.tensor(sheet.tokens), torch.tensor(sheet.starts)
+    positions = torch.arange(length) - starts
+    (logits,) = network.run(graph, tokens, positions, Separately(starts), [graph.result])
+    return logits[0].float().cpu().numpy()
+
+
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3"])
 def test_the_target_in_pytorch_gives_the_references_logits(architecture):
     graph, tokens = tiny_model(architecture).graph, np.arange(40, 80)
-    rows, positions = torch.tensor(tokens)[None], torch.arange(40)[None]
-    (found,) = Network(CPU).run(graph, rows, positions, NoCache(), [graph.result])
+    line = [Conversation(np.arange(90, 99), 3, True), Conversation(tokens, 3, True)]
     with drive(REFERENCE, graph) as driver:
-        assert np.abs(found[0].numpy() - driver.prefill(tokens)).max() < 0.05
+        assert np.abs(target_logits(graph, line)[9:] - driver.prefill(tokens)).max() < 0.05
 
 
 def test_batched_greedy_answers_are_the_targets_own():
-    """Conversations follow one another in a row, around the ring of keys."""
-    model, network = tiny_model("qwen3", can_end=True, seed=1), Network(CPU)
+    """Conversations follow one another in a row, and share the template's opening."""
+    model = tiny_model("qwen3", can_end=True, seed=1)
     vocabulary, steps = Tokenizer(model.file), itertools.count()
     author = Author(vocabulary, ChatTemplate.from_file(model.file, vocabulary), ["Mine?"], 64)
-    sampler, scripts = Sampler(model, network, 4, 64), author.scripts(0, np.random.default_rng(0))
-    written = list(author.write(sampler, 4, scripts, lambda: next(steps) < 200))
+    sampler = Sampler(model, Network(CPU), 4, 64)
+    scripts = author.scripts(0, np.random.default_rng(0))
+    written = list(author.write(sampler, scripts, lambda: next(steps) < 200))
     assert sum(each.greedy for each in written[4:]) >= 2
-    for tokens, answer, greedy in written:
+    for conversation in written:
+        tokens, answer, greedy = conversation
         assert vocabulary.decode(tokens[:answer].tolist(), special=True).endswith("assistant\n")
-        rows, positions = torch.tensor(tokens).long()[None], torch.arange(len(tokens))[None]
-        (logits,) = network.run(model.graph, rows, positions, NoCache(), [model.graph.result])
-        same = logits[0].argmax(1).numpy()[answer - 1 : -1] == tokens[answer:]
-        assert same.all() or not greedy
+        choices = target_logits(model.graph, [conversation]).argmax(1)
+        assert (choices[answer - 1 : -1] == tokens[answer:]).all() or not greedy
     assert any("Mine?" in vocabulary.decode(each.tokens.tolist()) for each in written)
+
+
+@pytest.mark.cuda
+@NO_GPU
+@pytest.mark.parametrize(("group", "head_dim"), [(3, 64), (1, 80), (8, 128)])
+def test_the_gpus_decoding_attention_is_pytorchs(group, head_dim):
+    from bee_spec_dflash.train.decode_attention import attend
+
+    shapes = [(4, 2, rows, head_dim) for rows in (group, 150, 150)]
+    q, k, v = (torch.randn(shape, device="cuda").bfloat16() for shape in shapes)
+    positions = torch.tensor([0, 63, 64, 149], device="cuda")
+    seen = torch.arange(150, device="cuda") <= positions[:, None, None, None]
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        q.double(), k.double(), v.double(), seen, scale=0.1
+    )
+    assert (attend(q, k, v, positions, 0.1) - expected).abs().max() < 0.02
+
+
+def test_sheets_hold_every_conversation_once():
+    lengths = np.random.default_rng(0).integers(4, 65, 100)
+    given = [Conversation(np.full(size, n + 1), 2, True) for n, size in enumerate(lengths)]
+    packed = list(sheets(given, 8, 64))
+    tokens = np.concatenate([sheet.tokens for sheet in packed])
+    assert np.bincount(tokens.ravel())[1:].tolist() == lengths.tolist()
+    assert sum(sheet.can_anchor.sum() for sheet in packed) == (lengths - 3).sum()
+    assert (tokens > 0).mean() > 0.8
 
 
 def test_the_written_drafter_gives_the_engine_the_logits_that_were_trained(
@@ -86,8 +125,10 @@ def test_the_written_drafter_gives_the_engine_the_logits_that_were_trained(
     job.train(settings(target, tmp_path / "drafter.gguf", type="f16", steps=10))
     (student,) = students
     tokens, anchors = np.arange(60, 100, dtype=np.int32), [9, 10, 30]
-    lesson = student.lesson([Conversation(tokens, 9, True)])
-    trained = student.logits(lesson, torch.tensor([anchors]))[0].detach().numpy()
+    line = [Conversation(tokens[:7], 2, True), Conversation(tokens, 9, True)]
+    lesson = student.lesson(Sheet([line], 1, 64))
+    trained = student.logits(lesson, torch.tensor([anchors]) + 7, torch.full((1, 3), 7))
+    trained = trained[0].detach().numpy()
 
     model, file = describe(open_gguf(target)), open_gguf(tmp_path / "drafter.gguf")
     drafter = describe_drafter(file, model)
@@ -96,7 +137,7 @@ def test_the_written_drafter_gives_the_engine_the_logits_that_were_trained(
     with drive(REFERENCE, graphs, recent=64) as driver:
         for anchor, expected in zip(anchors, trained, strict=True):
             driver.reset()
-            taps = {"taps": lesson.taps[0, :anchor].numpy()}
+            taps = {"taps": lesson.taps[0, 7 : 7 + anchor].numpy()}
             driver.run(Feed(tokens[:anchor]), role="prefill", graph="context", inputs=taps)
             block = Feed([tokens[anchor], *[drafter.mask_token] * 3], parents=[-1, 0, 1, 2])
             assert np.abs(driver.run(block, graph="draft").result[1:] - expected).max() < 0.05
@@ -111,11 +152,12 @@ def tokens_per_step(target, drafter):
 
 
 @pytest.mark.slow
-def test_training_raises_acceptance_in_the_engine(target, tmp_path, capsys):
-    output = tmp_path / "drafter.gguf"
-    job.train(settings(target, output, conversations=150, steps=0))
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_training_raises_acceptance_in_the_engine(target, tmp_path, capsys, device):
+    output, options = tmp_path / "drafter.gguf", {"conversations": 400, "device": device}
+    job.train(settings(target, output, **options, steps=0))
     untrained = tokens_per_step(target, output)
-    assert COMMAND.run(settings(target, output, conversations=150, steps=120, json=True)) == 0
+    assert COMMAND.run(settings(target, output, **options, steps=120, json=True)) == 0
     report = json.loads(capsys.readouterr().out)
     trained = tokens_per_step(target, output)
     assert untrained < 1.15 < 2 < trained

@@ -19,9 +19,9 @@ def _run(settings: Settings) -> int:
 
 COMMAND = Command(
     "dflash train",
-    "train a DFlash drafter on a model's own answers",
+    "Train a DFlash drafter on a model's own answers",
     _run,
-    (
+    options=(
         Option(("--model", "-m"), text, None, "the target's GGUF file"),
         Option(("--hf-repo", "-hf"), text, None, "the target as USER/REPO[:QUANT]"),
         Option(("--output", "-o"), text, None, "the drafter's GGUF file"),
@@ -33,7 +33,7 @@ COMMAND = Command(
         Option(("--layers",), integer(0, 16), 0, "the drafter's layers (0: by the target's)"),
         Option(("--block-size",), integer(2, 64), 16, "the longest draft, plus one"),
         Option(("--length",), integer(64, 8192), 512, "tokens in a conversation"),
-        Option(("--batch-size",), integer(0), 0, "conversations in a step (0: by the device)"),
+        Option(("--batch-size",), integer(0), 0, "lines of --length in a step (0: by the device)"),
         Option(("--device",), choice("auto", "cpu", "cuda"), "auto", "auto, cpu or cuda"),
         Option(("--seed", "-s"), integer(0, 2**32 - 1), 0, "of the data and the first weights"),
         Option(("--json",), switch, False, "report as JSON"),

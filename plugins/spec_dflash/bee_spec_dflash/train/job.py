@@ -6,6 +6,7 @@ import gc
 import json
 import time
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +31,13 @@ from .conversations import Author, Conversation
 from .fitting import SAVE_SECONDS, Fitting
 from .network import Network, check_trainable
 from .sampler import Sampler, rows_that_fit
-from .student import ANCHORS, Student
+from .sheets import Sheet, anchors_per_line, sheets, shuffled_sheets
+from .student import Student
 from .workspace import Workspace
 
-DATA_SHARE = 0.38  # Of the time budget.
-TRAINING_SHARE = 0.58  # The rest is for loading, saving and judging.
-MOST_JUDGED = 200  # Held-out answers.
+DATA_SHARE = 0.3  # Of the time budget.
+TRAINING_SHARE = 0.62  # The rest is for loading, compiling, saving and judging.
+MOST_JUDGED = 1000  # Held-out answers.
 
 log = get_logger("dflash")
 
@@ -72,8 +74,8 @@ def train(settings: Settings) -> dict[str, Any]:
     workspace = Workspace(output, _recipe(target, settings))
 
     _make_data(target, network, author, workspace, settings)
-    gc.collect()  # The sampler's ring of keys has taken most of the device.
-    torch.cuda.empty_cache()
+    torch.compiler.reset()  # A function may be compiled for only so many shapes.
+    _free_device()  # The sampler's cache has taken most of it.
     distinct = {each.tokens.tobytes(): each for each in workspace.conversations()[0]}.values()
     lessons = [each for each in distinct if not each.held_out]
     judged = [each for each in distinct if each.held_out and each.greedy][:MOST_JUDGED]
@@ -89,20 +91,26 @@ def train(settings: Settings) -> dict[str, Any]:
     seed = settings["seed"]
     file = blueprint.blank(target, settings["layers"], settings["block_size"], ids, seed)
     student = Student(file, target, network)
-    batch_size = settings["batch_size"] or _batch_size(student, target, network, settings["length"])
-    student.measure_taps(lessons[:: -(-len(lessons) // batch_size)])
+    shape = settings["batch_size"] or _batch_size(student, target, author.length), author.length
     fitting = Fitting(student, target.width, earlier)
-    seconds, steps = 60 * settings["minutes"] * TRAINING_SHARE, settings["steps"]
-    fitting.run(lessons, workspace, batch_size=batch_size, seconds=seconds, steps=steps, seed=seed)
+    rng = np.random.default_rng([seed, fitting.steps])
+    shuffled = shuffled_sheets(lessons, *shape, rng)
+    if not earlier:
+        student.measure_taps(next(shuffled))
+    seconds = 60 * settings["minutes"] * TRAINING_SHARE
+    fitting.run(shuffled, workspace, rng, seconds=seconds, steps=settings["steps"])
     blueprint.write(output, file, student.weights(), settings["type"])
+    steps = fitting.steps
+    del fitting  # Its graph holds as much memory as judging needs.
+    _free_device()
     return {
         "output": str(output),
         "bytes": output.stat().st_size,
         "workspace": str(workspace.folder),
         "conversations": len(lessons),
-        "steps": fitting.steps,
+        "steps": steps,
         "held_out": len(judged),
-        "tokens_per_step": _judge(student, judged),
+        "tokens_per_step": _judge(student, sheets(judged, *shape)),
     }
 
 
@@ -134,19 +142,24 @@ def _device(name: str) -> torch.device:
     return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
 
 
+def _free_device() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def _recipe(target: Model, settings: Settings) -> dict[str, Any]:
     checksum = 0
     for weight in target.file.weights.values():
         checksum = zlib.crc32(weight.bytes()[0].tobytes(), checksum)
-    flags = {"--layers": settings["layers"], "--block-size": settings["block_size"]}
-    return {"target": checksum, **flags}
+    flags = ("--layers", "--block-size", "--length")
+    return {"target": checksum} | {flag: settings[flag[2:].replace("-", "_")] for flag in flags}
 
 
-def _batch_size(student: Student, target: Model, network: Network, length: int) -> int:
+def _batch_size(student: Student, target: Model, length: int) -> int:
     """Enough to keep a GPU busy, within its memory. The logits and their gradient take most."""
-    if network.device.type != "cuda":
+    if not student.tap_sizes.is_cuda:
         return 8
-    ids, rows = student.drafter.token_ids, ANCHORS * student.drafter.block
+    ids, rows = student.drafter.token_ids, anchors_per_line(length) * student.drafter.block
     columns = target.vocabulary_size if ids is None else len(ids)
     needed = rows * (16 * columns + 400 * target.width) + length * 200 * target.width
     states = 12 * sum(tensor.numel() for tensor in student.parameters.values())
@@ -191,15 +204,16 @@ def _make_data(
             return share < 1
 
         try:
-            for conversation in author.write(sampler, rows, scripts, more):
+            for conversation in author.write(sampler, scripts, more):
                 fresh.append(conversation)
                 count += 1
         finally:
             save()
 
 
-def _judge(student: Student, conversations: list[Conversation]) -> float | None:
-    if not conversations:
+def _judge(student: Student, held_out: Iterator[Sheet]) -> float | None:
+    counts = [student.acceptance(sheet) for sheet in held_out]
+    if not counts:
         return None
-    tokens, steps = np.sum([student.acceptance(each) for each in conversations], 0)
+    tokens, steps = np.sum(counts, 0)
     return float(tokens / steps)

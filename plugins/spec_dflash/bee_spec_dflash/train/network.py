@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -13,6 +14,8 @@ from bee_core import ConfigError
 from bee_core.contracts import ops
 from bee_core.contracts.model import Model
 from bee_core.contracts.weights import Weight
+
+from .fusing import fused
 
 _KINDS = (ops.Embed, ops.Norm, ops.MatMul, ops.FeedForward, ops.Attention, ops.Select)
 
@@ -23,18 +26,6 @@ class Cache(Protocol):
     def store(self, layer: int, k: Tensor, v: Tensor) -> None: ...
 
     def attend(self, op: ops.Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor: ...
-
-
-class NoCache:
-    """Whole sequences at once."""
-
-    def store(self, layer: int, k: Tensor, v: Tensor) -> None:
-        pass
-
-    def attend(self, op: ops.Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return functional.scaled_dot_product_attention(
-            q, k, v, is_causal=True, scale=op.scale, enable_gqa=True
-        )
 
 
 def check_trainable(target: Model) -> None:
@@ -61,6 +52,9 @@ class Network:
             dtype = self.dtype if len(weight.shape) > 1 else torch.float32
             self._tensors[weight] = torch.tensor(weight.floats()).to(self.device, dtype)
         return self._tensors[weight]
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.device)
 
     def learn(self, weight: Weight) -> Tensor:
         """Make a weight trainable."""
@@ -108,20 +102,16 @@ class Network:
             case ops.Select():
                 return [values[op.x]]
             case ops.Norm():
-                return [self._norm(values[op.x], op.weight, op.epsilon)]
+                return [_normed(values[op.x], self.tensor(op.weight), op.epsilon, self.dtype)]
             case ops.MatMul():
                 results = [self.linear(values[op.x], linear) for linear in op.linears]
             case ops.FeedForward(mlp=ops.Mlp(gate=ops.Linear() as gate, activation="silu") as mlp):
                 x = values[op.x]
-                hidden = functional.silu(self.linear(x, gate)) * self.linear(x, mlp.up)
+                hidden = _gated(self.linear(x, gate), self.linear(x, mlp.up))
                 results = [self.linear(hidden, mlp.down)]
             case _:
                 raise ConfigError(f"The trainer cannot run this {op.kind} op. Use another target.")
         return [values[op.residual] + results[0]] if op.residual else results
-
-    def _norm(self, x: Tensor, weight: Weight, epsilon: float) -> Tensor:
-        normed = functional.rms_norm(x.float(), weight.shape, self.tensor(weight), epsilon)
-        return normed.to(self.dtype)
 
     def _turns(self, rope: ops.Rope, positions: Tensor) -> tuple[Tensor, Tensor]:
         if rope not in self._frequencies:
@@ -141,21 +131,40 @@ class Network:
             return values[value].unflatten(-1, (-1, op.head_dim)).transpose(1, 2)
 
         def rotated(value: ops.Value, norm: Weight | None) -> Tensor:
-            x = self._norm(heads(value), norm, op.epsilon) if norm else heads(value)
-            cos, sin = turns
-            pairs = cos.shape[-1]
-            # Queries and keys alike leave in halves, and a dot product does not mind the order.
-            if op.rope and op.rope.adjacent:
-                a, b = x[..., 0 : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]
-            else:
-                a, b = x[..., :pairs], x[..., pairs : 2 * pairs]
-            return torch.cat([a * cos - b * sin, a * sin + b * cos, x[..., 2 * pairs :]], -1)
+            assert op.rope is not None
+            weight = self.tensor(norm) if norm else None
+            return _rotated(heads(value), *turns, op.rope.adjacent, weight, op.epsilon)
 
         k, v = rotated(op.k, op.key_norm), heads(op.v)
         if not isinstance(op, ops.Attention):
             cache.store(op.layer, k, v)
             return []
         return [cache.attend(op, rotated(op.q, op.query_norm), k, v).transpose(1, 2).flatten(2)]
+
+
+@fused
+def _normed(x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
+    return functional.rms_norm(x.float(), weight.shape, weight, epsilon).to(dtype)
+
+
+@fused
+def _gated(gate: Tensor, up: Tensor) -> Tensor:
+    return functional.silu(gate) * up
+
+
+@fused
+def _rotated(
+    x: Tensor, cos: Tensor, sin: Tensor, adjacent: bool, norm: Tensor | None, epsilon: float
+) -> Tensor:
+    """Queries and keys alike leave in halves, and a dot product does not mind the order."""
+    if norm is not None:
+        x = functional.rms_norm(x.float(), norm.shape, norm, epsilon).to(x.dtype)
+    pairs = cos.shape[-1]
+    if adjacent:
+        a, b = x[..., 0 : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]
+    else:
+        a, b = x[..., :pairs], x[..., pairs : 2 * pairs]
+    return torch.cat([a * cos - b * sin, a * sin + b * cos, x[..., 2 * pairs :]], -1)
 
 
 def head_of(graph: ops.Graph) -> tuple[ops.Value, ops.Linear]:

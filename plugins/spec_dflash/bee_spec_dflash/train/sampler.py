@@ -1,14 +1,12 @@
 """The target, writing many conversations at once.
 
 Every row of the batch takes one token a step, whether it reads a prompt or writes an answer, and
-starts its next conversation as soon as one ends. All rows write to the same place in a ring of
-keys, and a mask hides what is older than a row's conversation. So every step has the same shapes,
-no row idles, and on a GPU a single CUDA graph serves them all.
+starts its next conversation as soon as one ends. So every step has the same shapes, no row idles,
+and on a GPU a single CUDA graph serves them all.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from math import log
 
 import numpy as np
@@ -20,11 +18,13 @@ from torch.nn import functional
 from bee_core.contracts import ops
 from bee_core.contracts.model import Model
 
+from .fusing import fused
 from .network import Network
+from .replay import Replayed
 
-MIN_P = 0.03
+LOG_MIN_P = log(0.03)
 COLDEST = 1e-6
-MOST_ROWS = 2048
+MOST_ROWS = 4096
 CPU_ROWS = 32
 
 
@@ -35,76 +35,61 @@ def rows_that_fit(target: Model, network: Network, length: int) -> int:
         for weight in op.weights():
             network.tensor(weight)
     keys = sum(op.k.width for op in target.graph.ops if isinstance(op, ops.Attention))
-    row_bytes = 4 * keys * length + 24 * target.vocabulary_size
-    return max(1, min(MOST_ROWS, int(0.7 * torch.cuda.mem_get_info()[0] / row_bytes)))
+    row_bytes = 4 * keys * length + 16 * target.vocabulary_size
+    return max(1, min(MOST_ROWS, int(0.75 * torch.cuda.mem_get_info()[0] / row_bytes)))
 
 
 class Sampler:
     def __init__(self, target: Model, network: Network, rows: int, length: int) -> None:
-        self._graph, self._network, self._length = target.graph, network, length
+        self._graph, self._network, self.rows = target.graph, network, rows
         device = network.device
-        self._rings = {
+        self._caches = {
             op.layer: torch.zeros(
                 (2, rows, op.kv_heads, length, op.head_dim), dtype=network.dtype, device=device
             )
             for op in target.graph.ops
             if isinstance(op, ops.Attention)
         }
-        self._tokens = torch.zeros(rows, dtype=torch.long, device=device)
-        self._positions = torch.zeros_like(self._tokens)
-        self._temperatures = torch.ones(rows, device=device)
-        self._place = torch.zeros(1, dtype=torch.long, device=device)
-        self._chosen = torch.zeros_like(self._tokens)
-        self._advance = self._captured() if device.type == "cuda" else self._step
+        self._replayed = Replayed(self._step, device)
 
     def step(
         self, tokens: NDArray[np.int64], positions: NDArray[np.int64], temperatures: np.ndarray
     ) -> NDArray[np.int64]:
-        """Each row's next token. A row's position rises by one, or is 0 for a new conversation."""
-        self._tokens.copy_(torch.from_numpy(tokens))
-        self._positions.copy_(torch.from_numpy(positions))
-        self._temperatures.copy_(torch.from_numpy(np.maximum(temperatures, COLDEST)))
-        self._advance()
-        return np.array(self._chosen.cpu().numpy())
+        """Each row's next token. A row forgets what it has read at its position and beyond."""
+        warmth = np.maximum(temperatures, COLDEST).astype(np.float32)
+        return np.array(self._replayed(tokens, positions, warmth).cpu().numpy())
 
     def store(self, layer: int, k: Tensor, v: Tensor) -> None:
-        self._rings[layer].index_copy_(3, self._place, torch.stack([k, v]))
+        places = self._positions[:, None, None, None].expand_as(k)
+        for cache, new in zip(self._caches[layer], (k, v), strict=True):
+            cache.scatter_(2, places, new)
 
     def attend(self, op: ops.Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         self.store(op.layer, k, v)
-        keys, values = self._rings[op.layer]
-        # The heads that share a key stand in for rows, so the ring is read once and never copied.
-        grouped = q.reshape(len(q), op.kv_heads, -1, op.head_dim)
-        attended = functional.scaled_dot_product_attention(
-            grouped, keys, values, attn_mask=self._mask, scale=op.scale
-        )
+        keys, values = self._caches[op.layer]
+        grouped = q.reshape(len(q), op.kv_heads, -1, op.head_dim).contiguous()
+        if q.is_cuda:
+            from . import decode_attention  # Triton comes with PyTorch's GPU builds alone.
+
+            attended = decode_attention.attend(grouped, keys, values, self._positions, op.scale)
+        else:
+            seen = torch.arange(keys.shape[2]) <= self._positions[:, None, None, None]
+            attended = functional.scaled_dot_product_attention(
+                grouped, keys, values, seen, scale=op.scale
+            )
         return attended.reshape(q.shape)
 
-    def _step(self) -> None:
-        network = self._network
-        ages = (self._place - torch.arange(self._length, device=network.device)) % self._length
-        hidden = ages > self._positions[:, None, None, None]
-        self._mask = torch.zeros_like(hidden, dtype=network.dtype).masked_fill_(hidden, -torch.inf)
+    def _step(self, tokens: Tensor, positions: Tensor, temperatures: Tensor) -> Tensor:
         assert self._graph.result is not None
-        (logits,) = network.run(
-            self._graph, self._tokens[:, None], self._positions[:, None], self, [self._graph.result]
+        self._positions = positions
+        (logits,) = self._network.run(
+            self._graph, tokens[:, None], positions[:, None], self, [self._graph.result]
         )
-        scores = logits[:, 0].float()
-        scores.sub_(scores.amax(1, keepdim=True)).div_(self._temperatures[:, None])
-        scores.masked_fill_(scores < log(MIN_P), -torch.inf)
-        noise = torch.empty_like(scores).exponential_().clamp_(min=1e-20).log_()
-        self._chosen.copy_(scores.sub_(noise).argmax(1))
-        self._place.add_(1).remainder_(self._length)
+        return _draw(logits[:, 0], temperatures)
 
-    def _captured(self) -> Callable[[], None]:
-        warm_up = torch.cuda.Stream()
-        warm_up.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(warm_up):  # Loads weights and picks kernels, which capture forbids.
-            for _ in range(3):
-                self._step()
-        torch.cuda.current_stream().wait_stream(warm_up)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            self._step()
-        replay: Callable[[], None] = graph.replay
-        return replay
+
+@fused
+def _draw(logits: Tensor, temperatures: Tensor) -> Tensor:
+    scores = (logits.float() - logits.amax(1, keepdim=True)) / temperatures[:, None]
+    gumbel = -(-torch.rand_like(scores).clamp(1e-20, 1 - 1e-7).log()).log()
+    return torch.where(scores < LOG_MIN_P, -torch.inf, scores + gumbel).argmax(1)

@@ -1,14 +1,10 @@
-"""The drafter in training: many blocks of one conversation run in a single pass."""
+"""The drafter in training: many blocks of one line run in a single pass."""
 
 from __future__ import annotations
-
-from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from bee_core.contracts import ops
 from bee_core.contracts.arrays import Floats
@@ -16,46 +12,38 @@ from bee_core.contracts.model import Model
 from bee_core.contracts.weights import ModelFile
 
 from ..drafter import describe
+from . import teacher
 from .blueprint import FUSION
-from .conversations import Conversation
-from .network import Network, NoCache, head_of
+from .fusing import fused
+from .masks import Mask
+from .network import Network, head_of
+from .sheets import Sheet, anchors_per_line
+from .teacher import Lesson
 
-ANCHORS = 96  # Blocks for each conversation in a step.
-LABELS = 8  # The target's likeliest tokens, which make a soft label.
 LABEL_TEMPERATURE = 0.6  # Drafts are mostly greedy, so the likeliest token counts for more.
-DECAY = 0.45  # Of a row's weight in the loss, in blocks: a late row is seldom reached.
-
-
-class Lesson(NamedTuple):
-    """The target's view of some conversations, padded to one length."""
-
-    tokens: Tensor  # [sequences, length]
-    taps: Tensor  # [sequences, length, width]
-    final: Tensor  # What enters the target's head.
+LENIENCE = 0.5  # What a missed row leaves of the later rows' weight: a tree may still reach them.
 
 
 class Blocks:
-    """Each row sees the context before its anchor, and its own block up to itself."""
+    """Each row sees the context from `firsts` to its anchor, and its own block up to itself."""
 
-    def __init__(self, anchors: Tensor, block: int, length: int, first: Tensor) -> None:
-        rows = torch.arange(anchors.shape[1] * block, device=anchors.device)
-        own = (rows[:, None] // block == rows // block) & (rows[:, None] >= rows)
-        keys = torch.arange(length, device=anchors.device)
-        before = keys < anchors.repeat_interleave(block, 1)[:, :, None]
-        context = before & (keys >= first[:, None, None])
-        self._mask = torch.cat([context, own.expand(len(anchors), -1, -1)], -1)[:, None]
+    def __init__(self, anchors: Tensor, firsts: Tensor, block: int, length: int) -> None:
+        stops, starts = (each.int().repeat_interleave(block, 1) for each in (anchors, firsts))
+
+        def sees(line: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
+            context = (starts[line, row] <= key) & (key < stops[line, row])
+            return context | ((length + row // block * block <= key) & (key <= length + row))
+
+        lines, rows = stops.shape
+        self._mask = Mask(sees, lines, rows, length + rows, anchors.device)
         self._context: dict[int, tuple[Tensor, Tensor]] = {}
 
     def store(self, layer: int, k: Tensor, v: Tensor) -> None:
         self._context[layer] = k, v
 
     def attend(self, op: ops.Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        # The GPU's masked kernel wants a key head for each query head.
-        k, v = (
-            torch.cat(pair, 2).repeat_interleave(op.heads // op.kv_heads, 1)
-            for pair in zip(self._context[op.layer], (k, v), strict=True)
-        )
-        return functional.scaled_dot_product_attention(q, k, v, self._mask, scale=op.scale)
+        k, v = (torch.cat(pair, 2) for pair in zip(self._context[op.layer], (k, v), strict=True))
+        return self._mask.attend(q, k, v, op.scale)
 
 
 class Student:
@@ -69,80 +57,59 @@ class Student:
         # Taps are divided by their size in each channel; `weights` folds that into the fusion.
         self.tap_sizes = torch.ones(len(self.drafter.taps) * target.width, device=network.device)
 
-    def lesson(self, conversations: Sequence[Conversation]) -> Lesson:
-        length = max(len(each.tokens) for each in conversations)
-        tokens = np.zeros((len(conversations), length + -length % 16), np.int64)
-        for row, conversation in zip(tokens, conversations, strict=True):
-            row[: len(conversation.tokens)] = conversation.tokens
-        rows, graph = self._on_device(tokens), self._target.graph
-        wanted = [
-            *(self._target.layer_outputs[tap] for tap in self.drafter.taps),
-            head_of(graph)[0],
-        ]
-        *taps, final = self._network.run(graph, rows, _positions(rows), NoCache(), wanted)
-        return Lesson(rows, torch.cat(taps, -1), final)
+    def lesson(self, sheet: Sheet) -> Lesson:
+        return self._read(*map(self._network.upload, (sheet.tokens, sheet.starts)))
 
-    def measure_taps(self, conversations: Sequence[Conversation]) -> None:
-        taps = self.lesson(conversations).taps
-        answers = [taps[row, c.answer : len(c.tokens)] for row, c in enumerate(conversations)]
-        sizes = torch.cat(answers).square().mean(0).sqrt()
+    def measure_taps(self, sheet: Sheet) -> None:
+        taps = self.lesson(sheet).taps[self._network.upload(sheet.can_anchor)]
+        sizes = taps.square().mean(0).sqrt()
         self.tap_sizes = sizes.clamp(min=1e-3 * float(sizes.median()) + 1e-9)
 
-    def logits(self, lesson: Lesson, anchors: Tensor, first: Tensor | None = None) -> Tensor:
-        """[sequences, anchors, block - 1, vocabulary]. The context starts at `first`."""
+    def logits(self, lesson: Lesson, anchors: Tensor, firsts: Tensor) -> Tensor:
+        """[lines, anchors, block - 1, vocabulary]. Each block's context starts at `firsts`."""
         drafter, network = self.drafter, self._network
-        first = torch.zeros_like(anchors[:, 0]) if first is None else first
-        blocks = Blocks(anchors, drafter.block, lesson.tokens.shape[1], first)
-        network.run(
-            drafter.context, lesson.taps / self.tap_sizes, _positions(lesson.tokens), blocks
-        )
-        positions = anchors[:, :, None] + torch.arange(drafter.block, device=network.device)
+        blocks = Blocks(anchors, firsts, drafter.block, lesson.tokens.shape[1])
+        network.run(drafter.context, lesson.taps / self.tap_sizes, lesson.positions, blocks)
+        offsets = torch.arange(drafter.block, device=network.device)
+        positions = lesson.positions.gather(1, anchors)[:, :, None] + offsets
         tokens = torch.full_like(positions, drafter.mask_token)
         tokens[:, :, 0] = lesson.tokens.gather(1, anchors)
         final, head = head_of(drafter.draft)
         (x,) = network.run(drafter.draft, tokens.flatten(1), positions.flatten(1), blocks, [final])
-        return network.linear(x.unflatten(1, (-1, drafter.block))[:, :, 1:], head)
+        return network.linear(x.unflatten(1, (-1, drafter.block))[:, :, 1:].contiguous(), head)
 
-    def loss(self, conversations: Sequence[Conversation], rng: np.random.Generator) -> Tensor:
-        """Cross-entropy against the target's own distribution, which teaches more than a token."""
-        lesson, block = self.lesson(conversations), self.drafter.block
-        count = min(ANCHORS, lesson.tokens.shape[1] // 4)
-        spread = (np.arange(count) + rng.random((len(conversations), count))) / count
-        starts, stops = np.array([(c.answer, len(c.tokens) - 1) for c in conversations]).T[
-            ..., None
-        ]
-        anchors = (starts + spread * (stops - starts)).astype(np.int64)
-        sources = anchors[:, :, None] + np.arange(block - 1)  # Whose logits label each row.
-        weights = (sources < stops[..., None]) * np.exp(-np.arange(block - 1) / (DECAY * block))
-        weights *= (stops - starts)[..., None]  # A short answer has as many anchors as a long one.
-        # In a long reply the first tokens fall out of the context, so half the lessons lack them.
-        first = (rng.random(len(starts)) * starts[:, 0] * rng.integers(2, size=len(starts))).round()
-        logits = self.logits(lesson, self._on_device(anchors), self._on_device(first))
+    def loss(
+        self, tokens: Tensor, starts: Tensor, anchors: Tensor, firsts: Tensor, weights: Tensor
+    ) -> Tensor:
+        """Of an Exercise. The target's whole distribution teaches more than its token would."""
+        lesson, (lines, length) = self._read(tokens, starts), tokens.shape
+        labels = _labels(self._network.linear(lesson.final, head_of(self.drafter.draft)[1]))
+        columns = anchors[:, :, None] + torch.arange(weights.shape[-1], device=anchors.device)
+        line_starts = length * torch.arange(lines, device=anchors.device)[:, None, None]
+        rows = line_starts + columns.clamp(max=length - 1)
+        losses = _cross_entropy(self.logits(lesson, anchors, firsts), labels.flatten(0, 1), rows)
+        return (losses * weights * _worth(losses.detach(), weights > 0)).sum()
 
-        with torch.no_grad():
-            head = head_of(self.drafter.draft)[1]
-            values, ids = self._network.linear(lesson.final, head).topk(LABELS)
-            sequences = torch.arange(len(anchors), device=ids.device)[:, None, None]
-            rows = sequences, self._on_device(np.minimum(sources, stops[..., None]))
-            chances = (values.float() / LABEL_TEMPERATURE).softmax(-1)[rows]
-        losses = -(logits.log_softmax(-1, torch.float32).gather(-1, ids[rows]) * chances).sum(-1)
-        return (losses * self._on_device((weights / weights.sum()).astype(np.float32))).sum()
-
-    def acceptance(self, conversation: Conversation) -> tuple[int, int]:
-        """The tokens and the verify steps that greedy drafts would take to give this answer."""
-        tokens, lesson, drafts = conversation.tokens, self.lesson([conversation]), []
-        for anchors in torch.arange(conversation.answer, len(tokens) - 1).split(ANCHORS):
-            with torch.no_grad():
-                logits = self.logits(lesson, anchors[None].to(self._network.device))
-            drafts += logits[0].argmax(-1).tolist()
-        ids = self.drafter.token_ids
-        anchor, steps = conversation.answer, 0
-        while anchor < len(tokens) - 1:
-            draft = drafts[anchor - conversation.answer]
-            truth = tokens[anchor + 1 : -1][: len(draft)]
-            right = (np.array(draft) if ids is None else ids[draft])[: len(truth)] == truth
-            anchor, steps = anchor + 1 + int(right.cumprod().sum()), steps + 1
-        return anchor - conversation.answer, steps
+    def acceptance(self, sheet: Sheet) -> tuple[int, int]:
+        """The tokens and the verify steps that greedy drafts would take to give these answers."""
+        lesson, (lines, length) = self.lesson(sheet), sheet.tokens.shape
+        count, pieces = anchors_per_line(length), []
+        for first in range(0, length, count):
+            anchors = np.tile(np.arange(first, first + count).clip(max=length - 1), (lines, 1))
+            firsts = np.take_along_axis(sheet.starts, anchors, 1)
+            logits = self.logits(lesson, *map(self._network.upload, (anchors, firsts))).detach()
+            pieces.append(logits.argmax(-1).cpu().numpy())
+        drafts = np.concatenate(pieces, 1)
+        if self.drafter.token_ids is not None:
+            drafts = self.drafter.token_ids[drafts]
+        written = steps = 0
+        for line, start, (tokens, anchor, _) in sheet.places:
+            written += len(tokens) - 1 - anchor
+            while anchor < len(tokens) - 1:
+                truth = tokens[anchor + 1 : -1][: drafts.shape[-1]]
+                right = drafts[line, start + anchor, : len(truth)] == truth
+                anchor, steps = anchor + 1 + int(right.cumprod().sum()), steps + 1
+        return written, steps
 
     def weights(self) -> dict[str, Floats]:
         tensors = {name: tensor.detach() for name, tensor in self.parameters.items()}
@@ -150,9 +117,22 @@ class Student:
         tensors[FUSION] = tensors[FUSION] / self.tap_sizes * self.tap_sizes.median().clamp(min=1)
         return {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
 
-    def _on_device(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._network.device)
+    def _read(self, tokens: Tensor, starts: Tensor) -> Lesson:
+        return teacher.read(self._target, self._network, self.drafter.taps, tokens, starts)
 
 
-def _positions(tokens: Tensor) -> Tensor:
-    return torch.arange(tokens.shape[1], device=tokens.device)[None]
+@fused
+def _labels(logits: Tensor) -> Tensor:
+    return (logits.float() / LABEL_TEMPERATURE).softmax(-1).to(logits.dtype)
+
+
+@fused
+def _cross_entropy(logits: Tensor, labels: Tensor, rows: Tensor) -> Tensor:
+    return -(labels[rows] * logits.float().log_softmax(-1)).sum(-1)
+
+
+def _worth(losses: Tensor, real: Tensor) -> Tensor:
+    """Each row's share in the expected length of its draft: it counts only if it is reached."""
+    reach = ((LENIENCE + (1 - LENIENCE) * (-losses).exp()) * real).cumprod(-1)
+    onward = reach.flip(-1).cumsum(-1).flip(-1)
+    return onward / (1 + onward[..., :1])
