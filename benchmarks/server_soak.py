@@ -1,6 +1,6 @@
 """Mixed requests from 16 clients, with hang-ups and malformed bodies, to a server of its own.
 
-    python benchmarks/server_soak.py [--requests 1000]
+    python benchmarks/server_soak.py [--requests 1000] [--within-context]
 
 The model is a tiny random one. It fails on a 500, a stuck slot, or memory that keeps growing.
 """
@@ -25,14 +25,17 @@ from server_process import serving
 from bee_core.testing.tiny_models import write_tiny_model
 
 CLIENTS, PARTS = 16, 5
-# The heap takes some 400 requests to reach its size, and then wanders by a few percent.
-WARM_PARTS, MOST_GROWTH = 2, 0.1
+# The parts that warm up, and the share by which resident memory may grow after them.
+GROWTH_WITHIN_CONTEXT = 1, 0.05
+# The allocator keeps, for each of the server's threads, the freed memory in which it tokenised its
+# longest prompt. Overlong ones are rare, so the threads take hundreds of requests to reach that.
+GROWTH_WITH_OVERLONG = 2, 0.1
 MALFORMED = (b'{"messages": [', b"\xff", b"[" * 5000, b"[]", b'{"messages": 1}', b'{"top_k": "a"}')
 
 
-def request(chance: random.Random) -> tuple[str, dict[str, Any]]:
+def request(chance: random.Random, overlong: bool) -> tuple[str, dict[str, Any]]:
     words = "".join(chance.choices("abc de🐝", k=chance.choice([5, 50, 200])))
-    if chance.random() < 0.03:
+    if chance.random() < 0.03 and overlong:
         words *= 500  # Beyond the context.
     chat = {"messages": [{"role": "user", "content": "Be brief. " * 8 + words}]}
     schema = {"type": "object", "properties": {f"field{chance.randrange(99)}": {"enum": [1, 2]}}}
@@ -50,10 +53,10 @@ def request(chance: random.Random) -> tuple[str, dict[str, Any]]:
     return path, body | {"max_tokens": chance.randrange(1, 40), "stream": chance.random() < 0.5}
 
 
-def visit(port: int, seed: int) -> str:
+def visit(port: int, seed: int, overlong: bool) -> str:
     """Make one request, and name its outcome."""
     chance = random.Random(seed)
-    (path, body), fate = request(chance), chance.random()
+    (path, body), fate = request(chance, overlong), chance.random()
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
     try:
         if fate < 0.15:
@@ -81,7 +84,12 @@ def fetch(port: int, path: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=1000)
-    count = parser.parse_args().requests
+    parser.add_argument(
+        "--within-context", action="store_true", help="send no overlong prompt; allow less growth"
+    )
+    args = parser.parse_args()
+    count, overlong = args.requests, not args.within_context
+    warm_parts, most_growth = GROWTH_WITH_OVERLONG if overlong else GROWTH_WITHIN_CONTEXT
     outcomes: Counter[str] = Counter()
     memory = []
     with tempfile.TemporaryDirectory() as folder:
@@ -90,7 +98,7 @@ def main() -> None:
         with serving(*flags) as served, ThreadPoolExecutor(CLIENTS) as pool:
             for part in range(PARTS):
                 seeds = range(part, count, PARTS)
-                outcomes.update(pool.map(lambda seed: visit(served.port, seed), seeds))
+                outcomes.update(pool.map(lambda seed: visit(served.port, seed, overlong), seeds))
                 memory.append(psutil.Process(served.pid).memory_info().rss / 2**20)
             time.sleep(1)
             metrics = fetch(served.port, "/metrics").splitlines()
@@ -99,7 +107,7 @@ def main() -> None:
     print("outcomes:", ", ".join(f"{name}: {n}" for name, n in sorted(outcomes.items())))
     print(f"requests left: {stuck:.0f}; tracebacks in the log: {tracebacks}")
     print("resident MiB after each fifth:", ", ".join(f"{each:.1f}" for each in memory))
-    grew = memory[-1] > memory[WARM_PARTS - 1] * (1 + MOST_GROWTH)
+    grew = memory[-1] > memory[warm_parts - 1] * (1 + most_growth)
     sys.exit(bool(outcomes["500"] or stuck or tracebacks or grew))
 
 
