@@ -79,7 +79,7 @@ def measure_parallel(setup: Setup) -> Rows:
         f"SmolLM2-1.7B {kind}": server_speed.measure_parallel(
             setup.models[f"smol1.7b-{kind.lower()}"], tokens, 3, *flags
         )
-        for kind, tokens in (("Q4_K_M", 64), ("Q8_0", 64), ("F16", 48))
+        for kind, tokens in (("Q4_K_M", 96), ("Q8_0", 96), ("F16", 64))
     }
 
 
