@@ -79,7 +79,10 @@ class Strategy(Protocol):
         """The slot's context for a prompt checkpoint; None if tokens alone rebuild it."""
 
     def restore(self, slot: int, tokens: Ints, snapshot: Snapshot | None) -> None:
-        """Continue from a checkpoint whose committed tokens were `tokens`."""
+        """Continue from a checkpoint whose committed tokens were `tokens`.
+
+        After a fault in `observe`, the snapshot is None whatever `save` would have given.
+        """
 
 
 def _no_architectures(file: ModelFile) -> Model:

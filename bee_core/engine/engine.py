@@ -203,6 +203,8 @@ class Engine:
         )
         generation = Generation(request, self.vocabulary, self.vocabulary_size)
         loaded.scheduler.waiting.append(generation)
+        if loaded.scheduler.closed:  # By another thread, since this call began.
+            raise _closed()
         return generation
 
     def step(self) -> bool:
@@ -231,7 +233,7 @@ class Engine:
         """Cancel what is running, and free the model's memory and threads now."""
         with self._turns.take():
             if self._loaded:
-                self._loaded.scheduler.cancel_all()
+                self._loaded.scheduler.close()
             self._loaded = None
             self._free()
 
@@ -257,8 +259,12 @@ class Engine:
 
     def _open(self) -> _Loaded:
         if self._loaded is None:
-            raise BeeError("This engine is closed. Make another with Engine.load.")
+            raise _closed()
         return self._loaded
+
+
+def _closed() -> BeeError:
+    return BeeError("This engine is closed. Make another with Engine.load.")
 
 
 def _count(name: str, value: object) -> int:

@@ -38,6 +38,7 @@ class Scheduler:
     ) -> None:
         self.waiting: deque[Generation] = deque()
         self.jobs: list[Job] = []  # Oldest first.
+        self.closed = False
         self._target = target
         self._drafting = drafting
         self._slots = slots
@@ -84,7 +85,8 @@ class Scheduler:
         finally:
             self._slots.release(slot, None)
 
-    def cancel_all(self) -> None:
+    def close(self) -> None:
+        self.closed = True  # First, so that a request which comes too late for this can tell.
         for generation in [*self.waiting, *(job.generation for job in self.jobs)]:
             generation.cancel()
         self._retire()

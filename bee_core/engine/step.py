@@ -69,11 +69,7 @@ def decode(jobs: Sequence[Job], target: Target, drafting: Drafting) -> None:
     verified = time.perf_counter()
 
     if drafting.names:
-        committed = [
-            Committed(job.slot.number, start, job.generation.tokens[start : job.slot.length])
-            for job, start in zip(jobs, starts, strict=True)
-        ]
-        drafting.observe(committed, None if taps is None else taps.take(kept_rows), False)
+        _observe(jobs, starts, drafting, None if taps is None else taps.take(kept_rows))
     seconds = (drafted - began, verified - drafted, time.perf_counter() - verified)
     for job, draft, path, start in zip(jobs, drafts, paths, starts, strict=True):
         _report(job, draft, path, start, len(jobs), rows, seconds)
@@ -112,6 +108,30 @@ def _accept(
     except Exception as fault:
         generation.error = fault
     return path
+
+
+def _observe(
+    jobs: Sequence[Job], starts: Sequence[int], drafting: Drafting, taps: Rows | None
+) -> None:
+    committed = [
+        Committed(job.slot.number, start, job.generation.tokens[start : job.slot.length])
+        for job, start in zip(jobs, starts, strict=True)
+    ]
+    try:
+        drafting.observe(committed, taps, False)
+    except Exception:
+        if len(jobs) == 1:
+            raise
+        # The strategies may have taken in any part of the step, so each sequence starts afresh.
+        row = 0
+        for job, run in zip(jobs, committed, strict=True):
+            rows, row = range(row, row + len(run.tokens)), row + len(run.tokens)
+            try:
+                earlier = job.generation.tokens[: run.start]
+                drafting.restore(run.slot, earlier, [None] * len(drafting.names))
+                drafting.observe([run], None if taps is None else taps.take(rows), False)
+            except Exception as fault:
+                job.generation.error = fault
 
 
 def _report(

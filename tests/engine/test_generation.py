@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from bee_core import BeeError, ContextOverflowError, RequestError
+from bee_core import BeeError, ContextOverflowError, Generation, RequestError
 from bee_core.contracts.steering import Intervention
 
 
@@ -164,6 +164,18 @@ def test_threads_share_an_engine(load, prompt):
     alone = [answer(ids) for ids in prompts]
     with ThreadPoolExecutor(6) as pool:
         assert list(pool.map(answer, prompts)) == alone
+
+
+def test_a_request_that_arrives_while_the_engine_closes_is_refused(load, monkeypatch):
+    engine, make = load(), Generation.__init__
+
+    def closed_meanwhile(*arguments):
+        engine.close()
+        make(*arguments)
+
+    monkeypatch.setattr(Generation, "__init__", closed_meanwhile)
+    with pytest.raises(BeeError, match="closed"):
+        engine.submit("x")
 
 
 def test_closing_ends_a_reply_on_another_thread(load):

@@ -127,6 +127,24 @@ def test_a_faulty_strategy_fails_its_own_request_alone(load, strategy, bad):
     assert sound.result.tokens == load().generate("?", max_tokens=8, seed=1).tokens
 
 
+def test_a_strategy_that_cannot_observe_one_sequence_spares_the_others(load, strategy, monkeypatch):
+    plugin = strategy(lambda request: Proposal([1, 2]))
+    take_in = plugin.guesser.observe
+
+    def observe(committed, taps, prefill):
+        take_in(committed, taps, prefill)
+        if not prefill and any(run.start > 30 for run in committed):
+            raise RuntimeError("too long")
+
+    monkeypatch.setattr(plugin.guesser, "observe", observe)
+    engine = load(plugins=[plugin], parallel=2, **FIXED)
+    cursed, sound = (engine.submit(text, max_tokens=12, seed=1) for text in ("!" * 28, "?"))
+    while engine.step():
+        pass
+    assert str(cursed.error) == "too long"
+    assert sound.result.tokens == load().generate("?", max_tokens=12, seed=1).tokens
+
+
 def test_needs_that_nothing_meets_are_refused(load, strategy):
     with pytest.raises(ConfigError, match=r"guess needs telepathy.*cpu"):
         load(plugins=[strategy(None, features=frozenset({"telepathy"}))])
