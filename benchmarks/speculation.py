@@ -3,11 +3,13 @@
     python benchmarks/speculation.py edit          CopySpec on a file edit, SmolLM2-1.7B
     python benchmarks/speculation.py draft-model   SmolLM2-135M drafting for 1.7B
     python benchmarks/speculation.py always-wrong  A slow, useless drafter under `profit`
-    python benchmarks/speculation.py categories --prompts spec-bench.jsonl
-    python benchmarks/speculation.py same-text --prompts spec-bench.jsonl
+    python benchmarks/speculation.py categories --prompts spec-bench.jsonl --spec-type dflash
+    python benchmarks/speculation.py same-text --prompts spec-bench.jsonl --spec-type dflash
+
+The last two run SmolLM2-135M, and DFlash is the drafter that ships with Bee.
 
 The plain engine and the speculating one take turns, a few tokens at a time, so that both meet the
-same load and clock speed. Rates are of decoding: the prompt's pass is left out.
+same load and clock speed. Rates are of decoding; the end-to-end speed-up adds the prompt's pass.
 """
 
 from __future__ import annotations
@@ -28,7 +30,8 @@ from bee_core.loading.hub import fetch_model
 from bee_core.loading.prompt_files import Prompt, read_prompts
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-TURN = 8  # Tokens.
+DRAFTER = Path(__file__).parent.parent / "plugins/spec_dflash/drafters/smollm2-135m-instruct.gguf"
+TURN = 32  # Tokens.
 MT_BENCH = {
     "writing",
     "roleplay",
@@ -80,6 +83,8 @@ class Race:
 
     plain_seconds: float = 0.0
     seconds: float = 0.0
+    plain_prompt_seconds: float = 0.0
+    prompt_seconds: float = 0.0
     tokens: int = 0
     steps: float = 0
     drafted: float = 0
@@ -89,9 +94,14 @@ class Race:
 
     def run(self, plain: Engine, fast: Engine, prompt: str, **options: Any) -> None:
         chat = [{"role": "user", "content": prompt}]
-        streams = [engine.stream(chat, **options) for engine in (plain, fast)]
-        for stream in streams:
-            next(stream)
+        streams, waits = [], []
+        for engine in (plain, fast):
+            began = time.perf_counter()
+            streams.append(engine.stream(chat, cache_prompt=False, **options))
+            next(streams[-1])
+            waits.append(time.perf_counter() - began)
+        self.plain_prompt_seconds += waits[0]
+        self.prompt_seconds += waits[1]
         seconds, taken = [0.0, 0.0], [TURN]
         while any(taken):
             taken = []
@@ -110,9 +120,11 @@ class Race:
         self.same += result.tokens == expected.tokens
 
     def __str__(self) -> str:
+        plain_whole = self.plain_seconds + self.plain_prompt_seconds
         return (
             f"{self.tokens / self.plain_seconds:6.1f} -> {self.tokens / self.seconds:6.1f} tokens/s"
             f"  {self.plain_seconds / self.seconds:.3f}x"
+            f"  end to end {plain_whole / (self.seconds + self.prompt_seconds):.3f}x"
             f"  {self.tokens / self.steps:5.2f} tokens/step"
             f"  accepted {self.accepted:.0f}/{self.drafted:.0f}"
             f"  same text {self.same}/{self.replies}"
@@ -166,14 +178,15 @@ class Benchmarks:
             yield from self._races(self._small(), prompts, 192, wrong, ignore_eos=True)
 
     def categories(self) -> Iterator[tuple[str, Race]]:
-        drafter = self._arguments.drafter
-        strategy = {"spec_draft_model": drafter} if drafter else {"spec_type": "copyspec"}
-        yield from self._races(self._small(), sample(self._prompts(), 3), 96, strategy)
+        arguments = self._arguments
+        prompts = [p for p in self._prompts() if p.category in (arguments.only or [p.category])]
+        prompts = sample(prompts, arguments.each)
+        yield from self._races(self._small(), prompts, arguments.tokens, self._strategy())
 
     def same_text(self) -> Iterator[tuple[str, Race]]:
         """Drafts are always on, and a short tail puts encoded pages under most replies."""
         prompts = sorted(self._prompts(), key=lambda prompt: abs(len(prompt.text) - 450))[:50]
-        strategy = {"spec_type": "copyspec", "spec_dm_adaptive": False}
+        strategy = self._strategy() | {"spec_dm_adaptive": False}
         for cache in ("f16", "turbo3"):
             options = {"cache_type_k": cache, "cache_type_v": cache, "kv_tail_tokens": 16}
             races = {0.0: Race(), 0.8: Race()}
@@ -196,9 +209,16 @@ class Benchmarks:
     ) -> Iterator[tuple[str, Race]]:
         races: defaultdict[str, Race] = defaultdict(Race)
         with self._load(model) as plain, self._load(model, **strategy) as fast:
+            for engine in (plain, fast):  # The first pass pays for page faults and kernels.
+                engine.generate(EDIT, max_tokens=8, cache_prompt=False)
             for text, category in prompts:
                 races[category].run(plain, fast, text, temperature=0, max_tokens=tokens, **options)
         yield from races.items()
+
+    def _strategy(self) -> dict[str, Any]:
+        names = self._arguments.spec_type
+        strategy = {"spec_type": names, "spec_dm_adaptive": not self._arguments.fixed}
+        return strategy | ({"spec_draft_model": DRAFTER} if "dflash" in names else {})
 
     def _load(self, model: Path, **options: Any) -> Engine:
         threads, backend = self._arguments.threads, self._arguments.backend
@@ -226,7 +246,11 @@ def main() -> None:
     parser.add_argument("benchmark", choices=names)
     parser.add_argument("--small", help=f"a GGUF file in place of {SMALL}")
     parser.add_argument("--large", help=f"a GGUF file in place of {LARGE}")
-    parser.add_argument("--drafter", help="for `categories`, in place of CopySpec")
+    parser.add_argument("--spec-type", default="copyspec", help="such as dflash,ddtree")
+    parser.add_argument("--fixed", action="store_true", help="always draft the whole budget")
+    parser.add_argument("--only", action="append", help="a category to keep")
+    parser.add_argument("--each", type=int, default=0, help="prompts of each category (0: all)")
+    parser.add_argument("--tokens", type=int, default=256, help="the longest reply")
     parser.add_argument("--prompts", help="Spec-Bench's question.jsonl, or the like")
     parser.add_argument("--threads", type=int, default=-1)
     parser.add_argument("--backend", default="auto")
