@@ -27,7 +27,8 @@ INLINE int operand_zero(scheme s) { return has_full_bytes(s) ? 128 : s.zero; }
 
 INLINE run_sums dot(run_sums partial, words codes, const int8_t *inputs, int step, scheme s) {
     __m256i four = _mm256_set1_epi32(load_int(inputs + 4 * step));
-    partial += (shorts)_mm256_maddubs_epi16((__m256i)codes, four);
+    __m256i pairs = _mm256_maddubs_epi16((__m256i)codes, four);
+    partial = (shorts)_mm256_add_epi16((__m256i)partial, pairs);  // It may wrap, unlike `+`.
     SETTLE(partial);
     return partial;
 }
