@@ -46,8 +46,6 @@ INLINE void decode_scales(panel block, slice *out, decoder decode, scheme s) {
     }
 }
 
-INLINE bool is_last_slice(int index, scheme s) { return index == s.block / SLICE_COLUMNS - 1; }
-
 // `run` counts from the start of the block, and lies in the decoded slice.
 INLINE void multiply_run(const slice decoded[], int panels, int run, const int8_t *input,
                          ints products[], scheme s) {
@@ -78,7 +76,7 @@ INLINE floats finish_block(floats total, ints product, const slice *decoded, con
 INLINE void advance_panels(const fused_job *job, panel first, int panels, int index,
                            ints products[][PANELS], floats totals[][PANELS], decoder decode,
                            scheme s) {
-    const bool last = is_last_slice(index, s);
+    const bool last = index == s.block / SLICE_COLUMNS - 1;
     const int runs = SLICE_COLUMNS / 4 / run_steps(s);
     slice decoded[PANELS];
     EACH(p, panels) {
@@ -105,60 +103,9 @@ INLINE void advance_panels(const fused_job *job, panel first, int panels, int in
     } while (++i < job->count);
 }
 
-// The same for a whole tile and `count` inputs. A fitted run loads twice as much of its input, so
-// the panels must share those loads, and the registers hold only one run's codes for both.
-INLINE void advance_abreast(const uint8_t *block, int index, const int8_t *first_input,
-                            size_t stride, int count, ints carried[][PANELS],
-                            floats totals[][PANELS], decoder decode, scheme s) {
-    const int steps = run_steps(s), runs = SLICE_COLUMNS / 4 / steps;
-    ints products[MOST_ABREAST][PANELS];
-    EACH(i, count) EACH(p, PANELS) products[i][p] = index ? carried[i][p] : splat(0);
-    SETTLE_POINTER(first_input);
-    EACH(within, runs) {
-        const int run = index * runs + within;
-        slice decoded[PANELS];
-        SETTLE_POINTER(block);  // So that only this run's codes are decoded here.
-        EACH(p, PANELS) decode_slice((panel){block, p}, index, &decoded[p], decode, s);
-        EACH(i, count) multiply_run(decoded, PANELS, run, first_input + i * stride, products[i], s);
-    }
-    EACH(p, PANELS) {
-        slice decoded;
-        decode_scales((panel){block, p}, &decoded, decode, s);
-        EACH(i, count) {
-            if (is_last_slice(index, s)) {
-                const int8_t *input = first_input + i * stride;
-                totals[i][p] = finish_block(totals[i][p], products[i][p], &decoded, input, s);
-            } else {
-                carried[i][p] = products[i][p];
-            }
-        }
-    }
-}
-
-// At least two inputs, in fours, threes and twos.
-INLINE void advance_tile(const fused_job *job, const uint8_t *block, int index,
-                         ints products[][PANELS], floats totals[][PANELS], decoder decode,
-                         scheme s) {
-    size_t i = 0;
-    ROLLED do {
-        const size_t left = job->count - i;
-        const int taken = left == 5 || left == 6 ? 3 : smaller(left, MOST_ABREAST);
-        UNROLLED for (int count = 2; count <= MOST_ABREAST; count++) {
-            if (taken != count) continue;
-            advance_abreast(block, index, job->inputs + i * job->input_stride, job->input_stride,
-                            count, products + i, totals + i, decode, s);
-        }
-        i += taken;
-    } while (i < job->count);
-}
-
-// How a tile meets its inputs. Panels that go together share their loads of inputs, but need
-// registers to keep their codes.
-typedef enum { PANEL_BY_PANEL, PANELS_TOGETHER, INPUTS_ABREAST } fused_order;
-
-INLINE void multiply_fused(fused_job job, fused_order order, size_t block_bytes, decoder decode,
+// Panels that go `together` share their loads of inputs, but need registers to keep their codes.
+INLINE void multiply_fused(fused_job job, int together, size_t block_bytes, decoder decode,
                            scheme s) {
-    const int together = order == PANELS_TOGETHER ? PANELS : 1;
     const int slices = s.block / SLICE_COLUMNS, slice_bytes = TILE_ROWS * block_bytes / slices;
     for (; job.blocks > 0; job.blocks--) {
         ints products[STREAMS * (FUSED_INPUTS ? FUSED_INPUTS : 1)][PANELS];
@@ -167,13 +114,9 @@ INLINE void multiply_fused(fused_job job, fused_order order, size_t block_bytes,
             size_t row = 0;
             ROLLED do {
                 prefetch_lines(block + job.lead + index * slice_bytes, slice_bytes);
-                if (order == INPUTS_ABREAST) {
-                    advance_tile(&job, block, index, products + row, job.totals + row, decode, s);
-                } else {
-                    ROLLED for (int p = 0; p < PANELS; p += together) {
-                        advance_panels(&job, (panel){block, p}, together, index, products + row,
-                                       job.totals + row, decode, s);
-                    }
+                ROLLED for (int p = 0; p < PANELS; p += together) {
+                    advance_panels(&job, (panel){block, p}, together, index, products + row,
+                                   job.totals + row, decode, s);
                 }
                 block += job.spacing;
                 row += job.count;
@@ -184,13 +127,64 @@ INLINE void multiply_fused(fused_job job, fused_order order, size_t block_bytes,
     }
 }
 
+// A block of one slice times `count` inputs. A fitted run loads twice as much of its input, so the
+// panels must share those loads, and the registers hold only one run's codes for both.
+INLINE void advance_abreast(const uint8_t *block, const int8_t *inputs, size_t stride, int count,
+                            floats totals[][PANELS], decoder decode, scheme s) {
+    ints products[MOST_ABREAST][PANELS] = {0};
+    slice decoded[PANELS];
+    SETTLE_POINTER(inputs);
+    EACH(run, SLICE_COLUMNS / 4 / run_steps(s)) {
+        SETTLE_POINTER(block);  // So that only this run's codes are decoded here.
+        EACH(p, PANELS) decode_slice((panel){block, p}, 0, &decoded[p], decode, s);
+        EACH(i, count) multiply_run(decoded, PANELS, run, inputs + i * stride, products[i], s);
+    }
+    EACH(p, PANELS) {
+        decode_scales((panel){block, p}, &decoded[p], decode, s);
+        EACH(i, count) {
+            const int8_t *input = inputs + i * stride;
+            totals[i][p] = finish_block(totals[i][p], products[i][p], &decoded[p], input, s);
+        }
+    }
+}
+
+// At least two inputs, in fours, threes and twos.
+INLINE void advance_in_groups(const fused_job *job, const uint8_t *block, floats totals[][PANELS],
+                              decoder decode, scheme s) {
+    size_t i = 0;
+    ROLLED do {
+        const size_t left = job->count - i;
+        const int taken = left == 5 || left == 6 ? 3 : smaller(left, MOST_ABREAST);
+        const int8_t *inputs = job->inputs + i * job->input_stride;
+        UNROLLED for (int count = 2; count <= MOST_ABREAST; count++) {
+            if (taken != count) continue;
+            advance_abreast(block, inputs, job->input_stride, count, totals + i, decode, s);
+        }
+        i += taken;
+    } while (i < job->count);
+}
+
+INLINE void multiply_abreast(fused_job job, size_t block_bytes, decoder decode, scheme s) {
+    for (; job.blocks > 0; job.blocks--) {
+        ROLLED for (size_t tile = 0; tile < job.tiles; tile++) {
+            const uint8_t *block = job.weights + tile * job.spacing;
+            prefetch_lines(block + job.lead, TILE_ROWS * block_bytes);
+            advance_in_groups(&job, block, job.totals + tile * job.count, decode, s);
+        }
+        job.weights += TILE_ROWS * block_bytes;
+        job.inputs += input_block_bytes(s);
+    }
+}
+
 INLINE void multiply_one(fused_job job, size_t block_bytes, decoder decode, scheme s) {
     job.count = 1;  // Known to the compiler, which then uses each code as soon as it is decoded.
-    multiply_fused(job, PANELS_TOGETHER, block_bytes, decode, s);
+    multiply_fused(job, PANELS, block_bytes, decode, s);
 }
 
 INLINE void multiply_few(fused_job job, size_t block_bytes, decoder decode, scheme s) {
-    const fused_order order = REGISTERS > 16 ? PANELS_TOGETHER : PANEL_BY_PANEL;
-    const bool abreast = fits_inputs(s) && !factor_count(s);  // With factors it compiles too long.
-    multiply_fused(job, abreast ? INPUTS_ABREAST : order, block_bytes, decode, s);
+    if (fits_inputs(s) && s.block == SLICE_COLUMNS) {
+        multiply_abreast(job, block_bytes, decode, s);
+    } else {
+        multiply_fused(job, REGISTERS > 16 ? PANELS : 1, block_bytes, decode, s);
+    }
 }
