@@ -30,7 +30,7 @@ class Plan(NamedTuple):
     depth: int = 4096
     decode: int = 256
     prefill: int = 128
-    peer_decode: int = 48  # It seals nothing, so its tokens all cost the same.
+    peer_decode: int = 32  # It seals nothing, so its tokens all cost the same.
 
 
 class Speed(TypedDict):

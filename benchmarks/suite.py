@@ -6,7 +6,7 @@ Close other programs first. Each table is saved to results.json as soon as it is
 others keep their figures. Times are for two cores, once the peer and the models are in place.
 
     peer      Prefill, decode and verify on three models       4 minutes
-    parallel  Four requests against one                        2
+    parallel  Four requests against one                        3
     startup   Time to the first token                          a few seconds
     depth     Each cache type at depth 4,096                   10
     large     As `peer`, on the 27B and 35B-A3B shapes         3; only if named. Needs 18 GB of disk
