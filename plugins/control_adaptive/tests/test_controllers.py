@@ -187,3 +187,9 @@ def test_no_draft_is_too_short_to_be_verified(name):
 def test_crossed_fringe_bounds_are_refused():
     with pytest.raises(ConfigError, match=r"fringe-min is 0.6.*fringe-max 0.5"):
         controllers("fringe", fringe_min=0.6)
+
+
+def test_the_log_says_why_drafting_stopped(caplog):
+    with caplog.at_level("DEBUG", "bee"):
+        simulate(controllers("profit")(), Drafter(lambda at: 0.9 * (at < 300), per_call=0.3), "cpu")
+    assert "drafting stopped: it does not pay" in caplog.text
