@@ -7,9 +7,13 @@
 // several streams. The tiles that share those rows prefetch the following ones between them.
 
 #define FLOAT_ROWS (REGISTERS / 4)
-#define FLOAT_INPUTS 3
+#define FLOAT_INPUTS 4
 #define WIDEN_INPUTS 12  // From this many, widening the weights once beats widening in every tile.
 #define FLOAT_BATCH_BYTES (192 * 1024)  // Of inputs that pass over the weights together.
+
+// A tile has three inputs, or four with fewer rows where threes would leave two pairs.
+INLINE size_t float_tile_inputs(size_t count) { return count == 4 || count == 8 ? 4 : 3; }
+INLINE int float_tile_rows(size_t inputs) { return inputs == 4 ? FLOAT_ROWS * 3 / 4 : FLOAT_ROWS; }
 
 typedef floats loader(const uint8_t *source);
 
@@ -53,7 +57,7 @@ static size_t float_scratch_bytes(size_t columns) {
 
 typedef struct {
     const uint8_t *weights;
-    size_t rows, spacing;  // At most FLOAT_ROWS, so many bytes apart.
+    size_t rows, spacing;  // At most a tile's, so many bytes apart.
     size_t columns;
     const float *inputs;
     size_t input_stride;
@@ -72,23 +76,26 @@ typedef struct {
 
 INLINE void multiply_floats(const float_job *job, int count, loader load, size_t value_bytes) {
     size_t columns = job->columns, column = 0, lead = job->lead;
+    const int tile_rows = float_tile_rows(count);
     const uint8_t *rows[FLOAT_ROWS];  // The last is repeated to fill the tile.
-    EACH(r, FLOAT_ROWS) rows[r] = job->weights + smaller(r, job->rows - 1) * job->spacing;
+    EACH(r, tile_rows) rows[r] = job->weights + smaller(r, job->rows - 1) * job->spacing;
     const floats *inputs[FLOAT_INPUTS];
     EACH(i, count) inputs[i] = (const floats *)(job->inputs + i * job->input_stride);
 
     floats sums[FLOAT_ROWS][FLOAT_INPUTS] = {0};
     for (; column + LANES <= columns; column += LANES, lead += job->lead_step) {
-        EACH(r, FLOAT_ROWS) {
-            __builtin_prefetch(rows[r] + lead, 0, 2);
+        EACH(r, tile_rows) __builtin_prefetch(rows[r] + lead, 0, 2);
+        // In the order that keeps only the tile's shorter side in registers.
+        const bool by_input = count > tile_rows;
+        const int longer = by_input ? count : tile_rows, shorter = by_input ? tile_rows : count;
+        EACH(outer, longer) EACH(inner, shorter) {
+            const int r = by_input ? inner : outer, i = by_input ? outer : inner;
             floats weights = load(rows[r] + column * value_bytes);
-            EACH(i, count) {
-                sums[r][i] = multiply_add(weights, inputs[i][column / LANES], sums[r][i]);
-            }
+            sums[r][i] = multiply_add(weights, inputs[i][column / LANES], sums[r][i]);
         }
     }
     floats totals[FLOAT_ROWS][FLOAT_INPUTS];  // A copy, so that `sums` may live in registers.
-    EACH(r, FLOAT_ROWS) EACH(i, count) totals[r][i] = sums[r][i];
+    EACH(r, tile_rows) EACH(i, count) totals[r][i] = sums[r][i];
     ROLLED for (size_t r = 0; r < job->rows; r++) {
         if (column < columns) {
             const uint8_t *source = job->weights + r * job->spacing + column * value_bytes;
@@ -109,10 +116,11 @@ static size_t float_packed_bytes(const bee_matrix *matrix) {
 
 static const float_type f32_type;  // Filled in by kernels.h.
 
-static void multiply_float_rows(const float_type *type, float_job job, size_t count) {
-    job.lead_step = parts(job.lead_step, parts(count, FLOAT_INPUTS));
-    for (size_t calls = parts(count, FLOAT_INPUTS); calls > 0; calls--) {
-        size_t taken = smaller(calls == 2 ? parts(count, 2) : FLOAT_INPUTS, count);
+static void multiply_float_rows(const float_type *type, float_job job, size_t count,
+                                size_t tile_inputs) {
+    job.lead_step = parts(job.lead_step, parts(count, tile_inputs));
+    for (size_t calls = parts(count, tile_inputs); calls > 0; calls--) {
+        size_t taken = smaller(calls == 2 ? parts(count, 2) : tile_inputs, count);
         type->tiles[taken - 1](&job);
         job.inputs += taken * job.input_stride;
         job.out += taken * job.out_stride;
@@ -125,8 +133,9 @@ static void float_multiply(const bee_matrix *matrix, size_t begin, size_t end, c
                            size_t count, float *out, size_t out_stride, void *scratch) {
     const float_type *type = matrix->kernels->details;
     size_t columns = matrix->columns, input_stride = float_input_bytes(columns) / sizeof(float);
-    size_t batch = round_up(FLOAT_BATCH_BYTES / float_input_bytes(columns) + 16, FLOAT_INPUTS);
-    size_t row_bytes = columns * type->value_bytes, stretch = parts(end - begin, FLOAT_ROWS);
+    size_t tile_inputs = float_tile_inputs(count), row_bytes = columns * type->value_bytes;
+    size_t batch = round_up(FLOAT_BATCH_BYTES / float_input_bytes(columns) + 16, tile_inputs);
+    size_t stretch = parts(end - begin, float_tile_rows(tile_inputs));
     bool widen = type->worth_widening && count >= WIDEN_INPUTS;
     for (size_t first = 0; first < count; first += batch) {
         for (size_t row = begin; row < begin + stretch; row++) {
@@ -146,7 +155,8 @@ static void float_multiply(const bee_matrix *matrix, size_t begin, size_t end, c
                 float *wide = (float *)scratch + r * columns;
                 matrix->kernels->read_row(matrix, row + r * stretch, wide);
             }
-            multiply_float_rows(widen ? &f32_type : type, job, smaller(count - first, batch));
+            multiply_float_rows(widen ? &f32_type : type, job, smaller(count - first, batch),
+                                tile_inputs);
         }
     }
 }

@@ -78,13 +78,14 @@ BEE_QUANTISED_TYPES(DEFINE_QUANTISED)
     DEFINE_FLOAT_TILE(name, bytes, 1)                                               \
     DEFINE_FLOAT_TILE(name, bytes, 2)                                               \
     DEFINE_FLOAT_TILE(name, bytes, 3)                                               \
+    DEFINE_FLOAT_TILE(name, bytes, 4)                                               \
     static void name##_read_row(const bee_matrix *matrix, size_t row, float *out) { \
         read_floats(matrix, row, out, load_##name, bytes);                          \
     }                                                                               \
     static const float_type name##_type = {                                         \
         .value_bytes = bytes,                                                       \
         .worth_widening = bytes < 4 && !(FREE_HALVES && TYPE_##id == TYPE_F16),     \
-        .tiles = {name##_tile1, name##_tile2, name##_tile3}};
+        .tiles = {name##_tile1, name##_tile2, name##_tile3, name##_tile4}};
 
 BEE_FLOAT_TYPES(DEFINE_FLOAT)
 
