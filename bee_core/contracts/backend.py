@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import attrs
 
@@ -48,6 +48,15 @@ class Runner(Protocol):
 
     def close(self) -> None:
         """Free the cache and the scratch memory now."""
+
+
+@runtime_checkable
+class Preparing(Protocol):
+    """A Runner whose first passes of a new shape are slow, as it lowers or records them."""
+
+    @property
+    def preparations(self) -> int:
+        """Such passes so far. Controllers learn no costs from a step that had one."""
 
 
 class Device(Protocol):

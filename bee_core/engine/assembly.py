@@ -64,7 +64,7 @@ class Assembly:
             }
             plans = blueprint.strategies
             strategies = [plan.open(others.get(("drafter", name))) for name, plan in plans.items()]
-            drafting = Drafting(plans, strategies, sources.model.vocabulary_size)
+            drafting = Drafting(plans, strategies, sources.model.vocabulary_size, loader.runners)
             media = sources.media.open(others["vision", ""]) if sources.media else None
             description = " + ".join(device.description for device in loader.devices.values())
             _announce(fitted, description)
@@ -76,12 +76,14 @@ class _Loader:
 
     def __init__(self, blueprint: Blueprint, resources: contextlib.ExitStack) -> None:
         self.devices: dict[Backend, Device] = {}
+        self.runners: list[Runner] = []
         self._blueprint = blueprint
         self._resources = resources
 
     def load(self, part: Part, program: Program | None = None) -> Runner:
         runner = self._device(part.backend).load(program or part.program)
         self._resources.callback(runner.close)
+        self.runners.append(runner)
         return runner
 
     def target(self) -> Runner:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import attrs
 
 from ..contracts.arrays import Ints
-from ..contracts.backend import Snapshot
+from ..contracts.backend import Preparing, Runner, Snapshot
 from ..contracts.batch import Rows
 from ..contracts.strategy import Budget, Committed, DraftRequest, Proposal, Strategy, StrategyPlan
 from ..host_rows import HostRows
@@ -37,8 +37,13 @@ def tapped_layers(plans: Mapping[str, StrategyPlan]) -> tuple[int, ...]:
 
 class Drafting:
     def __init__(
-        self, plans: Mapping[str, StrategyPlan], strategies: Sequence[Strategy], width: int
+        self,
+        plans: Mapping[str, StrategyPlan],
+        strategies: Sequence[Strategy],
+        width: int,
+        runners: Sequence[Runner],
     ) -> None:
+        """`runners` are the target's and the drafters'."""
         self.names = list(plans)
         self.limit = combined_limit(plans)
         self._plans = list(plans.values())
@@ -53,6 +58,11 @@ class Drafting:
         self._strategies = strategies
         self._taps = tapped_layers(plans)
         self._width = width
+        self._preparing = [runner for runner in runners if isinstance(runner, Preparing)]
+
+    @property
+    def preparations(self) -> int:
+        return sum(runner.preparations for runner in self._preparing)
 
     def propose(self, requests: Sequence[DraftRequest], shortest: Sequence[int]) -> list[Draft]:
         """A tree for each request. Proposals of fewer than `shortest` tokens are dropped."""

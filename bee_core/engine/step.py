@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import attrs
 
@@ -44,9 +45,18 @@ class Job:
                 self.budget = Budget(depth, max(0, min(wish.branches, limit.branches)))
 
 
+class _Cost(NamedTuple):
+    """Of a whole step."""
+
+    sequences: int
+    rows: int
+    seconds: tuple[float, float, float]  # Proposing, verifying and observing.
+    prepared: bool
+
+
 def decode(jobs: Sequence[Job], target: Target, drafting: Drafting) -> None:
     """Give each job at least one more token. A fault in a plugin fails its own job alone."""
-    began = time.perf_counter()
+    began, preparations = time.perf_counter(), drafting.preparations
     shortest = [job.generation.request.settings["spec_draft_n_min"] for job in jobs]
     drafts = drafting.propose([_draft_request(job) for job in jobs], shortest)
     drafted = time.perf_counter()
@@ -71,8 +81,9 @@ def decode(jobs: Sequence[Job], target: Target, drafting: Drafting) -> None:
     if drafting.names:
         _observe(jobs, starts, drafting, None if taps is None else taps.take(kept_rows))
     seconds = (drafted - began, verified - drafted, time.perf_counter() - verified)
+    cost = _Cost(len(jobs), rows, seconds, drafting.preparations != preparations)
     for job, draft, path, start in zip(jobs, drafts, paths, starts, strict=True):
-        _report(job, draft, path, start, len(jobs), rows, seconds)
+        _report(job, draft, path, start, cost)
 
 
 def _draft_request(job: Job) -> DraftRequest:
@@ -134,15 +145,7 @@ def _observe(
                 job.generation.error = fault
 
 
-def _report(
-    job: Job,
-    draft: Draft,
-    path: list[int],
-    context: int,
-    sequences: int,
-    rows: int,
-    seconds: tuple[float, float, float],
-) -> None:
+def _report(job: Job, draft: Draft, path: list[int], context: int, cost: _Cost) -> None:
     generation, tree = job.generation, draft.tree
     counters = generation.counters
     counters.steps += 1
@@ -153,8 +156,8 @@ def _report(
         return  # A last step is cut short, and would mislead the controller.
     off_path = sum(node > draft.main_path for node in path)
     report = StepReport(
-        job.budget, tree.size - 1, tree.depth, len(path) - 1, off_path, context, sequences, rows,
-        *seconds,
+        job.budget, tree.size - 1, tree.depth, len(path) - 1, off_path, context,
+        cost.sequences, cost.rows, *cost.seconds, prepared=cost.prepared,
     )  # fmt: skip
     try:
         generation.request.controller.observe(report)

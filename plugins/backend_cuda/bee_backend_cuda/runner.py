@@ -53,6 +53,7 @@ class CudaRunner:
         self._tap_widths = {name: graph.tap_width for name, graph in graphs.items()}
         self._compiled: OrderedDict[Shape, Compiled] = OrderedDict()
         self._segments: Sequence[Segment] = ()
+        self.preparations = 0
 
     def tables(self, batch: Batch) -> Tables:
         resources = self.resources
@@ -139,6 +140,7 @@ class CudaRunner:
     def _run(self, shape: Shape) -> None:
         compiled = self._compiled.get(shape)
         if compiled is None:
+            self.preparations += 1
             tasks = []
             for work in lower(Pass(self.resources, shape)):
                 tasks.append(self._gpu.prepare(work))
@@ -149,6 +151,7 @@ class CudaRunner:
             return
         self._compiled.move_to_end(shape)
         if compiled.tasks and not shape.prefill:
+            self.preparations += 1
             compiled.graph, compiled.tasks = self._gpu.record(compiled.tasks), []
         if compiled.graph:
             compiled.graph()

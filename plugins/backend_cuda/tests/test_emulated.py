@@ -1,19 +1,23 @@
 """The kernels and the host logic together, on the CPU: see emulator/."""
 
 import contextlib
+from types import SimpleNamespace
 
+import attrs
 import numpy as np
 import pytest
 from bee_backend_cuda import weights
 from bee_backend_cuda.lowering import matmul
 
+from bee_core import Engine
 from bee_core.contracts.ops import Linear
 from bee_core.contracts.options import Settings
+from bee_core.contracts.strategy import Budget, ControllerType
 from bee_core.models.builder import GraphBuilder
 from bee_core.testing.conformance import backend_checks, select
-from bee_core.testing.driver import Feed, drive, make_program
+from bee_core.testing.driver import Feed, drive, installed, make_program
 from bee_core.testing.random_weights import random_weight
-from bee_core.testing.tiny_models import tiny_model
+from bee_core.testing.tiny_models import tiny_model, write_tiny_model
 
 QUICK = ("models/qwen35moe",)
 SLOW = (
@@ -71,3 +75,20 @@ def test_a_batch_beyond_the_limits_never_reaches_the_card(emulated):
         pytest.raises(ValueError, match="exceeds"),
     ):
         driver.draft([1, 2, 3, 4, 5])
+
+
+def test_a_controller_hears_which_steps_lowered_or_recorded_a_shape(emulated, tmp_path):
+    """The drafter is the target, so each drafting step is like the last."""
+    reports = []
+    spy = SimpleNamespace(budget=lambda limit: Budget(len(reports) // 4), observe=reports.append)
+    controllers = {"spy": ControllerType("spy", "listens", lambda settings: lambda: spy)}
+    backends = {**installed().backends, "cuda": emulated}
+    registry = attrs.evolve(installed(), backends=backends, controllers=controllers)
+    path = write_tiny_model(tmp_path / "model.gguf", layers=1)
+    options = {"backend": "cuda", "ctx_size": 64, "spec_draft_n_max": 1}
+    settings = registry.settings().replace(model=path, spec_draft_model=path, **options)
+    with Engine(settings, registry) as engine:
+        engine.generate([5, 6], max_tokens=17, temperature=0)
+    prepared = [report.prepared for report in reports]
+    assert prepared[:6] == [True, True, False, False, True, True]
+    assert prepared[-2:] == [False, False]

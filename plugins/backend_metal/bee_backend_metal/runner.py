@@ -48,6 +48,10 @@ class MetalRunner:
             self.close()
             raise
 
+    @property
+    def preparations(self) -> int:
+        return self._compiled.cache_info().misses
+
     def forward(self, batch: Batch) -> Output:
         resources, gpu = self._resources, self._gpu
         self._check(batch)

@@ -1,7 +1,8 @@
 """What steps cost on this device, in plain steps.
 
 Seconds drift with the context, the clock speed and other programs, so only the ratio between
-steps that are close in time is kept. Medians shrug off a stall, or the first use of a kernel.
+steps that are close in time is kept. Medians shrug off a stall. A step for which a GPU backend
+prepared a new shape takes many times longer than it will again, and is not timed at all.
 """
 
 from bisect import bisect
@@ -12,6 +13,7 @@ from bee_core.contracts.strategy import StepReport
 
 NEIGHBOURS = 4  # Earlier steps that a timing is compared with.
 HOPE = 0.7  # The share of its estimated extra cost that an untried size is charged.
+STALL = 2.0  # A draft that takes this many times its usual cost was held up by something else.
 ROW_COST = 0.08  # Assumed of each further row until one has been timed.
 
 
@@ -90,18 +92,24 @@ class Costs:
 
         A drafter that `resumed` had catching up to do, which says little about its next step.
         """
+        depth = report.budget.depth
+        if report.prepared:
+            return self.draft(depth)
         rows = round(report.batch_rows / report.sequences)
         seconds = max(report.verify_seconds, 1e-9)
         if not self._same_step(report):
             self._time(rows, seconds)
         self._last = report
-        if not report.budget.depth:
+        if not depth:
             return 0.0
         plain = median_low([taken / self.verify(width) for width, taken in self._recent])
         cost = (report.draft_seconds + report.observe_seconds) / plain
-        if not (resumed and self._draft) or cost < self.draft(report.budget.depth):
-            self._draft.add(report.budget.depth, cost)
-        return cost
+        usual = self.draft(depth)
+        if resumed and self._draft and cost >= usual:
+            return cost
+        stalled = self._draft.trusts(depth) and cost > STALL * usual
+        self._draft.add(depth, cost)
+        return usual if stalled else cost
 
     def _same_step(self, report: StepReport) -> bool:
         """Each sequence of a batch reports the same times."""

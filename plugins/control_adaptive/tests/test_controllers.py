@@ -1,6 +1,7 @@
 """The controllers against simulated devices and drafters. No real clock is read."""
 
 import random
+from collections import Counter
 from math import log2
 
 import attrs
@@ -47,8 +48,13 @@ class Drafter:
     branch_gain: float = 0.0
 
 
-def simulate(controller, drafter, device, tokens=2000, limit=LIMIT, noise=0.05, seed=0, drift=0):
-    """The speed-up over plain decoding, and the budget of each step by position."""
+def simulate(
+    controller, drafter, device, tokens=2000, limit=LIMIT, noise=0.05, seed=0, drift=0, upset=None
+):
+    """The speed-up over plain decoding, and the budget of each step by position.
+
+    `upset` may change a report's times. What it adds is left out of the speed-up.
+    """
     rng, position, elapsed, budgets = random.Random(seed), 0, 0.0, {}
     while position < tokens:
         budget = budgets[position] = controller.budget(limit)
@@ -77,7 +83,7 @@ def simulate(controller, drafter, device, tokens=2000, limit=LIMIT, noise=0.05, 
             verify_seconds=verifying * unit * stall * (1 + 2 * noise * rng.random()),
             observe_seconds=0.0,
         )
-        controller.observe(report)
+        controller.observe(upset(report) if upset else report)
         position, elapsed = position + 1 + report.accepted, elapsed + drafting + verifying
     return position / elapsed, budgets
 
@@ -161,6 +167,41 @@ def test_bursts_of_copying_are_taken_in_full(device):
     )
     found, _ = simulate(controllers("profit")(), drafter, device)
     assert found >= 0.96 * best_fixed(drafter, device)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_gpus_slow_first_passes_do_not_stop_drafting(seed):
+    uses = Counter()
+
+    def preparing(report):
+        """Each shape is lowered at its first use and recorded at its second."""
+        drafting = [("draft", report.budget.depth), ("context", report.accepted)]
+        shapes = [("verify", report.batch_rows), *drafting * bool(report.budget.depth)]
+        shapes = [(*shape, report.context // 128 % 3) for shape in shapes]
+        uses.update(shapes)
+        verify, *draft = ({1: 0.3, 2: 0.1}.get(uses[shape], 0) for shape in shapes)
+        return attrs.evolve(
+            report,
+            verify_seconds=report.verify_seconds + verify,
+            draft_seconds=report.draft_seconds + sum(draft) / 5,
+            prepared=bool(verify or any(draft)),
+        )
+
+    drafter = Drafter(lambda position: 0.7, per_call=0.6)
+    found, _ = simulate(controllers("profit")(), drafter, "gpu", 400, seed=seed, upset=preparing)
+    assert found >= 0.8 * best_fixed(drafter, "gpu")
+
+
+def test_one_stalled_draft_does_not_stop_drafting():
+    stalls = iter([1.0])
+
+    def stalling(report):
+        stall = next(stalls, 0) if report.context > 500 else 0
+        return attrs.evolve(report, draft_seconds=report.draft_seconds + stall)
+
+    drafter = Drafter(lambda position: 0.5, per_call=0.6)
+    found, _ = simulate(controllers("profit")(), drafter, "gpu", upset=stalling)
+    assert found >= 0.92 * best_fixed(drafter, "gpu")
 
 
 def test_fringe_settles_where_acceptance_runs_out():
