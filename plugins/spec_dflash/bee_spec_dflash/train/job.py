@@ -19,6 +19,7 @@ from bee_core.contracts.options import Settings
 from bee_core.loading.convert import check_output
 from bee_core.loading.gguf_file import open_gguf
 from bee_core.loading.hub import fetch_model
+from bee_core.loading.paths import expanded
 from bee_core.loading.prompt_files import read_prompts
 from bee_core.logs import get_logger
 from bee_core.plugins.registry import Registry
@@ -117,7 +118,7 @@ def train(settings: Settings) -> dict[str, Any]:
 def _target(settings: Settings) -> Model:
     if not (settings["model"] or settings["hf_repo"]) or not settings["output"]:
         raise ConfigError("Name the target and the output: -m TARGET.gguf -o DRAFTER.gguf.")
-    path = Path(settings["model"] or fetch_model(settings["hf_repo"])).expanduser()
+    path = expanded(settings["model"] or fetch_model(settings["hf_repo"]))
     file, registry = open_gguf(path), Registry.discover()
     architecture = registry.find(registry.architectures, file.architecture, "architecture")
     target = architecture.describe(file, registry.settings())
@@ -126,7 +127,7 @@ def _target(settings: Settings) -> Model:
 
 
 def _output(settings: Settings) -> Path:
-    output = Path(settings["output"]).expanduser()
+    output = expanded(settings["output"])
     check_output(output)
     holds_something = output.exists() and output.stat().st_size
     if holds_something and not open_gguf(output).architecture.startswith(ARCHITECTURE):
