@@ -144,7 +144,7 @@ class StepReport:
     drafted: int  # Nodes verified, the anchor aside.
     drafted_depth: int
     accepted: int
-    accepted_off_path: int  # Of those, the ones beyond the first proposal's main path.
+    accepted_off_path: int  # Of those, the ones beside the main path.
     context: int  # Tokens committed before the step.
     sequences: int
     batch_rows: int

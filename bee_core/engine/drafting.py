@@ -18,7 +18,7 @@ from .sampler import SampledDraft
 @attrs.define(eq=False)
 class Draft:
     tree: TokenTree
-    main_path: int = 0  # Nodes 1 to this are the first proposal's leading chain.
+    main_path: int = 0  # Nodes 1 to this are the first proposal's chain, and what extends it.
     sampled: dict[int, SampledDraft] = attrs.field(factory=dict)  # By the node that they follow.
     fault: Exception | None = None
 
@@ -119,12 +119,8 @@ class Drafting:
     def _merge(self, draft: Draft, proposal: Proposal, source: int, depth: int) -> None:
         tree = draft.tree
         tree.merge(proposal.tokens, proposal.parents, source, depth, self._width)
-        if not draft.main_path:
-            while (
-                draft.main_path + 1 < tree.size
-                and tree.parents[draft.main_path + 1] == draft.main_path
-            ):
-                draft.main_path += 1
+        while (after := draft.main_path + 1) < tree.size and tree.parents[after] == after - 1:
+            draft.main_path = after
         if (drawn := proposal.drawn_from) is not None and not draft.sampled:
             # Whether a draft is used must not depend on its value, or the rule would be biased:
             # so one that was left out of the tree still counts at its parent.

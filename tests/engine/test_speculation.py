@@ -1,10 +1,12 @@
 """Whatever is drafted, the text is that of plain decoding."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
-from bee_core import ConfigError
-from bee_core.contracts.strategy import Distributions, Proposal
+from bee_core import ConfigError, hookimpl
+from bee_core.contracts.strategy import ControllerType, Distributions, Proposal
 
 FIXED = {"spec_dm_adaptive": False}
 SAMPLINGS = {
@@ -143,6 +145,21 @@ def test_a_strategy_that_cannot_observe_one_sequence_spares_the_others(load, str
         pass
     assert str(cursed.error) == "too long"
     assert sound.result.tokens == load().generate("?", max_tokens=12, seed=1).tokens
+
+
+def test_a_proposal_that_extends_another_is_on_the_main_path(load, strategy, prompt):
+    ids, reports = prompt(10), []
+    text = ids + load().generate(ids, max_tokens=12, temperature=0).tokens
+
+    def right_for(count):
+        return lambda request: Proposal(text[len(request.tokens) :][:count])
+
+    spy = SimpleNamespace(budget=lambda limit: limit, observe=reports.append)
+    kind = ControllerType("spy", "listens", lambda settings: lambda: spy)
+    plugins = [strategy(right_for(n), f"right-for-{n}", (4, 0)) for n in (2, 4)]
+    plugins.append(SimpleNamespace(bee_controllers=hookimpl(lambda: [kind])))
+    load(plugins=plugins, spec_dm_controller="spy").generate(ids, max_tokens=12, temperature=0)
+    assert [(report.accepted, report.accepted_off_path) for report in reports] == [(4, 0)] * 2
 
 
 def test_needs_that_nothing_meets_are_refused(load, strategy):

@@ -9,7 +9,6 @@ and neither can cost much more than the allowance.
 
 from __future__ import annotations
 
-import sys
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -22,7 +21,7 @@ from .tuning import Tuning
 
 PLAIN = Budget(0)
 MOST_SAVINGS = 12.0  # Plain steps that the account can hold against a bad patch.
-MOST_CARRIED = 1.0  # Of those, what a new request may spend without having earned it.
+MOST_CARRIED = 3.0  # Of those, what a new request may spend without having earned it.
 MOST_CAUTION = 4.0
 MOST_WAIT = 2048  # Steps: one stall must not stop probing for good.
 STALENESS = 0.99  # What a plain step leaves of the weight of earlier drafts.
@@ -38,7 +37,7 @@ class Experience:
         self.tuning = tuning
         self.balance = 0.0  # In plain steps.
         self.acceptance = Acceptance(tuning.profit_ewma_alpha)
-        self.promising = sys.maxsize  # No probe need go deeper.
+        self.promising = 0  # The depth that looked best at the last draft.
         self._costs: defaultdict[tuple[int, int], Costs] = defaultdict(
             lambda: Costs(tuning.profit_min_samples)
         )
@@ -87,7 +86,7 @@ class Profit:
             trials += [Budget(depth, 2 * branches + 2)] * (branches < limit.branches)
             return trials[self._steps // tuning.explore_interval % len(trials)]
         if self._probe or (self._wait <= 0 and self._experience.balance >= 0):
-            depth = self._probe or min(tuning.probe_depth(limit.depth), self._experience.promising)
+            depth = self._probe or self._experience.promising or tuning.probe_depth(limit.depth)
             return Budget(depth, depth)
         return PLAIN
 

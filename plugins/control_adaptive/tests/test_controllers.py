@@ -132,6 +132,13 @@ def test_one_miss_does_not_stop_a_request_whose_forerunners_paid():
     assert simulate(new(), late_start, "cpu", tokens=60)[0] > 1.5
 
 
+def test_a_request_starts_at_the_depth_that_paid_the_last_one():
+    new, drafter = controllers("profit"), Drafter(lambda position: 0.9, per_call=0.8)
+    simulate(new(), drafter, "gpu")
+    _, budgets = simulate(new(), drafter, "gpu", tokens=30)
+    assert next(budget.depth for budget in budgets.values() if budget.depth) >= 12
+
+
 def test_a_drafter_that_pays_only_at_full_depth_is_found():
     drafter = Drafter(lambda position: 1.0, per_call=7.0)
     assert simulate(controllers("profit")(), drafter, "gpu")[0] > 1.9
