@@ -20,12 +20,14 @@ CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\(1[23]\).*/
 EXTRAS_plugins/backend_cuda := $(if $(CUDA),[cuda$(CUDA)])
 
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+DEMO_DRAFTER := plugins/spec_dflash/drafters/smollm2-135m-instruct.gguf
 
 .PHONY: run install dist test test-slow test-cuda test-examples test-dist bench fuzz lint clean python
 
-run: install  ## Edit a piece of code with a turbo3 cache and CopySpec.
+run: install  ## Edit a piece of code with a turbo3 cache, CopySpec and a DFlash drafter.
 	$(BIN)/bee run -hf $(DEMO_MODEL) -f examples/edit-prompt.txt --temp 0 -n 600 \
-		--cache-type-k turbo3 --cache-type-v turbo3 --spec-type copyspec
+		--cache-type-k turbo3 --cache-type-v turbo3 \
+		--spec-type copyspec,dflash --spec-draft-model $(DEMO_DRAFTER)
 
 install: .venv/installed  ## Core and every plugin.
 
