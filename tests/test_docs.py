@@ -19,7 +19,7 @@ from bee_core.plugins.registry import Registry
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = sorted(
     str(path.relative_to(ROOT))
-    for pattern in ("README.md", "docs/*.md", "plugins/*/README.md")
+    for pattern in ("README.md", "docs/*.md", "plugins/*/README.md", "plugins/*/drafters/*.md")
     for path in ROOT.glob(pattern)
 )
 TUTORIAL = "docs/plugins.md"  # Its commands need the plugins that it builds.
