@@ -6,7 +6,6 @@ The first byte picks the route, and the second the chat template.
 import asyncio
 import functools
 import json
-import logging
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -58,19 +57,6 @@ class Brevity:
         return [GuardType("brevity", "keeps replies short", Brevity)]
 
 
-class Raiser(logging.Handler):
-    """Keeps the exception behind a 500, which says more than the status does."""
-
-    fault: BaseException | None = None
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.exc_info:
-            Raiser.fault = record.exc_info[1]
-
-
-logging.getLogger("bee").addHandler(Raiser())
-
-
 @functools.cache
 def _server(template: str) -> ASGIApp:
     registry = Registry.discover([Brevity])
@@ -96,12 +82,9 @@ async def _call(server: ASGIApp, method: str, path: str, body: bytes = b"") -> t
 
 
 async def _exchange(server: ASGIApp, route: str, body: bytes) -> bool:
-    Raiser.fault = None
     status, answer = await _call(server, "POST", route, body)
     # What a request leaves behind is shown to every other client.
     slots_status, slots = await _call(server, "GET", "/slots")
-    if Raiser.fault:
-        raise Raiser.fault
     assert (status, slots_status) in ((200, 200), (400, 200)), answer
     events = [line[6:] for line in answer.split(b"\n") if line.startswith(b"data: {")]
     for text in (*(events or [answer]), slots):

@@ -25,7 +25,9 @@ def load(name: str) -> ModuleType:
 
 def main(name: str, folder: Path, scratch: str, flags: list[str]) -> None:
     os.environ["BEE_CACHE"] = scratch
-    logging.getLogger("bee").addHandler(logging.NullHandler())
+    errors = logging.StreamHandler()  # The server logs the traceback behind a 500.
+    errors.setLevel(logging.ERROR)
+    logging.getLogger("bee").addHandler(errors)
     harness, seen = load(name), set[str]()
     os.chdir(scratch)
     warnings.simplefilter("error", RuntimeWarning)  # NumPy's, of an overflow or a NaN.
