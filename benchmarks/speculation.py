@@ -167,7 +167,7 @@ class Benchmarks:
         yield from self._races(self._large(), prompts, 320, {"spec_type": "copyspec"})
 
     def draft_model(self) -> Iterator[tuple[str, Race]]:
-        yield from self._races(self._large(), REQUESTS, 96, {"spec_draft_model": self._small()})
+        yield from self._races(self._large(), REQUESTS, 160, {"spec_draft_model": self._small()})
 
     def always_wrong(self) -> Iterator[tuple[str, Race]]:
         with self._load(self._small()) as engine:
@@ -175,7 +175,7 @@ class Benchmarks:
         for cost in (1, 4):
             wrong = {"plugins": [AlwaysWrong(cost * step)], "spec_type": "always-wrong"}
             prompts = [Prompt(each.text, f"a draft costs {cost} steps") for each in REQUESTS]
-            yield from self._races(self._small(), prompts, 192, wrong, ignore_eos=True)
+            yield from self._races(self._small(), prompts, 768, wrong, ignore_eos=True)
 
     def categories(self) -> Iterator[tuple[str, Race]]:
         arguments = self._arguments

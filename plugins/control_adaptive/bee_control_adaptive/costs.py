@@ -52,6 +52,10 @@ class Curve:
             slope = self._slope * costs[0]
         return costs[after - 1] + slope * (size - sizes[after - 1])
 
+    def seen(self, size: int) -> float:
+        """As it was timed, even if larger sizes say that it was stalled."""
+        return self._medians.get(size) or self.at(size)
+
     def hoped(self, size: int) -> float:
         """Low for a size that is not yet trusted, so that it gets tried: kernels work in tiles."""
         cost = self.at(size)
@@ -84,6 +88,10 @@ class Costs:
     def draft(self, depth: int) -> float:
         return self._draft.at(depth)
 
+    def of_a_miss(self, depth: int) -> float:
+        """What a chain that is wholly rejected loses."""
+        return self.draft(depth) + self.verify(1 + depth) - 1
+
     def verify_hoped(self, rows: int) -> float:
         return min(self._verify.hoped(rows), rows)
 
@@ -102,7 +110,7 @@ class Costs:
         self._last = report
         if not depth:
             return 0.0
-        plain = median_low([taken / self.verify(width) for width, taken in self._recent])
+        plain = median_low([taken / self._verify.seen(width) for width, taken in self._recent])
         cost = (report.draft_seconds + report.observe_seconds) / plain
         usual = self.draft(depth)
         if resumed and self._draft and cost >= usual:
@@ -118,7 +126,7 @@ class Costs:
 
     def _time(self, rows: int, seconds: float) -> None:
         self.plain_steps += rows == 1
-        units = [taken / self._verify.at(width) for width, taken in self._recent if width != rows]
+        units = [taken / self._verify.seen(width) for width, taken in self._recent if width != rows]
         if units and rows > 1:
             self._verify.add(rows, max(1.0, seconds / median_low(units)))
         elif units:  # A plain step is the unit, so it corrects the wider step before it.

@@ -23,6 +23,7 @@ PLAIN = Budget(0)
 MOST_SAVINGS = 12.0  # Plain steps that the account can hold against a bad patch.
 MOST_CARRIED = 3.0  # Of those, what a new request may spend without having earned it.
 MOST_CAUTION = 4.0
+DEEP_PROBE = 1.2  # The most that a probe may risk, in shallow ones.
 MOST_WAIT = 2048  # Steps: one stall must not stop probing for good.
 STALENESS = 0.99  # What a plain step leaves of the weight of earlier drafts.
 CONTEXT_RANGE = 4096  # Costs are learnt apart for each doubling of the context from here.
@@ -86,9 +87,18 @@ class Profit:
             trials += [Budget(depth, 2 * branches + 2)] * (branches < limit.branches)
             return trials[self._steps // tuning.explore_interval % len(trials)]
         if self._probe or (self._wait <= 0 and self._experience.balance >= 0):
-            depth = self._probe or self._experience.promising or tuning.probe_depth(limit.depth)
+            depth = self._probe or self._probe_depth()
             return Budget(depth, depth)
         return PLAIN
+
+    def _probe_depth(self) -> int:
+        """As deep as last looked best, unless a miss there costs much more than a shallow one."""
+        costs, shallow = self._costs, self._tuning.probe_depth(self._limit.depth)
+        assert costs is not None
+        depth = self._experience.promising or shallow
+        while depth > shallow and costs.of_a_miss(depth) > DEEP_PROBE * costs.of_a_miss(shallow):
+            depth -= 1
+        return depth
 
     def _needs_baseline(self) -> bool:
         warm_up = self._tuning.profit_warmup or self._tuning.profit_min_samples

@@ -18,7 +18,7 @@ def _option(suffix: str, parse: Parser, default: float, summary: str) -> Option:
 
 OPTIONS = (
     _option("probe-interval", integer(1), 16, "fewest plain steps after a probe that failed"),
-    _option("probe-fraction", real(0, 1), 0.25, "a blind probe's share of the greatest depth"),
+    _option("probe-fraction", real(0, 1), 0.25, "a shallow probe's share of the greatest depth"),
     _option("explore-interval", integer(0), 12, "steps between larger trials (0: never)"),
     _option("off-dwell", integer(1), 8, "most poor steps in a row before drafting stops"),
     _option("fringe-min", real(0, 1), 0.3, "fringe: acceptance below which drafting stops"),

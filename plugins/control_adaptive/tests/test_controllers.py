@@ -125,6 +125,13 @@ def test_a_request_does_not_squander_what_the_last_one_saved():
     assert simulate(new(), Drafter(lambda position: 0.0, per_token=0.2), "cpu", 150)[0] >= 0.95
 
 
+def test_a_deep_probe_is_not_risked_where_depth_is_dear():
+    new = controllers("profit")
+    simulate(new(), Drafter(lambda position: 1.0, per_token=0.15), "cpu")
+    _, budgets = simulate(new(), Drafter(lambda position: 0.0, per_token=0.15), "cpu", 30)
+    assert next(budget.depth for budget in budgets.values() if budget.depth) == 4
+
+
 def test_one_miss_does_not_stop_a_request_whose_forerunners_paid():
     new = controllers("profit")
     simulate(new(), Drafter(lambda position: 0.9, per_token=0.2), "cpu")
@@ -209,6 +216,19 @@ def test_one_stalled_draft_does_not_stop_drafting():
     drafter = Drafter(lambda position: 0.5, per_call=0.6)
     found, _ = simulate(controllers("profit")(), drafter, "gpu", upset=stalling)
     assert found >= 0.92 * best_fixed(drafter, "gpu")
+
+
+def test_stalls_in_the_first_drafts_do_not_make_wide_passes_look_cheap():
+    def stalling(report):
+        stall = 10 if report.drafted and report.context < 12 else 1
+        return attrs.evolve(report, verify_seconds=stall * report.verify_seconds)
+
+    def hopeless_after_easy(upset):
+        new = controllers("profit")
+        simulate(new(), Drafter(lambda position: 1.0, per_token=0.15), "cpu", 100, upset=upset)
+        return simulate(new(), Drafter(lambda position: 0.0, per_token=0.15), "cpu", 200)[0]
+
+    assert hopeless_after_easy(stalling) >= 0.95 * hopeless_after_easy(None)
 
 
 def test_fringe_settles_where_acceptance_runs_out():
