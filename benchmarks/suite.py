@@ -158,7 +158,8 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
     setup = Setup(Models(args.models, args.peer_python), args.peer_python, args.threads, args.text)
-    machine = f"{args.processor}, {available_isas()[0].upper()}, {args.threads} threads"
+    threads = f"{args.threads} threads" if args.threads > 1 else "1 thread"
+    machine = f"{args.processor}, {available_isas()[0].upper()}, {threads}"
     peer = peer_version(setup.peer)
     require_idle(args.threads)
     for name in args.tables:
