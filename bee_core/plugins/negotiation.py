@@ -41,6 +41,8 @@ def choose_backend(registry: Registry, settings: Settings) -> Backend:
     if settings["gpu_layers"] == 0 or settings["device"] == "none":
         return registry.find(registry.backends, HOST, "backend")
     if backend:
+        if backend.name == HOST and settings["device"]:
+            log.warning(f"--device has no effect with --backend {HOST}. Leave one of them out.")
         return backend
     for backend in sorted(registry.backends.values(), key=lambda each: -each.priority):
         probe = backend.probe(settings)

@@ -104,6 +104,13 @@ def test_a_missing_card_is_refused_by_name_and_passed_over_by_auto(load, caplog)
     assert "Not using card: no driver" in caplog.text
 
 
+def test_a_device_named_beside_the_cpu_is_not_ignored_in_silence(load, caplog):
+    load(backend="cpu", device="none")
+    assert "--device" not in caplog.text
+    load(backend="cpu", device="CUDA0")
+    assert "--device has no effect with --backend cpu" in caplog.text
+
+
 def test_auto_leaves_a_faulty_card_for_the_cpu_and_says_so(load, caplog):
     def fail(settings):
         raise DeviceError("The kernel norm gave wrong results.")
