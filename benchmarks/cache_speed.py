@@ -3,25 +3,31 @@
     python benchmarks/cache_speed.py MODEL.gguf --peer-python PEER_VENV/bin/python
 
 Decoding runs through the whole engine, and for long enough to seal pages. Each token is timed.
+The types take turns, so all of their caches are in memory at once.
 """
 
 import argparse
+import contextlib
+import functools
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 import markdown_tables
 import numpy as np
 from commands import PEER_BENCH, output_of
 
-from bee_core import Engine
+from bee_core import Engine, Stream
 
 TYPES = "turbo4,turbo3,turbo2,turbo3_tcq,turbo2_tcq,q8_0"
 PEER_TYPES = "f16,q8_0,q4_0"
+# At depth, this can be its fastest way to decode. Its quantised values need flash attention.
+PEER_WITHOUT_FLASH = {"f16, -fa off": ("-fa", "off")}
 PEER_PREFIX = "llama.cpp "
 GREEDY = {"temperature": 0, "ignore_eos": True}
+TURN_TOKENS = 8
 
 
 class Plan(NamedTuple):
@@ -39,26 +45,55 @@ class Speed(TypedDict):
     p99: NotRequired[float]  # The 99th-percentile token's time over the median's.
 
 
-def measure(model: Path, cache_type: str, threads: int, plan: Plan, backend: str = "cpu") -> Speed:
-    types: dict[str, Any] = {"cache_type_k": cache_type, "cache_type_v": cache_type}
+def measure(
+    model: Path, cache_types: Sequence[str], threads: int, plan: Plan, backend: str = "cpu"
+) -> dict[str, Speed]:
+    random = np.random.default_rng(0)
+    prompt, more = (random.integers(0, 256, n).tolist() for n in (plan.depth, plan.prefill))
     context = plan.depth + plan.decode + plan.prefill + 2
-    with Engine.load(model, backend=backend, ctx_size=context, threads=threads, **types) as engine:
-        random = np.random.default_rng(0)
-        prompt, more = (random.integers(0, 256, n).tolist() for n in (plan.depth, plan.prefill))
-        stream = engine.stream(prompt, max_tokens=plan.decode + 1, **GREEDY)
-        seconds = np.diff([time.perf_counter() for _ in stream])
-        next_turn = engine.generate(prompt + stream.result.tokens + more, max_tokens=1, **GREEDY)
-    median, p99 = np.quantile(seconds, [0.5, 0.99])
-    prefill = next_turn.timings["prompt_per_second"]
-    return Speed(decode=float(1 / seconds.mean()), prefill=prefill, p99=float(p99 / median))
+    load = functools.partial(Engine.load, model, backend=backend, ctx_size=context, threads=threads)
+    with contextlib.ExitStack() as loaded:
+        engines = [loaded.enter_context(load(cache_type_k=t, cache_type_v=t)) for t in cache_types]
+        streams = [e.stream(prompt, max_tokens=plan.decode + 1, **GREEDY) for e in engines]
+        timings = _decode_in_turns(streams, plan.decode)
+        speeds = {}
+        for name, engine, stream, seconds in zip(
+            cache_types, engines, streams, timings, strict=True
+        ):
+            longer = prompt + stream.result.tokens + more
+            prefill = engine.generate(longer, max_tokens=1, **GREEDY).timings["prompt_per_second"]
+            median, p99 = np.quantile(seconds, [0.5, 0.99])
+            decode = len(seconds) / sum(seconds)
+            speeds[name] = Speed(decode=decode, prefill=prefill, p99=float(p99 / median))
+    return speeds
 
 
-def measure_peer(model: Path, cache_type: str, threads: int, plan: Plan, python: Path) -> Speed:
+def _decode_in_turns(streams: Sequence[Stream], tokens: int) -> list[list[float]]:
+    """Each token's seconds. In turns, because a shared machine's speed drifts within a minute."""
+    for stream in streams:
+        next(stream)  # The first token waits for the prompt.
+    seconds: list[list[float]] = [[] for _ in streams]
+    for done in range(0, tokens, TURN_TOKENS):
+        for stream, own in zip(streams, seconds, strict=True):
+            for _ in range(min(TURN_TOKENS, tokens - done)):
+                start = time.perf_counter()
+                next(stream)
+                own.append(time.perf_counter() - start)
+    return seconds
+
+
+def measure_peer(
+    model: Path, cache_types: Sequence[str], threads: int, plan: Plan, python: Path
+) -> dict[str, Speed]:
+    cases = {name: ("-ctk", name, "-ctv", name) for name in cache_types}
     flags = ["-m", model, "-t", threads, "-d", plan.depth, "-p", plan.prefill, "-r", 1]
-    flags += ["-n", plan.peer_decode, "-ctk", cache_type, "-ctv", cache_type]
-    results = json.loads(output_of(python, PEER_BENCH, *flags))
-    prefill, decode = (result["tokens_per_second"] for result in results)
-    return Speed(decode=decode, prefill=prefill)
+    flags += ["-n", plan.peer_decode]
+    speeds = {}
+    for name, own_flags in {**cases, **PEER_WITHOUT_FLASH}.items():
+        results = json.loads(output_of(python, PEER_BENCH, *flags, *own_flags))
+        prefill, decode = (result["tokens_per_second"] for result in results)
+        speeds[PEER_PREFIX + name] = Speed(decode=decode, prefill=prefill)
+    return speeds
 
 
 def markdown(speeds: Mapping[str, Speed]) -> str:
@@ -100,9 +135,11 @@ def main() -> None:
 
     plan = Plan(args.d, args.n, args.p)
     types = ["f16", *filter(None, args.types.split(","))]
-    speeds = {name: measure(args.model, name, args.t, plan, args.backend) for name in types}
-    for name in args.peer_types.split(",") if args.peer_python else ():
-        speeds[PEER_PREFIX + name] = measure_peer(args.model, name, args.t, plan, args.peer_python)
+    speeds = measure(args.model, types, args.t, plan, args.backend)
+    if args.peer_python:
+        speeds |= measure_peer(
+            args.model, args.peer_types.split(","), args.t, plan, args.peer_python
+        )
     print(markdown(speeds))
 
 

@@ -89,12 +89,9 @@ def measure_startup(setup: Setup) -> Rows:
 
 def measure_depth(setup: Setup) -> Rows:
     model, threads, plan = setup.models["smol1.7b-q4_k_m"], setup.threads, cache_speed.Plan()
-    ours = ["f16", *cache_speed.TYPES.split(",")]
-    speeds = {name: cache_speed.measure(model, name, threads, plan) for name in ours}
-    for name in cache_speed.PEER_TYPES.split(","):
-        label = cache_speed.PEER_PREFIX + name
-        speeds[label] = cache_speed.measure_peer(model, name, threads, plan, setup.peer)
-    return speeds
+    ours, theirs = ["f16", *cache_speed.TYPES.split(",")], cache_speed.PEER_TYPES.split(",")
+    speeds = cache_speed.measure(model, ours, threads, plan)
+    return speeds | cache_speed.measure_peer(model, theirs, threads, plan, setup.peer)
 
 
 def measure_quality(setup: Setup) -> Rows:
