@@ -18,11 +18,15 @@ _poison.argtypes = ctypes.c_void_p, ctypes.c_size_t
 MARGIN = 4096  # Wider than a row of most tests, so that a wrong row lands in it too.
 
 
+def poison(view):
+    _poison(view.ctypes.data, view.nbytes)
+
+
 def allocate(nbytes):
     block = np.zeros(nbytes + 2 * MARGIN, np.uint8)
     start = MARGIN - block.ctypes.data % memory.ALIGNMENT
-    for margin in (block[:start], block[start + nbytes :]):
-        _poison(margin.ctypes.data, margin.nbytes)
+    poison(block[:start])
+    poison(block[start + nbytes :])
     return block[start : start + nbytes]
 
 

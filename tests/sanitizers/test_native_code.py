@@ -26,15 +26,16 @@ SUITES = {
     "merges": "tests/text/test_tokenizer.py",
     "copyspec": "plugins/spec_copyspec/tests/test_copyspec.py",
 }
+# The lost half stays allocated. A real overrun can damage the sanitizer before it reports.
 OVERRUN = """
 import heap_blocks
-import numpy as np
 from bee_core.testing.driver import drive, installed
 from bee_core.testing.tiny_models import tiny_model
 
 def short(nbytes):
-    block = heap_blocks.allocate(nbytes // 2)
-    return np.lib.stride_tricks.as_strided(block, (nbytes,))
+    block = heap_blocks.allocate(nbytes)
+    heap_blocks.poison(block[nbytes // 2 :])
+    return block
 
 heap_blocks.install(short)
 with drive(installed().backends["cpu"], tiny_model().graph) as driver:
@@ -88,5 +89,5 @@ def test_no_fault_is_reported(python, suite):
 def test_a_kernel_that_overruns_its_block_is_reported(python):
     done = python("-c", OVERRUN)
     assert done.returncode
-    assert "AddressSanitizer" in done.stderr
+    assert "AddressSanitizer: use-after-poison" in done.stderr
     assert "native/" in done.stderr
