@@ -23,6 +23,7 @@ BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 #define FUSED_INPUTS 16
 #define REGISTERS 32
 #define PAIR_SUMS 0
+#define STAGED_PREFETCH 1
 #define TABLES bee_weights_avx512
 #include "vectors.h"
 

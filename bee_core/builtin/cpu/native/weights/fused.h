@@ -3,7 +3,6 @@
 // Memory sets the pace, and a core draws more from it through several streams than through one. So
 // several tiles, far apart, take turns: each advances by a slice of 32 columns.
 
-#define STREAMS 4
 #define SLICE_COLUMNS 32
 #define MOST_ABREAST 4
 
@@ -113,7 +112,7 @@ INLINE void multiply_fused(fused_job job, int together, size_t block_bytes, deco
             const uint8_t *block = job.weights;
             size_t row = 0;
             ROLLED do {
-                prefetch_lines(block + job.lead + index * slice_bytes, slice_bytes);
+                prefetch_stream(block + index * slice_bytes, job.lead, slice_bytes);
                 ROLLED for (int p = 0; p < PANELS; p += together) {
                     advance_panels(&job, (panel){block, p}, together, index, products + row,
                                    job.totals + row, decode, s);
@@ -168,7 +167,7 @@ INLINE void multiply_abreast(fused_job job, size_t block_bytes, decoder decode, 
     for (; job.blocks > 0; job.blocks--) {
         ROLLED for (size_t tile = 0; tile < job.tiles; tile++) {
             const uint8_t *block = job.weights + tile * job.spacing;
-            prefetch_lines(block + job.lead, TILE_ROWS * block_bytes);
+            prefetch_stream(block, job.lead, TILE_ROWS * block_bytes);
             advance_in_groups(&job, block, job.totals + tile * job.count, decode, s);
         }
         job.weights += TILE_ROWS * block_bytes;

@@ -4,6 +4,7 @@
 // vocabulary of vectors.h and a line in catalog.c.
 
 #include "panels.h"
+#include "prefetch.h"
 
 #include "decode.h"
 #include "decode_grid.h"

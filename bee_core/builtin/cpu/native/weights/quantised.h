@@ -115,27 +115,20 @@ static void run_fused(const layout *m, fused_job job, size_t block, const batch 
     (b->count == 1 ? m->type->one : m->type->few)(&job);
 }
 
-// Prefetching too far ahead is slower, but decoders skip about within a block. With one input the
-// streams advance as fast as memory allows, and a longer lead only crowds its queue.
-static size_t prefetch_lead(const layout *m, size_t count) {
-    size_t block_bytes = TILE_ROWS * m->type->shape.bytes;
-    return count == 1 ? block_bytes / 2 + 128 : block_bytes * 3 / 4 + 640;
-}
-
-// Cut the range into stretches and walk down all of them at once. Where arithmetic sets the pace,
-// fewer streams are enough, and leave more of the first-level cache to the inputs.
+// Cut the range into stretches and walk down all of them at once.
 static void fused_packed(const layout *m, size_t begin, size_t end, const batch *b,
                          workspace *work) {
-    size_t streams = b->count <= 2 ? STREAMS : STREAMS / 2;
-    size_t stretch = parts(end - begin, streams * TILE_ROWS) * TILE_ROWS;
+    size_t stretch = parts(end - begin, stream_count(b->count) * TILE_ROWS) * TILE_ROWS;
     fused_job job = {.spacing = stretch * m->row_bytes,
                      .blocks = m->blocks,
-                     .lead = prefetch_lead(m, b->count),
+                     .lead = prefetch_lead(TILE_ROWS * m->type->shape.bytes, b->count),
                      .totals = work->totals};
     // What the kernel's own prefetches pass over. A small model's ranges are short, so it counts.
     for (size_t row = begin; row < end; row += stretch) {
         const uint8_t *start = position(m, row, 0);
-        for (ptrdiff_t at = 0; at < job.lead; at += CACHE_LINE) __builtin_prefetch(start + at);
+        for (ptrdiff_t at = 0; at < job.lead; at += CACHE_LINE) {
+            prefetch_lines(start + at, CACHE_LINE, STAGED_PREFETCH);
+        }
     }
     for (size_t row = begin; row < begin + stretch; row += TILE_ROWS) {
         job.weights = position(m, row, 0);

@@ -54,9 +54,10 @@ typedef struct {
     size_t stride;
 } lookahead;
 
-INLINE void prefetch_group(lookahead *ahead, scheme s) {
+// Several inputs space the prefetches out, and then staging them only costs time.
+INLINE void prefetch_group(lookahead *ahead, int count, scheme s) {
     int most_bits = has_full_bytes(s) ? 9 : s.peak > 15 ? 7 : 5;
-    prefetch_lines(ahead->next, TILE_ROWS * s.group * most_bits / 8);
+    prefetch_lines(ahead->next, TILE_ROWS * s.group * most_bits / 8, STAGED_PREFETCH && count == 1);
     ahead->next += ahead->stride;
 }
 
@@ -112,7 +113,7 @@ INLINE void multiply_unpacked(const tile_job *job, int count, scheme s) {
     for (size_t block = job->blocks; block > 0; block--, terms += term_count(s)) {
         ints products[TILE_INPUTS][PANELS] = {0};
         ROLLED for (int g = 0; g < group_count(s); g++) {
-            prefetch_group(&ahead, s);
+            prefetch_group(&ahead, count, s);
             multiply_unpacked_group(terms, g, inputs, products, count, s);
         }
         EACH(i, count) {

@@ -6,15 +6,16 @@
 // An instruction set's file defines these, includes this file, defines the functions declared
 // below, and then includes kernels.h:
 //
-//   LANES         32-bit lanes in a vector
-//   REGISTERS     vector registers
-//   TILE_INPUTS   input rows that an unpacked tile multiplies at once: 2, 4 or 6
-//   FUSED_INPUTS  the most input rows for which fused kernels beat unpacking first
-//   PAIR_SUMS     1 if `dot` keeps two 16-bit sums in each lane, 0 for one of 32 bits
-//   FITTED_INPUTS optional: 1 if full-byte weights take inputs that its `fit_block` prepares
-//   FREE_HALVES   optional: 1 if loading float16 values costs a product next to nothing
-//   SETTLE        a statement that makes the compiler finish computing a vector there
-//   TABLES        the name of its kernel_tables
+//   LANES           32-bit lanes in a vector
+//   REGISTERS       vector registers
+//   TILE_INPUTS     input rows that an unpacked tile multiplies at once: 2, 4 or 6
+//   FUSED_INPUTS    the most input rows for which fused kernels beat unpacking first
+//   PAIR_SUMS       1 if `dot` keeps two 16-bit sums in each lane, 0 for one of 32 bits
+//   FITTED_INPUTS   optional: 1 if full-byte weights take inputs that its `fit_block` prepares
+//   FREE_HALVES     optional: 1 if loading float16 values costs a product next to nothing
+//   STAGED_PREFETCH optional: 1 if weights are best prefetched into the second-level cache first
+//   SETTLE          a statement that makes the compiler finish computing a vector there
+//   TABLES          the name of its kernel_tables
 
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
@@ -37,6 +38,9 @@ typedef ints run_sums;
 #endif
 #ifndef FITTED_INPUTS
 #define FITTED_INPUTS 0
+#endif
+#ifndef STAGED_PREFETCH
+#define STAGED_PREFETCH 0
 #endif
 
 INLINE bool has_full_bytes(scheme s) { return s.peak > 64; }
@@ -123,11 +127,6 @@ INLINE words gather_by_lane(const void *table, size_t stride, const void *indice
         entries[lane] = load_int((const uint8_t *)table + stride * index);
     }
     return (words)entries;
-}
-
-INLINE void prefetch_lines(const uint8_t *start, int count) {
-    SETTLE_POINTER(start);
-    EACH(line, (count + CACHE_LINE - 1) / CACHE_LINE) __builtin_prefetch(start + line * CACHE_LINE);
 }
 
 INLINE size_t parts(size_t total, size_t size) { return (total + size - 1) / size; }
