@@ -3,7 +3,7 @@
     python benchmarks/cpu_vs_peer.py --peer-python PEER_VENV/bin/python a.gguf b.gguf
 
 Each figure is the median over the rounds. Decoding's share of bandwidth is the weight bytes that
-one token reads, times tokens per second, over the best rate of read_bandwidth.c just before.
+one token reads, times tokens per second, over the best rate of read_bandwidth.c between turns.
 """
 
 import argparse
@@ -73,6 +73,7 @@ def measure(model: Path, peer_python: Path, threads: int, plan: Plan) -> Compari
             for result in json.loads(output_of(*commands[engine], *flags)):
                 test = TESTS[result["test"].rstrip("0123456789")]
                 rates[test][engine].append(result["tokens_per_second"])
+            bandwidth = max(bandwidth, read_bandwidth(threads))  # It drifts on a shared machine.
     medians = {
         test: {engine: statistics.median(values) for engine, values in engines.items()}
         for test, engines in rates.items()
