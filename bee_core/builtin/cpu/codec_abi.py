@@ -35,7 +35,8 @@ PREPARE = b"void (void const *, int, float const *, void *)"
 # score(context, head_dim, page, ahead, queries, count, scores): scores[i][t] = query i . key t,
 # as [count][128]. `queries` are prepared ones, `query_bytes` apart and aligned to 64 if that is a
 # multiple of 64; without `prepare` they are [count][head_dim] floats. `ahead` is the page of this
-# format that is read next: prefetch it a line at a time while working on `page`.
+# format that is read next: prefetch it into the second-level cache, a line at a time, while
+# working on `page`.
 SCORE = b"void (void const *, int, uint8_t const *, uint8_t const *, void const *, int, float *)"
 
 # accumulate(context, head_dim, page, ahead, weights, count, sums):

@@ -5,14 +5,15 @@
 #include "layout.h"
 
 // The part of the next page that is still to be asked for. Asking for all of it at once would
-// stall on the few line buffers that a core has, so the loops ask for a line now and then.
+// stall on the few line buffers that a core has, so the loops ask for a line now and then, and
+// only as far as the second-level cache.
 typedef struct {
     const uint8_t *next, *end;
 } lookahead;
 
 INLINE void fetch_lines(lookahead *ahead, int lines) {
     if (ahead->next >= ahead->end) return;
-    for (int line = 0; line < lines; line++) __builtin_prefetch(ahead->next + 64 * line);
+    for (int line = 0; line < lines; line++) __builtin_prefetch(ahead->next + 64 * line, 0, 2);
     ahead->next += 64 * lines;
 }
 

@@ -27,6 +27,9 @@ typedef struct {
         case FROM_TILE: function(FROM_TILE, strip, __VA_ARGS__); break;             \
     }
 
+// Only as far as the second-level cache: the first has too few line buffers to keep up.
+INLINE void prefetch(const void *line) { __builtin_prefetch(line, 0, 2); }
+
 // The codes of one half of a chunk, one in each byte, from its word `word` on.
 INLINE ints half_chunk(chunk_source source, const open_strip *strip, int chunk, int half,
                        int word) {
@@ -45,7 +48,7 @@ INLINE floats chunk_vector(chunk_source source, const open_strip *strip, int chu
     int at = i * LANES;
     if (source == FROM_TILE) return AT(floats, strip->tile + chunk * CHUNK + at);
     int words_per_chunk = source == BYTES ? 16 : source == FIVE_BITS ? 10 : 8;
-    if (i == 0) __builtin_prefetch(strip->ahead + chunk * words_per_chunk);
+    if (i == 0) prefetch(strip->ahead + chunk * words_per_chunk);
     ints packed = half_chunk(source, strip, chunk, at / (4 * GROUP), at % GROUP);
     return __builtin_convertvector(packed >> 8 * (at / GROUP % 4) & 0xFF, floats);
 }
@@ -69,8 +72,8 @@ static void open_channels(const block_type *type, int head_dim, const uint8_t *p
     int start = strip_offset(type, head_dim, channel), codes = start + codes_offset(type);
     const uint16_t *mean = (const uint16_t *)page + channel;
     const uint16_t *scales = (const uint16_t *)(page + start);
-    __builtin_prefetch(next_page + 2 * channel);
-    for (int at = start; at < codes; at += 64) __builtin_prefetch(next_page + at);
+    prefetch(next_page + 2 * channel);
+    for (int at = start; at < codes; at += 64) prefetch(next_page + at);
     for (int i = 0; i < BLOCK; i += LANES) AT(floats, strip->mean + i) = load_halves(mean + i);
     float lowest = type->is_uneven ? -128 : type->levels[0];  // Codes count from it.
     for (int token = 0; token < TOKENS; token += LANES) {
