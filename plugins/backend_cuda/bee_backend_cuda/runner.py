@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from .gpu import Gpu, Graph, Task
 
 KEPT_SHAPES = 48
+WATCHED_SHAPES = 8  # Prefill shapes that were not kept, but will be if they come again.
 
 
 @attrs.define
@@ -52,6 +53,7 @@ class CudaRunner:
         self._embeddings = {name: u.table.bytes() for name, u in resources.uses.items() if u.table}
         self._tap_widths = {name: graph.tap_width for name, graph in graphs.items()}
         self._compiled: OrderedDict[Shape, Compiled] = OrderedDict()
+        self._watched: deque[Shape] = deque(maxlen=WATCHED_SHAPES)
         self._segments: Sequence[Segment] = ()
         self.preparations = 0
 
@@ -140,14 +142,7 @@ class CudaRunner:
     def _run(self, shape: Shape) -> None:
         compiled = self._compiled.get(shape)
         if compiled is None:
-            self.preparations += 1
-            tasks = []
-            for work in lower(Pass(self.resources, shape)):
-                tasks.append(self._gpu.prepare(work))
-                tasks[-1]()  # The card works while the rest is lowered.
-            self._compiled[shape] = Compiled(tasks)
-            if len(self._compiled) > KEPT_SHAPES:
-                self._forget_oldest()
+            self._lower_and_run(shape)
             return
         self._compiled.move_to_end(shape)
         if compiled.tasks and not shape.prefill:
@@ -157,6 +152,26 @@ class CudaRunner:
             compiled.graph()
         for task in compiled.tasks:
             task()
+
+    def _lower_and_run(self, shape: Shape) -> None:
+        self.preparations += 1
+        keep, tasks = self._will_recur(shape), []
+        for work in lower(Pass(self.resources, shape)):
+            task = self._gpu.prepare(work)
+            task()  # The card works while the rest is lowered.
+            if keep:
+                tasks.append(task)
+        if not keep:
+            self._watched.append(shape)
+            return
+        self._compiled[shape] = Compiled(tasks)
+        if len(self._compiled) > KEPT_SHAPES:
+            self._forget_oldest()
+
+    def _will_recur(self, shape: Shape) -> bool:
+        """A prompt's length seldom does, and hoarded tasks make garbage collections long."""
+        full = shape.rows == self.resources.program.limits.prefill_rows
+        return not shape.prefill or full or shape in self._watched
 
     def _forget_oldest(self) -> None:
         _, compiled = self._compiled.popitem(last=False)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import attrs
 import numpy as np
 import pytest
-from bee_backend_cuda import weights
+from bee_backend_cuda import runner, weights
 from bee_backend_cuda.lowering import matmul
 
 from bee_core import Engine
@@ -75,6 +75,31 @@ def test_a_batch_beyond_the_limits_never_reaches_the_card(emulated):
         pytest.raises(ValueError, match="exceeds"),
     ):
         driver.draft([1, 2, 3, 4, 5])
+
+
+def test_only_prefill_shapes_that_recur_are_kept(emulated, monkeypatch):
+    monkeypatch.setattr(runner, "KEPT_SHAPES", 3)
+    graph = GraphBuilder()
+    weight = random_weight("F16", (32, 256), np.random.default_rng(0))
+    projection = graph.finish(graph.linear(graph.input("x", 256), Linear(weight)))
+    with drive(emulated, projection, prefill_rows=8) as driver:
+
+        def is_prepared(role, rows):
+            before, x = driver.runner.preparations, np.ones((rows, 256), np.float32)
+            got = driver.run(Feed([0] * rows), role=role, inputs={"x": x}).result
+            wanted = x @ weight.floats().T
+            assert np.abs(got - wanted).max() < 0.005 * wanted.std()
+            return driver.runner.preparations > before
+
+        assert [is_prepared("decode", 1) for _ in range(3)] == [True, True, False]
+        assert [is_prepared("prefill", 8) for _ in range(2)] == [True, False]
+        last_rows = []
+        for rows in range(2, 8):  # A prompt, and then its last row alone.
+            assert is_prepared("prefill", rows)
+            last_rows.append(is_prepared("prefill", 1))
+        assert last_rows == [True, True, False, False, False, False]
+        assert not is_prepared("decode", 1)
+        assert not is_prepared("prefill", 8)
 
 
 def test_a_controller_hears_which_steps_lowered_or_recorded_a_shape(emulated, tmp_path):
