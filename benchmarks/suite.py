@@ -36,6 +36,7 @@ from bee_core.builtin.cpu._weights import available_isas
 from bee_core.loading.cache import cache_folder
 
 USUAL_TABLES = "peer,parallel,startup,depth"
+MOST_STOLEN = 0.03  # Of the processors' time.
 
 Rows = Mapping[str, Any]
 
@@ -127,6 +128,11 @@ def require_idle(threads: int) -> None:
         )
 
 
+def stolen_seconds() -> float:
+    """How long a virtual machine's host has kept an average core waiting. Only Linux tells."""
+    return float(getattr(psutil.cpu_times(), "steal", 0)) / (psutil.cpu_count() or 1)
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -161,11 +167,18 @@ def main() -> None:
     require_idle(args.threads)
     for name in args.tables:
         say(f"Measuring the {name} table.")
-        began = time.monotonic()
+        began, stolen_before = time.monotonic(), stolen_seconds()
         result = manual.Result(machine=machine, peer=peer, rows=TABLES[name](setup))
-        manual.publish(name, result)
+        seconds = time.monotonic() - began
+        stolen = (stolen_seconds() - stolen_before) / seconds
         print(manual.section(name, result), end="\n\n", flush=True)
-        say(f"That took {time.monotonic() - began:.0f} s.")
+        if stolen > MOST_STOLEN:
+            raise SystemExit(
+                f"This machine's host took {stolen:.0%} of the time, which slows the peer most, so "
+                f"the {name} table is not saved. Measure again when the host is quieter."
+            )
+        manual.publish(name, result)
+        say(f"That took {seconds:.0f} s.")
 
 
 if __name__ == "__main__":
