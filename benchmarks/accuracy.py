@@ -21,8 +21,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bee_core import Engine
+from bee_core.files import read_text
 from bee_core.loading.hub import fetch_checkpoint, fetch_model
-from bee_core.loading.text_files import read_text
 
 PROMPTS = (
     "Explain why the sky is blue.",

@@ -23,8 +23,8 @@ from bee_core.contracts.ops import Attention, Graph, Tap
 from bee_core.contracts.options import Settings
 from bee_core.contracts.weights import ModelFile, Weight
 from bee_core.engine.divergence import Baseline, Divergence, split_text, temporary_store
+from bee_core.files import read_text
 from bee_core.loading.gguf_file import open_gguf
-from bee_core.loading.text_files import read_text
 from bee_core.plugins.registry import Registry
 from bee_core.testing.driver import Feed, drive
 from bee_core.text.tokenizer import Tokenizer

@@ -26,8 +26,8 @@ import attrs
 from bee_core import Engine, hookimpl
 from bee_core.cli.bench_prompts import sample
 from bee_core.contracts.strategy import Budget, DraftRequest, Proposal, StrategyPlan, StrategyType
+from bee_core.files import ListedPrompt, read_prompts
 from bee_core.loading.hub import fetch_model
-from bee_core.loading.prompt_files import Prompt, read_prompts
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFTER = Path(__file__).parent.parent / "plugins/spec_dflash/drafters/smollm2-135m-instruct.gguf"
@@ -71,9 +71,11 @@ class Inventory:
         return "\\n".join(lines)
 ```'''
 REQUESTS = [
-    Prompt("Write a Python function that merges two sorted lists.", "code"),
-    Prompt("Pens cost $3 and pads $5. What do 4 pens and 6 pads cost? Show each step.", "maths"),
-    Prompt("Describe a walk along the coast in winter.", "prose"),
+    ListedPrompt("Write a Python function that merges two sorted lists.", "code"),
+    ListedPrompt(
+        "Pens cost $3 and pads $5. What do 4 pens and 6 pads cost? Show each step.", "maths"
+    ),
+    ListedPrompt("Describe a walk along the coast in winter.", "prose"),
 ]
 
 
@@ -163,7 +165,7 @@ class Benchmarks:
         self._arguments = arguments
 
     def edit(self) -> Iterator[tuple[str, Race]]:
-        prompts = [Prompt(EDIT, "file edit")]
+        prompts = [ListedPrompt(EDIT, "file edit")]
         yield from self._races(self._large(), prompts, 320, {"spec_type": "copyspec"})
 
     def draft_model(self) -> Iterator[tuple[str, Race]]:
@@ -174,7 +176,7 @@ class Benchmarks:
             step = engine.generate("Once", max_tokens=32).timings["predicted_per_token_ms"] / 1000
         for cost in (1, 4):
             wrong = {"plugins": [AlwaysWrong(cost * step)], "spec_type": "always-wrong"}
-            prompts = [Prompt(each.text, f"a draft costs {cost} steps") for each in REQUESTS]
+            prompts = [ListedPrompt(each.text, f"a draft costs {cost} steps") for each in REQUESTS]
             yield from self._races(self._small(), prompts, 768, wrong, ignore_eos=True)
 
     def categories(self) -> Iterator[tuple[str, Race]]:
@@ -202,7 +204,7 @@ class Benchmarks:
     def _races(
         self,
         model: Path,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[ListedPrompt],
         tokens: int,
         strategy: dict[str, Any],
         **options: Any,
@@ -224,12 +226,14 @@ class Benchmarks:
         threads, backend = self._arguments.threads, self._arguments.backend
         return Engine.load(model, ctx_size=4096, threads=threads, backend=backend, **options)
 
-    def _prompts(self) -> list[Prompt]:
+    def _prompts(self) -> list[ListedPrompt]:
         """Spec-Bench counts MT-Bench's eight kinds of question as one category."""
         if not self._arguments.prompts:
             raise SystemExit("This benchmark needs --prompts.")
         prompts = read_prompts(self._arguments.prompts)
-        return [Prompt(text, "mt_bench" if kind in MT_BENCH else kind) for text, kind in prompts]
+        return [
+            ListedPrompt(text, "mt_bench" if kind in MT_BENCH else kind) for text, kind in prompts
+        ]
 
     def _small(self) -> Path:
         return Path(self._arguments.small or fetch_model(SMALL))

@@ -33,7 +33,7 @@ from cpu_vs_peer import Plan
 from supplies import Models, install_peer, peer_version, say
 
 from bee_core.builtin.cpu._weights import available_isas
-from bee_core.loading.cache import cache_folder
+from bee_core.files import cache_folder
 
 USUAL_TABLES = "peer,parallel,startup,depth"
 MOST_STOLEN = 0.03  # Of the processors' time.

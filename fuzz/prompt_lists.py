@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from bee_core.loading.prompt_files import read_prompts
+from bee_core.files import read_prompts
 
 from . import files
 from .verdicts import may_refuse

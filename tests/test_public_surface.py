@@ -28,7 +28,7 @@ PINNED = Path(__file__).with_name("public_surface.txt")
 
 WHOLE_MODULES = (
     *("", ".hookspecs", ".drafting", ".host_rows", ".logs", ".page_parts", ".progress"),
-    *(".builtin.cpu.codec_abi", ".models.builder", ".models.decoder"),
+    *(".files", ".builtin.cpu.codec_abi", ".models.builder", ".models.decoder"),
     *(".testing.conformance", ".testing.emulation", ".testing.page_kernels"),
     *(f".contracts.{module.name}" for module in pkgutil.iter_modules(bee_core.contracts.__path__)),
 )

@@ -18,7 +18,7 @@ from ..contracts.errors import ConfigError
 from ..contracts.options import Option, Settings, integer
 from ..engine.engine import Engine
 from ..engine.results import Result
-from ..loading.prompt_files import Prompt, read_prompts
+from ..files import ListedPrompt, read_prompts
 from ..plugins.registry import Registry
 from . import terminal
 
@@ -39,9 +39,9 @@ def run(settings: Settings) -> int:
     return 0
 
 
-def sample(prompts: Sequence[Prompt], each: int) -> list[Prompt]:
+def sample(prompts: Sequence[ListedPrompt], each: int) -> list[ListedPrompt]:
     """Evenly spaced prompts of every category."""
-    categories: defaultdict[str, list[Prompt]] = defaultdict(list)
+    categories: defaultdict[str, list[ListedPrompt]] = defaultdict(list)
     for prompt in prompts:
         categories[prompt.category].append(prompt)
     counts = [(group, min(each or len(group), len(group))) for group in categories.values()]
@@ -49,7 +49,7 @@ def sample(prompts: Sequence[Prompt], each: int) -> list[Prompt]:
 
 
 def measure(
-    registry: Registry, settings: Settings, prompts: Sequence[Prompt]
+    registry: Registry, settings: Settings, prompts: Sequence[ListedPrompt]
 ) -> list[dict[str, Any]]:
     """A row for each strategy and category. With several strategies, also one for them together."""
     defaults = {"temperature": 0.0, "seed": 0, "max_tokens": settings.get("n_gen") or REPLY_TOKENS}
@@ -92,7 +92,7 @@ def _load_with(names: tuple[str, ...], settings: Settings, registry: Registry) -
     return Engine(settings.replace(spec_type=names), attrs.evolve(registry, strategies=kinds))
 
 
-def _answer(engine: Engine, prompts: Sequence[Prompt]) -> list[Result]:
+def _answer(engine: Engine, prompts: Sequence[ListedPrompt]) -> list[Result]:
     chats = [[{"role": "user", "content": prompt.text}] for prompt in prompts]
     engine.generate(chats[0], max_tokens=8)  # The first pass pays for page faults and kernels.
     results = []
@@ -106,7 +106,7 @@ def _answer(engine: Engine, prompts: Sequence[Prompt]) -> list[Result]:
 def _row(
     strategy: str,
     category: str | None,
-    prompts: Sequence[Prompt],
+    prompts: Sequence[ListedPrompt],
     results: Sequence[Result],
     plain: Sequence[Result],
 ) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..contracts.commands import Command
 from ..contracts.errors import ConfigError
 from ..contracts.options import Option, Settings, choice, text
-from ..loading.paths import expanded, resolved
+from ..files import expanded, resolved
 from ..loading.weight_types import CONVERSION_TYPES
 
 _TYPES = [name.lower() for name in CONVERSION_TYPES]

@@ -68,7 +68,7 @@ def _prepare(
     from ..engine.blueprint import Blueprint
     from ..engine.divergence import split_text
     from ..engine.sources import Sources
-    from ..loading.text_files import read_text
+    from ..files import read_text
     from ..plugins.negotiation import choose_backend
 
     if not settings["file"]:

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..contracts.errors import ConfigError
-from ..loading.paths import expanded
-from ..loading.whole_files import replacing
+from ..files import expanded, replacing
 
 Row = Mapping[str, Any]
 

@@ -15,7 +15,7 @@ from ..engine.engine import Engine
 from ..engine.memory_plan import size_text
 from ..engine.prompting import Message, PromptLike
 from ..engine.results import Result
-from ..loading.text_files import read_text
+from ..files import read_text
 from ..logs import get_logger
 from . import terminal
 

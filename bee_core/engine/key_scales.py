@@ -15,7 +15,6 @@ from pathlib import Path
 
 import numpy as np
 
-from .. import checked_files
 from ..contracts.arrays import Floats
 from ..contracts.backend import Device
 from ..contracts.batch import Batch, Segment, text_coordinates
@@ -25,7 +24,7 @@ from ..contracts.model import Model, Vocabulary
 from ..contracts.ops import Attention, Graph, Op, Rope, Tap
 from ..contracts.program import Encoding, Limits, PagedCache, Program
 from ..contracts.weights import Weight
-from ..loading.cache import cache_folder
+from ..files import cache_folder, read_checked, write_checked
 from ..logs import get_logger
 
 log = get_logger("key_scales")
@@ -150,7 +149,7 @@ def _cache_path(model: Model, rope: Rope | None, sample: bytes) -> Path | None:
 
 
 def _read(path: Path | None, shape: tuple[int, ...]) -> np.ndarray | None:
-    steps = np.frombuffer(checked_files.read(path) if path else b"", np.int8)
+    steps = np.frombuffer(read_checked(path) if path else b"", np.int8)
     return steps.reshape(shape) if steps.size == np.prod(shape) else None
 
 
@@ -158,6 +157,6 @@ def _write(path: Path | None, steps: np.ndarray) -> None:
     if path is None:
         return
     try:
-        checked_files.write(path, steps.tobytes())
+        write_checked(path, steps.tobytes())
     except BeeError as fault:
         log.info(f"Key scales will be measured again at the next start. {fault}")

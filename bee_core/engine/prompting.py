@@ -14,8 +14,7 @@ from ..contracts.errors import RequestError
 from ..contracts.media import MediaEncoder, Picture
 from ..contracts.model import Vocabulary
 from ..contracts.weights import ModelFile
-from ..loading.paths import expanded
-from ..loading.text_files import read_text
+from ..files import expanded, read_text
 from .prompt import Prompt
 
 if TYPE_CHECKING:

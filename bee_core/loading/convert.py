@@ -11,12 +11,11 @@ import numpy as np
 
 from .. import progress
 from ..contracts.errors import ConfigError, ModelError
+from ..files import replacing, resolved
 from .convert_model import Config, Tensor
 from .convert_vocabulary import write_vocabulary
-from .paths import resolved
 from .safetensors_file import open_safetensors
 from .weight_types import CONVERSION_TYPES, WEIGHT_TYPES, WeightType
-from .whole_files import replacing
 
 _CHUNK_VALUES = 1 << 20
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from ..contracts.errors import ModelError
 from ..contracts.weights import ModelFile, Weight
+from ..files import expanded
 from .gguf_header import read_header
 from .model_files import damaged, open_model_file
-from .paths import expanded
 from .storage import MappedStorage, MemoryLock, ReadStorage
 
 _PART_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")

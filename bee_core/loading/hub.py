@@ -15,13 +15,12 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from ..contracts.errors import BeeError, ConfigError, ModelError
+from ..files import cache_folder, replacing
 from ..logs import get_logger
-from .cache import cache_folder
 from .gguf_file import open_gguf, part_names
 from .hub_choice import choose_gguf, weight_files
 from .model_files import read_json
 from .safetensors_file import INDEX_NAME, open_safetensors, shard_names
-from .whole_files import replacing
 
 if TYPE_CHECKING:
     from .hub_client import Repository

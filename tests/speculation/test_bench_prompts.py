@@ -5,7 +5,7 @@ import pytest
 
 from bee_core import BeeError
 from bee_core.cli import bench_prompts
-from bee_core.loading.prompt_files import Prompt, read_prompts
+from bee_core.files import ListedPrompt, read_prompts
 from bee_core.plugins.registry import Registry
 
 RECORDS = [
@@ -51,7 +51,7 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, name, content, named):
 
 
 def test_a_sample_spans_each_category():
-    prompts = [Prompt(str(n), "many") for n in range(10)] + [Prompt("one", "few")]
+    prompts = [ListedPrompt(str(n), "many") for n in range(10)] + [ListedPrompt("one", "few")]
     assert [prompt.text for prompt in bench_prompts.sample(prompts, 2)] == ["0", "5", "one"]
 
 

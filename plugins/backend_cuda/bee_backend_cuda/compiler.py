@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 from pathlib import Path
 
-from bee_core import BeeError, checked_files, progress
+from bee_core import BeeError, progress
 from bee_core.contracts.errors import DeviceError
-from bee_core.loading.cache import cache_folder
+from bee_core.files import cache_folder, read_checked, write_checked
 
 from .launches import Module
 
@@ -41,7 +41,7 @@ class Compiler:
 
     def images(self, modules: Iterable[Module]) -> dict[Module, bytes]:
         """Each module's code, from the disk or compiled on all cores."""
-        found = {module: checked_files.read(self._path(module)) for module in modules}
+        found = {module: read_checked(self._path(module)) for module in modules}
         if missing := [module for module, image in found.items() if not image]:
             with (
                 progress.bar("Compiling CUDA kernels, once", len(missing)) as advance,
@@ -51,7 +51,7 @@ class Compiler:
                     with contextlib.suppress(
                         BeeError
                     ):  # Without a cache, a start only takes longer.
-                        checked_files.write(self._path(module), image)
+                        write_checked(self._path(module), image)
                     found[module] = image
                     advance(1)
         return found

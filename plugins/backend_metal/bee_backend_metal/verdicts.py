@@ -5,7 +5,7 @@ import functools
 import hashlib
 from pathlib import Path
 
-from bee_core.loading.cache import cache_folder
+from bee_core.files import cache_folder
 
 
 def has_passed(subject: str) -> bool:

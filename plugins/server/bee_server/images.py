@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from bee_core import ConfigError, RequestError
-from bee_core.loading.paths import resolved
+from bee_core.files import resolved
 
 from .fields import Json
 from .options import listed

@@ -11,10 +11,10 @@ import gguf
 
 from bee_core import ModelError
 from bee_core.contracts.weights import Weight
+from bee_core.files import expanded, resolved
 from bee_core.loading.convert import check_output, write_gguf
 from bee_core.loading.convert_model import Tensor
 from bee_core.loading.model_files import damaged, read_json
-from bee_core.loading.paths import expanded, resolved
 from bee_core.loading.safetensors_file import open_safetensors
 from bee_core.loading.weight_types import WEIGHT_TYPES
 

@@ -22,7 +22,7 @@ from bee_backend_cuda.device import CudaDevice
 from bee_backend_cuda.launches import Gemm, pack
 
 from bee_core.contracts.backend import Probe
-from bee_core.loading.cache import cache_folder
+from bee_core.files import cache_folder
 
 HERE = Path(__file__).parent
 FLAGS = "-std=c++20 -O1 -mf16c -shared -fPIC -w -fno-strict-aliasing -fno-gnu-unique -x c++"

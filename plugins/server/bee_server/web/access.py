@@ -13,7 +13,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from bee_core import ConfigError
-from bee_core.loading.text_files import read_text
+from bee_core.files import read_text
 
 from ..options import listed
 from .body import error_response

@@ -13,7 +13,7 @@ from bee_core.contracts import ops
 from bee_core.contracts.arrays import Floats
 from bee_core.contracts.model import Model
 from bee_core.contracts.weights import ArrayStorage, ModelFile, Weight
-from bee_core.loading.whole_files import replacing
+from bee_core.files import replacing
 
 from ..dialects import ARCHITECTURE, MASK_KEY, default_taps
 

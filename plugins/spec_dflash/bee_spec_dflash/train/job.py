@@ -16,11 +16,10 @@ import torch
 from bee_core import BeeError, ConfigError, progress
 from bee_core.contracts.model import Model
 from bee_core.contracts.options import Settings
+from bee_core.files import expanded, read_prompts
 from bee_core.loading.convert import check_output
 from bee_core.loading.gguf_file import open_gguf
 from bee_core.loading.hub import fetch_model
-from bee_core.loading.paths import expanded
-from bee_core.loading.prompt_files import read_prompts
 from bee_core.logs import get_logger
 from bee_core.plugins.registry import Registry
 from bee_core.text.chat_template import ChatTemplate

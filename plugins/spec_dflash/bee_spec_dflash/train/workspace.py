@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from bee_core import BeeError, ConfigError
-from bee_core.loading.whole_files import replacing
+from bee_core.files import replacing
 
 from .conversations import Conversation
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from bee_core import RequestError
-from bee_core.loading.text_files import read_text
+from bee_core.files import read_text
 
 
 @pytest.fixture

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import hashlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from ..contracts.errors import BeeError
+
+_DIGEST_BYTES = 32
 
 
 @contextlib.contextmanager
@@ -45,3 +48,19 @@ def _exclusive(path: Path) -> Iterator[int]:
             if path.exists() and os.path.samestat(os.fstat(file.fileno()), path.stat()):
                 yield file.fileno()
                 return
+
+
+def write_checked(path: Path, data: bytes) -> None:
+    """Store a cached result behind a checksum, since its reader would trust whatever it holds."""
+    with replacing(path) as partial:
+        partial.write_bytes(hashlib.sha256(data).digest() + data)
+
+
+def read_checked(path: Path) -> bytes:
+    """What `write_checked` stored, or nothing if the file is absent or damaged."""
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return b""
+    digest, data = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+    return data if hashlib.sha256(data).digest() == digest else b""

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from bee_core import RequestError
-from bee_core.loading.prompt_files import read_prompts
+from bee_core.files import read_prompts
 
 RECORDS = [{"instruction": "Café?", "category": "a"}, {"turns": ["Two\nlines", "Next"]}]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + " \n  \n" for record in RECORDS)

@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 
 from ..contracts.errors import RequestError
 from .paths import expanded
-from .text_files import MAX_BYTES, decode_text, read_text
+from .text import MAX_BYTES, decode_text, read_text
 
 _TEXT_FIELDS = ("turns", "prompt", "question", "instruction", "text")
 
 
-class Prompt(NamedTuple):
+class ListedPrompt(NamedTuple):
     text: str
     category: str  # Its own, or else the file's name.
 
 
-def read_prompts(path: str | Path) -> list[Prompt]:
+def read_prompts(path: str | Path) -> list[ListedPrompt]:
     """The file may be gzipped. Of a conversation in `turns`, the first turn is taken."""
     path = expanded(path)
     suffixes, category = [each.lower() for each in path.suffixes], path.name.partition(".")[0]
@@ -69,7 +69,7 @@ def _json_or_none(text: str) -> Any:
         return None
 
 
-def _prompt(record: Any, category: str, place: str) -> Prompt:
+def _prompt(record: Any, category: str, place: str) -> ListedPrompt:
     fields = record if isinstance(record, dict) else {"text": record}
     text = next((fields[name] for name in _TEXT_FIELDS if name in fields), None)
     if isinstance(text, list) and text:
@@ -79,4 +79,6 @@ def _prompt(record: Any, category: str, place: str) -> Prompt:
             f"{place} holds no prompt. Give a JSON object with one of: {', '.join(_TEXT_FIELDS)}."
         )
     # JSON can spell half a character, which could not be printed.
-    return Prompt(text, str(fields.get("category") or category).encode(errors="replace").decode())
+    return ListedPrompt(
+        text, str(fields.get("category") or category).encode(errors="replace").decode()
+    )
