@@ -52,7 +52,6 @@ _ZLAB_KEYS = {
     "attention.head_count_kv": "num_key_value_heads",
     "attention.key_length": "head_dim",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
-    "attention.sliding_window": "sliding_window",
     "rope.freq_base": "rope_theta",
     "rope.scaling.factor": "factor",
     "rope.scaling.original_context_length": "original_max_position_embeddings",
@@ -60,7 +59,12 @@ _ZLAB_KEYS = {
     "rope.scaling.yarn_beta_slow": "beta_slow",
     "partial_rotary_factor": "partial_rotary_factor",
     "final_logit_softcapping": "final_logit_softcapping",
+    "embedding_scale": "input_embedding_scale",
+    "logit_scale": "output_multiplier",
+    "attention.value_scale": "attention_value_scale",
 }
+# Later sections win. The first is where the speculators format keeps the layers' sizes.
+_ZLAB_SECTIONS = ("transformer_layer_config", "rope_scaling", "rope_parameters", "dflash_config")
 
 
 def default_taps(count: int, target_layers: int) -> list[int]:
@@ -125,11 +129,13 @@ def _from_beellama(file: ModelFile) -> ModelFile:
 
 
 def _from_zlab(path: Path) -> ModelFile:
-    config = read_json((path if path.is_dir() else path.parent) / "config.json")
-    for section in ("rope_scaling", "rope_parameters", "dflash_config"):
+    folder = path if path.is_dir() else path.parent
+    config = read_json(folder / "config.json")
+    architectures = str(config.get("architectures"))
+    for section in _ZLAB_SECTIONS:
         if isinstance(config.get(section), dict):
             config |= config[section]
-    weights, architectures = open_safetensors(path), str(config.get("architectures"))
+    weights = open_safetensors(path)
     _refuse_relatives(path, [architectures, *weights, *config])
     if "dflash" not in architectures.lower() and not config.get("dflash_config"):
         raise ModelError(
@@ -141,17 +147,20 @@ def _from_zlab(path: Path) -> ModelFile:
             f"{path} has a reduced vocabulary (d2t), which Bee reads only from a GGUF file. "
             "Use a GGUF of this drafter."
         )
+    if (folder / "mask_embedding.pt").exists():
+        raise ModelError(
+            f"{path} has its own mask embedding (mask_embedding.pt), which Bee reads only from a "
+            "GGUF file. Use a GGUF of this drafter."
+        )
     keys = {ours: config.get(theirs) for ours, theirs in _ZLAB_KEYS.items()}
+    if keys["attention.causal"] is None:
+        keys["attention.causal"] = config.get("causal")
     scaling = config.get("rope_type", config.get("type", "default"))
     keys["rope.scaling.type"] = None if scaling == "default" else scaling
     keys["target_layers"] = _after_layers(config.get("target_layer_ids"))
     if isinstance(entering := config.get("aux_hidden_state_layer_ids"), list):
         keys["target_layers"] = _after_layers(entering, 0)
-    if isinstance(kinds := config.get("layer_types"), list):
-        sliding = [kind == "sliding_attention" for kind in kinds]
-        keys["attention.sliding_window_pattern"] = np.array(sliding)
-    elif not config.get("use_sliding_window"):
-        keys["attention.sliding_window"] = None
+    keys |= _sliding_keys(config)
     metadata = {f"dflash.{key}": value for key, value in keys.items() if value is not None}
     metadata |= {"general.architecture": ARCHITECTURE, MASK_KEY: config.get("mask_token_id")}
     file = ModelFile(path, metadata, _renamed(weights, _ZLAB_TENSORS))
@@ -160,3 +169,15 @@ def _from_zlab(path: Path) -> ModelFile:
         taps = default_taps(layers, file.count("target_block_count"))
         metadata["dflash.target_layers"] = _after_layers(taps)
     return file
+
+
+def _sliding_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A window without a pattern is for every layer, which is what `use_swa` asks for."""
+    window = config.get("swa_window_size") or config.get("sliding_window")
+    keys = {"attention.sliding_window": window}
+    if config.get("use_swa"):
+        return keys
+    if isinstance(kinds := config.get("layer_types"), list):
+        sliding = np.array([kind == "sliding_attention" for kind in kinds])
+        return keys | {"attention.sliding_window_pattern": sliding}
+    return keys if config.get("use_sliding_window") else {}

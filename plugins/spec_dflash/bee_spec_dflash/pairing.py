@@ -10,6 +10,9 @@ from .dialects import default_taps
 
 log = get_logger("dflash")
 
+# A drafter's layers are Qwen3's, and some keep its RoPE base and context whatever their target.
+_QWEN3_POSITIONS = [1e6, 40960]
+
 
 def check_target(file: ModelFile, target: Model, width: int, taps: tuple[int, ...]) -> None:
     """Refuse what is surely a mismatch, and warn of what probably is."""
@@ -48,6 +51,6 @@ def _doubt(file: ModelFile, target: Model, taps: tuple[int, ...]) -> str:
         [each.number(key, 0) for key in ("rope.freq_base", "context_length")]
         for each in (file, target.file)
     )
-    if ours[0] != theirs[0] and ours[1] != theirs[1]:
+    if ours != _QWEN3_POSITIONS and ours[0] != theirs[0] and ours[1] != theirs[1]:
         return f"its RoPE base is {ours[0]:g}, not {theirs[0]:g}, and its context differs too"
     return ""

@@ -225,6 +225,9 @@ def zlab_copy(golden, folder, **changes):
         ({"rope_theta": 10**400}, "freq_base needs a number"),
         ({"hidden_act": "a\n\ud800"}, r"hidden_activation = 'a\\n\\ud800'"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
+        ({"attention_value_scale": 0.7}, "value_scale = 0.7"),
+        ({"input_embedding_scale": 11.3}, "embedding_scale = 11.3"),
+        ({"output_multiplier": 0.5}, "logit_scale = 0.5"),
     ],
 )
 def test_a_z_lab_config_is_checked(golden, tmp_path, changes, named):
@@ -244,6 +247,41 @@ def test_other_spellings_of_a_z_lab_config_mean_the_same(golden, tmp_path):
     )
     assert drafter.taps == (0, 2)
     assert np.abs(golden.rounds(drafter) - golden.logits).max() < 0.05
+
+
+@pytest.mark.parametrize(
+    ("stated", "metadata"),
+    [
+        ({"use_swa": True, "swa_window_size": 20}, {"dflash.attention.sliding_window": 20}),
+        ({"causal": True}, {"dflash.attention.causal": True}),
+    ],
+)
+def test_a_z_lab_configs_masks_are_those_of_its_gguf(golden, tmp_path, stated, metadata):
+    own = {"mask_token_id": 498, "target_layer_ids": [0, 2]}
+    found = golden.rounds(zlab_copy(golden, tmp_path, dflash_config=own | stated))
+    assert np.abs(found - golden.rounds(golden.edited(metadata))).max() < 0.05
+    assert np.abs(found - golden.logits).max() > 0.5
+
+
+def test_the_speculators_format_keeps_its_sizes_apart(golden, tmp_path):
+    config = json.loads((golden.folder / "config.json").read_text())
+    sizes = {key: config[key] for key in ("hidden_size", "num_hidden_layers", "rope_theta")}
+    drafter = zlab_copy(golden, tmp_path, transformer_layer_config=sizes, **dict.fromkeys(sizes))
+    assert np.abs(golden.rounds(drafter) - golden.logits).max() < 0.05
+
+
+def test_a_mask_embedding_in_a_file_of_its_own_is_refused(golden, tmp_path):
+    (tmp_path / "mask_embedding.pt").touch()
+    with pytest.raises(BeeError, match=r"mask_embedding\.pt"):
+        zlab_copy(golden, tmp_path)
+
+
+def test_qwen3s_positions_say_nothing_of_the_target(golden, caplog):
+    llama = {"qwen3.rope.freq_base": 5e5, "qwen3.context_length": 131072}
+    file = attrs.evolve(golden.target.file, metadata=golden.target.file.metadata | llama)
+    with caplog.at_level(logging.WARNING, "bee"):
+        planned(attrs.evolve(golden.target, file=file), golden.folder)
+    assert not caplog.text
 
 
 def qwen3_8b_drafter(target_layers):
