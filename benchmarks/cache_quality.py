@@ -18,11 +18,11 @@ import markdown_tables
 import numpy as np
 
 from bee_core import Engine
+from bee_core.cli.divergence import Baseline, Divergence, split_text, temporary_store
 from bee_core.contracts.model import Model
 from bee_core.contracts.ops import Attention, Graph, Tap
 from bee_core.contracts.options import Settings
 from bee_core.contracts.weights import ModelFile, Weight
-from bee_core.engine.divergence import Baseline, Divergence, split_text, temporary_store
 from bee_core.files import read_text
 from bee_core.loading.gguf_file import open_gguf
 from bee_core.plugins.registry import Registry

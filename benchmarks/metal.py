@@ -20,8 +20,8 @@ from bee_backend_metal.weights import WeightStore
 
 from bee_core.contracts.codec import PAGE_TOKENS
 from bee_core.contracts.program import PagedCache, Program
-from bee_core.engine.blueprint import Blueprint
-from bee_core.engine.sources import Sources
+from bee_core.planning.blueprint import Blueprint
+from bee_core.planning.sources import Sources
 from bee_core.plugins.registry import Registry
 
 CASES = (("f16", 0), ("f16", 16384), ("turbo3", 16384))  # A cache type, and tokens in it.

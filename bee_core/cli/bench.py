@@ -14,8 +14,8 @@ from ..contracts.commands import Command
 from ..contracts.errors import ConfigError
 from ..contracts.options import Option, Settings, integer, text
 from ..engine._tree import TokenTree
-from ..engine.assembly import Assembly
 from ..engine.target import Target, Verification
+from ..planning.assembly import Assembly
 from ..plugins.registry import Registry
 from . import bench_prompts, terminal
 
@@ -93,7 +93,7 @@ def _measure(settings: Settings) -> list[dict[str, Any]]:
     settings = settings.replace(ctx_size=settings["ctx_size"] or context, ctx_checkpoints=1)
     assembly = Assembly.load(Registry.discover(), settings, max(rows, 1))
     with assembly.resources:
-        target = assembly.target
+        target = Target(assembly.fitted.blueprint.program, assembly.runner)
         if rows - 1 > (deepest := target.slots[0].pages.max_depth(depth)):
             raise ConfigError(
                 f"A chain at this depth has at most {deepest + 1} rows. Lower --verify."

@@ -16,8 +16,8 @@ from ..logs import get_logger
 from . import terminal
 
 if TYPE_CHECKING:
-    from ..engine.divergence import Chunks
     from ..plugins.registry import Registry
+    from .divergence import Chunks
 
 log = get_logger("eval")
 
@@ -65,11 +65,11 @@ def _prepare(
     registry: Registry, settings: Settings, pairs: list[tuple[str, str]]
 ) -> tuple[Settings, Chunks]:
     """Split the text, and refuse whatever would fail later, before any weight loads."""
-    from ..engine.blueprint import Blueprint
-    from ..engine.divergence import split_text
-    from ..engine.sources import Sources
     from ..files import read_text
+    from ..planning.blueprint import Blueprint
+    from ..planning.sources import Sources
     from ..plugins.negotiation import choose_backend
+    from .divergence import split_text
 
     if not settings["file"]:
         raise ConfigError("Name a text to measure on: bee eval -m MODEL -f TEXT -ctk TYPE.")
@@ -100,8 +100,8 @@ def _prepare(
 def _measure(
     registry: Registry, settings: Settings, chunks: Chunks, pairs: list[tuple[str, str]]
 ) -> tuple[Row, list[Row]]:
-    from ..engine.divergence import Baseline, Divergence, temporary_store
     from ..engine.engine import Engine
+    from .divergence import Baseline, Divergence, temporary_store
 
     def row(engine: Engine, found: Divergence) -> Row:
         types = {name: engine.settings[name] for name in ("cache_type_k", "cache_type_v")}

@@ -10,11 +10,11 @@ from ..contracts.backend import Backend
 from ..contracts.commands import Command
 from ..contracts.errors import ConfigError
 from ..contracts.options import Option, Settings
-from ..engine.blueprint import Blueprint
-from ..engine.fitting import Fitted, Fitter
-from ..engine.memory_plan import Room, size_text
-from ..engine.sources import Sources
-from ..loading import host_memory
+from ..planning import host_memory
+from ..planning.blueprint import Blueprint
+from ..planning.fitting import Fitted, Fitter
+from ..planning.memory_plan import Room, size_text
+from ..planning.sources import Sources
 from ..plugins import negotiation
 from ..plugins.registry import Registry
 from . import terminal

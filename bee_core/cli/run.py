@@ -12,11 +12,11 @@ from ..contracts.commands import Command
 from ..contracts.errors import ConfigError, ContextOverflowError, RequestError
 from ..contracts.options import Option, Settings, switch, text
 from ..engine.engine import Engine
-from ..engine.memory_plan import size_text
 from ..engine.prompting import Message, PromptLike
 from ..engine.results import Result
 from ..files import read_text
 from ..logs import get_logger
+from ..planning.memory_plan import size_text
 from . import terminal
 
 log = get_logger("run")

@@ -11,6 +11,7 @@ from ..contracts.backend import Preparing, Runner, Snapshot
 from ..contracts.batch import Rows
 from ..contracts.strategy import Budget, Committed, DraftRequest, Proposal, Strategy, StrategyPlan
 from ..host_rows import HostRows
+from ..planning.blueprint import combined_limit, tapped_layers
 from ._tree import TokenTree
 from .sampler import SampledDraft
 
@@ -21,18 +22,6 @@ class Draft:
     main_path: int = 0  # Nodes 1 to this are the first proposal's chain, and what extends it.
     sampled: dict[int, SampledDraft] = attrs.field(factory=dict)  # By the node that they follow.
     fault: Exception | None = None
-
-
-def combined_limit(plans: Mapping[str, StrategyPlan]) -> Budget:
-    """The deepest path, and room beside it for the other strategies' paths and for branches."""
-    depths = [plan.max_budget.depth for plan in plans.values() if not plan.needs_distributions]
-    branches = sum(plan.max_budget.branches for plan in plans.values())
-    depth = max(depths, default=0)
-    return Budget(depth, sum(depths) - depth + branches if depth else 0)
-
-
-def tapped_layers(plans: Mapping[str, StrategyPlan]) -> tuple[int, ...]:
-    return tuple(sorted({layer for plan in plans.values() for layer in plan.taps}))
 
 
 class Drafting:

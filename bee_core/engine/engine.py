@@ -18,11 +18,12 @@ from ..contracts.options import Settings, integer
 from ..contracts.steering import Constraint, Guard, GuardContext
 from ..contracts.strategy import Budget, Controller
 from ..logs import get_logger
+from ..planning.assembly import Assembly
+from ..planning.memory_plan import MemoryPlan
 from ..plugins import negotiation
 from ..plugins.registry import Registry
-from .assembly import Assembly
+from .drafting import Drafting
 from .generation import Generation, Request
-from .memory_plan import MemoryPlan
 from .prompt import Prompt
 from .prompt_cache import PromptCache
 from .prompting import Message, Prompter, PromptLike
@@ -30,6 +31,7 @@ from .results import Result, Usage
 from .scheduler import Scheduler
 from .slots import Slots
 from .stream import Stream
+from .target import Target
 from .turns import Turns
 
 log = get_logger("engine")
@@ -39,7 +41,7 @@ log = get_logger("engine")
 class _Loaded:
     """What `close` lets go of."""
 
-    assembly: Assembly
+    target: Target
     scheduler: Scheduler
     slots: Slots
     prompter: Prompter
@@ -58,8 +60,12 @@ class Engine:
         registry = registry or Registry.discover()
         assembly = Assembly.load(registry, settings)
         self._free = weakref.finalize(self, assembly.resources.close)
-        blueprint, target = assembly.fitted.blueprint, assembly.target
+        blueprint = assembly.fitted.blueprint
         model = blueprint.sources.model
+        target = Target(blueprint.program, assembly.runner)
+        drafting = Drafting(
+            blueprint.strategies, assembly.strategies, model.vocabulary_size, assembly.runners
+        )
         self.settings: Settings = blueprint.settings
         self.vocabulary: Vocabulary = blueprint.sources.vocabulary
         self.metadata: Mapping[str, Any] = model.file.metadata
@@ -77,11 +83,11 @@ class Engine:
         self._options = registry.request_options()
         self._page_bytes = blueprint.program.page_bytes()
         self._turns = Turns()
-        slots = Slots(target, PromptCache(target, assembly.drafting, self.plan.checkpoint_count))
+        slots = Slots(target, PromptCache(target, drafting, self.plan.checkpoint_count))
         ends = self.vocabulary.end_tokens
         self._loaded: _Loaded | None = _Loaded(
-            assembly,
-            Scheduler(target, assembly.drafting, slots, ends, blueprint.exact_prefill),
+            target,
+            Scheduler(target, drafting, slots, ends, blueprint.exact_prefill),
             slots,
             Prompter(
                 self.vocabulary, model.embedding.rows, blueprint.sources.template, assembly.media
@@ -216,7 +222,7 @@ class Engine:
 
     def usage(self) -> Usage:
         loaded = self._open()
-        target, jobs = loaded.assembly.target, list(loaded.scheduler.jobs)
+        target, jobs = loaded.target, list(loaded.scheduler.jobs)
         capacity = self.plan.kv_cache.total
         window = (capacity - target.pool.capacity * self._page_bytes) // self.parallel
         pages = target.pool.capacity - target.pool.free

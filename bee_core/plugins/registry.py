@@ -28,7 +28,7 @@ from .settings import OptionTable
 T = TypeVar("T")
 
 BUILT_INS = (
-    "bee_core.engine.options",
+    "bee_core.options",
     "bee_core.models",
     "bee_core.builtin.cpu",
     "bee_core.builtin.codecs",

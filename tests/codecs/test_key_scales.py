@@ -5,8 +5,8 @@ from bee_core import Engine
 from bee_core.builtin.codecs.f16 import F16Format
 from bee_core.contracts.options import Settings
 from bee_core.contracts.program import Encoding
-from bee_core.engine.key_scales import measure_key_scales
 from bee_core.loading.gguf_file import open_gguf
+from bee_core.planning.key_scales import measure_key_scales
 from bee_core.testing.reference import REFERENCE
 from bee_core.testing.tiny_models import describe, tiny_file, write_tiny_model
 from bee_core.text.tokenizer import Tokenizer

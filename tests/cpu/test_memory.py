@@ -8,8 +8,8 @@ import numpy as np
 import psutil
 import pytest
 
-from bee_core.loading import host_memory
 from bee_core.loading.gguf_file import open_gguf
+from bee_core.planning import host_memory
 from bee_core.testing.conformance.graphs import attention_graphs
 from bee_core.testing.driver import Driver, installed, make_program
 from bee_core.testing.tiny_models import describe

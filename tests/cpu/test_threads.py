@@ -13,8 +13,8 @@ import pytest
 from bee_core.builtin import cpu
 from bee_core.builtin.cpu.processor import Processor, physical_cores
 from bee_core.contracts import ops
-from bee_core.loading.cgroups import quota_cores
 from bee_core.models.builder import GraphBuilder
+from bee_core.planning.cgroups import quota_cores
 from bee_core.testing.conformance.subject import blank
 from bee_core.testing.driver import Feed, installed
 from bee_core.testing.tiny_models import tiny_model

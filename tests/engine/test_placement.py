@@ -8,7 +8,7 @@ import pytest
 
 from bee_core import ConfigError, DeviceError, hookimpl
 from bee_core.contracts.backend import REFERENCE_CODECS, Footprint, Memory, Probe
-from bee_core.loading.cgroups import memory_limits
+from bee_core.planning.cgroups import memory_limits
 from bee_core.plugins.registry import Registry
 
 REGISTRY = Registry.discover(installed=False)

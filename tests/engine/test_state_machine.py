@@ -28,7 +28,7 @@ class Requests(RuleBasedStateMachine):
         self.fresh, self.prompt, self.events = fresh, prompt, events
         self.texts, self.expected = [prompt(450)], {}
         self.engine = open_engine(self.texts)
-        self.target = self.engine._loaded.assembly.target
+        self.target = self.engine._loaded.target
         self.checkpoints = self.engine._loaded.slots.checkpoints._checkpoints
 
     @rule(data=st.data(), added=st.integers(1, 150), tokens=st.integers(1, 80))

@@ -11,7 +11,7 @@ import attrs
 
 from ...contracts.errors import ConfigError
 from ...contracts.options import Settings
-from ...loading.cgroups import quota_cores, read_or_empty
+from ...planning.cgroups import quota_cores, read_or_empty
 from ._weights import available_isas
 
 

@@ -84,7 +84,7 @@ def _mlp_weights(mlp: ops.Mlp) -> list[Weight]:
 def _can_stay(nbytes: int) -> bool:
     import psutil  # Late: dense models never come here.
 
-    from ...loading.host_memory import available_bytes
+    from ...planning.host_memory import available_bytes
 
     return nbytes + int(psutil.Process().memory_info().rss) < available_bytes()
 

@@ -8,8 +8,8 @@ import sys
 from bee_core.contracts.backend import Probe
 from bee_core.contracts.errors import DeviceError
 from bee_core.contracts.options import Settings
-from bee_core.loading import host_memory
 from bee_core.logs import get_logger
+from bee_core.planning import host_memory
 
 log = get_logger("metal")
 

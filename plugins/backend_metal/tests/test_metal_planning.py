@@ -17,8 +17,8 @@ from bee_backend_metal.tables import count_splits
 import bee_core
 from bee_core.contracts.codec import CodecKernels
 from bee_core.contracts.errors import ConfigError
-from bee_core.engine.blueprint import Blueprint
-from bee_core.engine.sources import Sources
+from bee_core.planning.blueprint import Blueprint
+from bee_core.planning.sources import Sources
 from bee_core.plugins.registry import Registry
 from bee_core.testing.driver import installed, make_program
 from bee_core.testing.tiny_models import tiny_model, write_tiny_model

@@ -12,7 +12,7 @@ from bee_server.images import Images
 
 from bee_core import Prompt, RequestError
 from bee_core.contracts.media import Picture
-from bee_core.loading import host_memory
+from bee_core.planning import host_memory
 from bee_core.testing.tiny_models import write_tiny_model
 
 CHAT = "/v1/chat/completions"

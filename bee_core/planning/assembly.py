@@ -12,17 +12,16 @@ from ..contracts.errors import DeviceError
 from ..contracts.media import MediaEncoder
 from ..contracts.options import Settings
 from ..contracts.program import PagedCache, Program
+from ..contracts.strategy import Strategy
 from ..logs import get_logger
 from ..plugins import negotiation
 from ..plugins.registry import Registry
 from . import split
 from .blueprint import Blueprint, Part
-from .drafting import Drafting
 from .fitting import Fitted, Fitter
 from .key_scales import measure_key_scales
 from .memory_plan import Room, size_text
 from .sources import Sources
-from .target import Target
 
 log = get_logger("engine")
 
@@ -30,8 +29,9 @@ log = get_logger("engine")
 @attrs.frozen(eq=False)
 class Assembly:
     fitted: Fitted
-    target: Target
-    drafting: Drafting
+    runner: Runner  # The target's.
+    runners: list[Runner]  # Everything loaded, drafters too.
+    strategies: list[Strategy]  # In the blueprint's order.
     media: MediaEncoder | None
     description: str  # Of the devices.
     resources: contextlib.ExitStack
@@ -58,17 +58,18 @@ class Assembly:
         _warn_of_risks(blueprint)
         with contextlib.ExitStack() as resources:
             loader = _Loader(blueprint, resources)
-            target = Target(blueprint.program, loader.target())
+            runner = loader.target()
             others = {
                 (p.role, p.strategy): loader.load(p) for p in blueprint.parts if p.role != "model"
             }
             plans = blueprint.strategies
             strategies = [plan.open(others.get(("drafter", name))) for name, plan in plans.items()]
-            drafting = Drafting(plans, strategies, sources.model.vocabulary_size, loader.runners)
             media = sources.media.open(others["vision", ""]) if sources.media else None
             description = " + ".join(device.description for device in loader.devices.values())
             _announce(fitted, description)
-            return cls(fitted, target, drafting, media, description, resources.pop_all())
+            return cls(
+                fitted, runner, loader.runners, strategies, media, description, resources.pop_all()
+            )
 
 
 class _Loader:

@@ -17,7 +17,6 @@ from ..contracts.strategy import Budget, StrategyContext, StrategyPlan
 from ..contracts.weights import ModelFile
 from ..plugins import hints, negotiation
 from . import split
-from .drafting import combined_limit, tapped_layers
 from .sources import Sources
 
 # Rows of a prompt, and rows of logits, in one pass. A GPU needs more of both to be busy.
@@ -96,6 +95,18 @@ class Blueprint:
     @property
     def exact_prefill(self) -> bool:
         return EXACT_PREFILL in self.backend.features
+
+
+def combined_limit(plans: Mapping[str, StrategyPlan]) -> Budget:
+    """The deepest path, and room beside it for the other strategies' paths and for branches."""
+    depths = [plan.max_budget.depth for plan in plans.values() if not plan.needs_distributions]
+    branches = sum(plan.max_budget.branches for plan in plans.values())
+    depth = max(depths, default=0)
+    return Budget(depth, sum(depths) - depth + branches if depth else 0)
+
+
+def tapped_layers(plans: Mapping[str, StrategyPlan]) -> tuple[int, ...]:
+    return tuple(sorted({layer for plan in plans.values() for layer in plan.taps}))
 
 
 def _with_taps(graph: Graph, values: Sequence[Value]) -> Graph:

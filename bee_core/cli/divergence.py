@@ -12,7 +12,7 @@ import numpy as np
 from ..contracts.arrays import Floats
 from ..contracts.errors import BeeError, RequestError
 from ..contracts.model import Vocabulary
-from .engine import Engine
+from ..engine.engine import Engine
 
 ROWS = 16  # Of logits, worked on at a time.
 

@@ -14,12 +14,12 @@ from ..contracts.media import MediaContext, MediaPlan
 from ..contracts.model import Model, Vocabulary
 from ..contracts.options import Settings
 from ..contracts.weights import ModelFile
+from ..engine.prompting import template_loader
 from ..loading import hub
 from ..loading.gguf_file import open_gguf
 from ..plugins import negotiation
 from ..plugins.registry import Registry
 from ..text.tokenizer import Tokenizer
-from .prompting import template_loader
 
 if TYPE_CHECKING:
     from ..text.chat_template import ChatTemplate

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from ..contracts.options import Option, Parser, choice, integer, real, switch, text
-from ..hookspecs import hookimpl
+from .contracts.options import Option, Parser, choice, integer, real, switch, text
+from .hookspecs import hookimpl
 
 
 def _or_word(parser: Parser, *words: str) -> Parser:

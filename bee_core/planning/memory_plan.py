@@ -8,8 +8,8 @@ import attrs
 
 from ..contracts.backend import Backend, Footprint, Memory
 from ..contracts.options import Settings
-from ..loading import host_memory
 from ..plugins import negotiation
+from . import host_memory
 from .blueprint import Blueprint
 
 MIB = 1 << 20
