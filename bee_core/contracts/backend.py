@@ -14,6 +14,7 @@ from .program import Program
 TREES = "trees"  # Draft segments may branch.
 TAPS = "taps"
 EXACT_PREFILL = "exact-prefill"  # Prefill has decoding's arithmetic, so any chunking is the same.
+SHARED_PREFILL = "shared-prefill"  # Prompts may join a decode batch: see Segment.prompt.
 REFERENCE_CODECS = "reference-codecs"  # A codec without kernels runs through NumPy.
 
 

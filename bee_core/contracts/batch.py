@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike
 
 from .arrays import Floats, Ints
 
+SHARED_PROMPT_ROWS = 512  # The most prompt tokens in a decode batch; see Segment.prompt.
+
 
 class Top(NamedTuple):
     """Each row's k largest values, largest first, ties to the lower column."""
@@ -56,6 +58,11 @@ class Segment:
     # u % layers of page u // layers. A page may be completed by this segment's committed rows,
     # never by draft rows. The window still holds every page from `seal.start` on.
     seal: range = range(0)
+    # Part of a prompt in a decode batch, for a backend with SHARED_PREFILL. Such segments come
+    # last, have no parents, and together hold at most SHARED_PROMPT_ROWS and `prefill_rows` rows.
+    # The batch stays within `Limits.rows`.
+    # Their results depend neither on the rest of the batch nor on where the prompt is cut.
+    prompt: bool = attrs.field(default=False, kw_only=True)
 
     def pages_to_seal(self, layer: int, layers: int) -> range:
         def pages_before(unit: int) -> int:

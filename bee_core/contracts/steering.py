@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
 
 import attrs
+import numpy as np
+from numpy.typing import NDArray
 
 from .arrays import Floats
 from .model import Vocabulary
@@ -23,6 +25,26 @@ class Constraint(Protocol):
         """Set the logit of every forbidden token to -inf, in place."""
 
     def advance(self, token: int) -> None: ...
+
+
+@runtime_checkable
+class MaskConstraint(Constraint, Protocol):
+    """A constraint that only forbids tokens. The engine then needs no whole row of logits.
+
+    It asks for the mask while the model's pass runs, in place of calling `restrict`.
+    """
+
+    def mask(self) -> NDArray[np.uint32] | None:
+        """Bit t % 32 of word t // 32 is set if token t may come next; None allows every token.
+
+        Tokens beyond the last word are forbidden. It need only stay valid until `advance`.
+        """
+
+    def allows(self, tokens: Sequence[int]) -> int:
+        """How many of these drafts could come next, one after another. It changes no state.
+
+        Too high an answer only wastes drafts, so a constraint that is unsure may count them all.
+        """
 
 
 @attrs.frozen(kw_only=True)

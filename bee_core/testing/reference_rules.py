@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..contracts import ops
-from ..contracts.batch import Batch, Segment
+from ..contracts.batch import SHARED_PROMPT_ROWS, Batch, Segment
 from ..contracts.program import Limits, PagedCache, Program
 from ..models.shapes import check_op
 
@@ -74,8 +74,18 @@ def check_batch(program: Program, batch: Batch) -> None:
         require(len(slots) == 1, "a prefill batch has one segment")
         require(batch.segments[0].parents is None, "a prefill segment has no parents")
     limits = program.limits
+    prompts = [segment for segment in batch.segments if segment.prompt]
+    if prompts:
+        require(batch.role == "decode", "only a decode batch marks its prompt segments")
+        require(list(batch.segments[-len(prompts) :]) == prompts, "prompt segments come last")
+        require(all(each.parents is None for each in prompts), "a prompt segment has no parents")
+        most = min(SHARED_PROMPT_ROWS, limits.prefill_rows)
+        require(sum(each.count for each in prompts) <= most, f"over {most} prompt rows")
+        total = sum(segment.count for segment in batch.segments)
+        require(total <= limits.rows, f"over {limits.rows} rows")
     for segment in batch.segments:
-        most = limits.prefill_rows if batch.role == "prefill" else limits.draft_rows
+        prefill = batch.role == "prefill" or segment.prompt
+        most = limits.prefill_rows if prefill else limits.draft_rows
         require(1 <= segment.count <= most, f"{segment.count} {batch.role} rows, not 1 to {most}")
         _check_segment(segment, limits)
 
