@@ -16,8 +16,7 @@ EXAMPLE_SOURCES := $(wildcard examples/*/*.py) $(dir $(wildcard examples/*/*/__i
 NATIVE := $(shell find bee_core plugins -name build -prune -o \
 	\( -name '*.pyx' -o -name '*.pxi' -o -name '*.c' -o -name '*.h' \) -print)
 # GPU libraries come only where a driver answers, in the version that it supports.
-CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\(1[23]\).*/\1/p')
-EXTRAS_plugins/backend_cuda := $(if $(CUDA),[cuda$(CUDA)])
+EXTRAS_plugins/backend_cuda = $(shell $(PYTHON) plugins/backend_cuda/driver_extra.py)
 
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_DRAFTER := plugins/spec_dflash/drafters/smollm2-135m-instruct.gguf

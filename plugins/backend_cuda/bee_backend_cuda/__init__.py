@@ -38,7 +38,9 @@ def _open(settings: Settings) -> Device:
     from .device import CudaDevice
     from .gpu import Gpu
 
-    return CudaDevice(Gpu(cards.choose(settings.get("device"))))
+    card = cards.choose(settings.get("device"))
+    cards.mention_unused(card)
+    return CudaDevice(Gpu(card))
 
 
 CUDA = Backend(

@@ -12,10 +12,14 @@ import attrs
 from bee_core import ConfigError
 from bee_core.contracts.backend import Probe
 from bee_core.contracts.options import Settings
+from bee_core.logs import get_logger
+
+log = get_logger("cuda")
 
 OLDEST_ARCHITECTURE = 80
 OLDEST_DRIVER = 12
 CONTEXT_BYTES = 512 * 2**20  # What the driver takes of a card before any model.
+GPU_SETTINGS = {"gpu_layers", "device"}
 
 _NO_DEVICE = 100
 _ATTRIBUTES = (75, 76, 16, 97)  # Major, minor, multiprocessors, and a block's shared memory.
@@ -23,6 +27,10 @@ _ATTRIBUTES = (75, 76, 16, 97)  # Major, minor, multiprocessors, and a block's s
 
 class UnavailableError(ConfigError):
     """This machine cannot run the backend, whatever the options."""
+
+
+class NoCardError(UnavailableError):
+    """It has no card, or its user has hidden them all."""
 
 
 @attrs.frozen
@@ -57,7 +65,19 @@ def probe(settings: Settings) -> Probe:
         card = choose(settings.get("device"))
         return Probe(str(card), True, _free_bytes(card))
     except UnavailableError as error:
+        # Whoever has a card expects it to be used. Core tells those who name a GPU setting.
+        told = settings.get("backend", "auto") != "auto" or settings.stated & GPU_SETTINGS
+        if not told and not isinstance(error, NoCardError):
+            log.warning(f"The NVIDIA card is not used. {error}")
         return Probe(str(error), False)
+
+
+def mention_unused(chosen: Card) -> None:
+    for card in _cards():
+        if card.architecture < OLDEST_ARCHITECTURE:
+            log.info(f"{card} is not used: the kernels need sm_{OLDEST_ARCHITECTURE} or later.")
+        elif card != chosen:
+            log.info(f"{card} is not used: Bee runs on one card, which --device picks.")
 
 
 def choose(device: str | None) -> Card:
@@ -77,7 +97,7 @@ def choose(device: str | None) -> Card:
             f"{cards[0]} is too old: the kernels need sm_{OLDEST_ARCHITECTURE}, as in the RTX 30 "
             "series, or later. Use --backend cpu."
         )
-    _check_libraries()
+    _check_libraries(usable[0])
     return usable[0]
 
 
@@ -85,9 +105,9 @@ def _cards() -> list[Card]:
     try:
         status = driver().cuInit(0)
     except OSError:
-        raise UnavailableError("No NVIDIA driver is installed.") from None
+        raise NoCardError("No NVIDIA driver is installed.") from None
     if status == _NO_DEVICE:
-        raise UnavailableError("The NVIDIA driver sees no card. Check CUDA_VISIBLE_DEVICES.")
+        raise NoCardError("The NVIDIA driver sees no card. Check CUDA_VISIBLE_DEVICES.")
     _check(status)
     cards = []
     for index in range(_ask("cuDeviceGetCount")):
@@ -98,7 +118,7 @@ def _cards() -> list[Card]:
     return cards
 
 
-def _check_libraries() -> None:
+def _check_libraries(card: Card) -> None:
     supported = _ask("cuDriverGetVersion") // 1000
     if supported < OLDEST_DRIVER:
         raise UnavailableError(
@@ -107,7 +127,7 @@ def _check_libraries() -> None:
     install = install_command(min(supported, 13))
     built_for = cupy_cuda_version()
     if built_for is None:
-        raise UnavailableError(f"CuPy is not installed. Run {install}.")
+        raise UnavailableError(f"{card} needs CuPy, which is not installed. Run {install}.")
     if built_for > supported:
         raise UnavailableError(
             f"CuPy is built for CUDA {built_for}, but the driver supports only {supported}. "

@@ -1,5 +1,10 @@
 """Choosing a card, against a driver that the test plays."""
 
+import ctypes
+import logging
+import runpy
+from pathlib import Path
+
 import pytest
 from bee_backend_cuda import CUDA, cards
 
@@ -102,3 +107,48 @@ def test_device_picks_a_card_and_the_default_skips_old_ones(probe, device, index
 def test_a_wrong_device_is_refused_with_the_choices(probe, device, fault):
     with pytest.raises(ConfigError, match=f"{fault}.*RTX 3090.*CUDA0.*RTX 4090.*CUDA1"):
         probe(Driver(RTX_3090, RTX_4090), device)
+
+
+@pytest.mark.parametrize(
+    ("driver", "cupy", "reason"),
+    [
+        (Driver(RTX_4090), None, "RTX 4090 (CUDA0, sm_89) needs CuPy"),
+        (Driver(RTX_2080), 13, "RTX 2080 (CUDA0, sm_75) is too old"),
+        (Driver(status=803), 13, "unsupported display driver"),
+    ],
+)
+def test_a_card_that_goes_unused_is_mentioned(probe, caplog, driver, cupy, reason):
+    with caplog.at_level(logging.WARNING, "bee"):
+        probe(driver, cupy=cupy)
+    assert reason in caplog.text
+
+
+@pytest.mark.parametrize("driver", [None, Driver(status=100), Driver(RTX_3090)])
+def test_a_machine_with_no_card_or_a_working_one_is_not_warned(probe, caplog, driver):
+    with caplog.at_level(logging.WARNING, "bee"):
+        probe(driver)
+    assert not caplog.text
+
+
+def test_the_other_cards_are_mentioned_with_their_reasons(probe, caplog):
+    probe(Driver(RTX_2080, RTX_3090, RTX_4090))
+    with caplog.at_level(logging.INFO, "bee"):
+        cards.mention_unused(cards.choose(None))
+    old, second = caplog.text.splitlines()
+    assert "RTX 2080" in old and "sm_80" in old
+    assert "RTX 4090" in second and "--device" in second
+
+
+@pytest.mark.parametrize(
+    ("version", "extra"),
+    [(None, ""), (11080, ""), (12040, "[cuda12]"), (13030, "[cuda13]"), (14000, "[cuda13]")],
+)
+def test_make_installs_the_libraries_that_the_driver_runs(monkeypatch, capsys, version, extra):
+    def load(name):
+        if version is None:
+            raise OSError(f"{name}: cannot open shared object file")
+        return Driver(version=version)
+
+    monkeypatch.setattr(ctypes, "CDLL", load)
+    runpy.run_path(str(Path(__file__).parents[1] / "driver_extra.py"), run_name="__main__")
+    assert capsys.readouterr().out.strip() == extra
