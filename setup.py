@@ -5,6 +5,7 @@ a single build runs on every CPU of its architecture.
 """
 
 import os
+import platform
 from pathlib import Path
 
 from Cython.Build import cythonize
@@ -12,6 +13,8 @@ from setuptools import Extension, setup
 
 # Contraction stays off: a row's arithmetic must not depend on which tile the compiler fused.
 FLAGS = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fno-wrapv"]
+# python.org's Python would build for Intel Macs too. Only macOS reads this.
+os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")
 DIRECTIVES = {"language_level": 3, "boundscheck": False, "wraparound": False, "cdivision": True}
 
 

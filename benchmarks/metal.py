@@ -14,6 +14,7 @@ from pathlib import Path
 
 from bee_backend_metal import METAL
 from bee_backend_metal.gpu import Launch
+from bee_backend_metal.lowering.graph import lower
 from bee_backend_metal.resources import Resources
 from bee_backend_metal.tables import Shape, count_splits
 from bee_backend_metal.weights import WeightStore
@@ -47,7 +48,7 @@ def count(model: str, bandwidth: float) -> None:
             sys.exit("A token reads only some of a model's experts. Name a dense model.")
         store = WeightStore()
         one_token = Shape("main", False, 1, 1, 1, 1, count_splits(depth + 1), 1)
-        steps = Resources(program, store, settings).lower(one_token).steps
+        steps = lower(Resources(program, store, settings), one_token).steps
         launches = [step for step in steps if isinstance(step, Launch)]
         held = set(store.buffers)
         bound = (buffer for launch in launches for buffer in launch.buffers.values())

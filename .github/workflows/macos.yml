@@ -10,13 +10,18 @@ permissions:
 
 jobs:
   apple-silicon:
+    strategy:
+      fail-fast: false
+      matrix:
+        python: ["3.12", "3.14", "3.15"]
     runs-on: macos-15
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.12"
+          python-version: ${{ matrix.python }}
+          allow-prereleases: true
       - name: Build core and every plugin with Apple's clang
         run: make install PYTHON=python
       - name: List what runs here
@@ -27,6 +32,11 @@ jobs:
         run: |
           .venv/bin/python -m pip install --quiet pytest pytest-timeout hypothesis
           .venv/bin/pytest plugins/backend_metal/tests/test_metal_source.py
+      - name: Run one kernel through the binding, under Metal's validation
+        env:
+          MTL_DEBUG_LAYER: "1"
+          MTL_SHADER_VALIDATION: "1"
+        run: .venv/bin/python -m bee_backend_metal.preflight
       # A hosted runner's virtual GPU may lack SIMD-group matrices. A real Mac runs this step.
       - name: Check the Metal kernels, if this GPU can run them
         run: |

@@ -6,6 +6,7 @@ from bee_core.contracts.options import Settings
 from bee_core.contracts.program import Program
 
 from .gpu import Gpu
+from .lowering.graph import reserve
 from .resources import Resources
 from .runner import MetalRunner
 from .weights import WeightStore
@@ -23,7 +24,7 @@ class MetalDevice:
         return f"Metal, {self._gpu.name}"
 
     def load(self, program: Program) -> MetalRunner:
-        resources = Resources(program, self._weights, self._settings)
+        resources = reserve(Resources(program, self._weights, self._settings))
         self._weights.load(self._gpu)
         return MetalRunner(self._gpu, resources, self._settings)
 

@@ -14,8 +14,9 @@ import numpy as np
 from bee_core.contracts.arrays import Bytes
 from bee_core.contracts.errors import DeviceError
 
-from .gpu import ALIGNMENT, Buffer, Launch, groups
+from .gpu import ALIGNMENT, SPARE_BYTES, Buffer, Launch, groups
 from .objc import Range, Runtime, Size
+from .residency import Residency
 from .sources import Library
 
 STORAGE_SHARED = 0
@@ -24,8 +25,10 @@ FAMILY_METAL_3 = 5001
 LANGUAGE_3_0 = 3 << 16  # The default would depend on how the Python in use was built.
 STATUS_COMPLETED = 4
 SIMD_WIDTH = 32
-# Few enough that the GPU starts while the rest are encoded, and that no watchdog fires.
-DISPATCHES_PER_COMMIT = 32
+# Dispatches in a command buffer. The GPU starts on the first while the rest are encoded, and
+# macOS kills a command buffer that keeps the display waiting, as many of prefill's would.
+COMMIT_SIZE, SLOW_COMMIT_SIZE = 32, 4
+WATCHDOG_WORDS = ("Interactivity", "Timeout")
 
 
 class Dispatch(NamedTuple):
@@ -38,6 +41,15 @@ class Dispatch(NamedTuple):
     threads: Size
 
 
+def find_device(runtime: Runtime) -> Any:
+    """Over SSH or under launchd there may be no default device, though the GPU is listed."""
+    if device := runtime.call("MTLCreateSystemDefaultDevice"):
+        return device
+    with runtime.owning(runtime.call("MTLCopyAllDevices")) as devices:
+        first = devices and runtime.send(devices, "firstObject")
+        return first and runtime.send(first, "retain")
+
+
 class MetalGpu:
     page_bytes = mmap.PAGESIZE
 
@@ -46,11 +58,11 @@ class MetalGpu:
         self._libraries: dict[Library, int] = {}
         self._pipelines: dict[tuple[Library, str], int] = {}
         self._committed: list[int] = []
-        self._queue = self._residency = None
-        self._residency_changed = False
-        self._spare = Buffer(ALIGNMENT)
+        self._queue = None
+        self._residency: Residency | None = None
+        self._spare = Buffer(SPARE_BYTES)
         with runtime.pool():
-            self._device = runtime.call("MTLCreateSystemDefaultDevice")
+            self._device = find_device(runtime)
             if not self._device:
                 raise DeviceError("Metal finds no GPU.")
             self.name = runtime.text(self._send(self._device, "name"))
@@ -61,7 +73,7 @@ class MetalGpu:
                 self._queue = self._send(self._device, "newCommandQueue")
                 if not self._queue:
                     raise DeviceError(f"Metal gives no command queue on {self.name}.")
-                self._residency = self._residency_set(self._queue)
+                self._residency = Residency.of(runtime, self._device, self._queue)
                 self.allocate([self._spare])
             except DeviceError:
                 self.close()
@@ -99,9 +111,7 @@ class MetalGpu:
         held = [buffer for buffer in buffers if buffer.handle]
         with self._objc.pool():
             if self._residency:
-                for buffer in held:
-                    self._send(self._residency, "removeAllocation:", buffer.handle)
-                self._send(self._residency, "commit")
+                self._residency.remove(buffer.handle for buffer in held)
             for buffer in held:
                 self._send(buffer.handle, "release")
                 buffer.handle = buffer.memory = None
@@ -118,17 +128,19 @@ class MetalGpu:
             Size(launch.threads, 1, 1),
         )
 
-    def run(self, dispatches: Sequence[Dispatch]) -> None:
+    def run(self, dispatches: Sequence[Dispatch], *, slow: bool = False) -> None:
+        size = SLOW_COMMIT_SIZE if slow else COMMIT_SIZE
         with self._objc.pool():
-            if self._residency and self._residency_changed:
-                self._send(self._residency, "commit")
-                self._send(self._residency, "requestResidency")
-                self._residency_changed = False
-            for first in range(0, len(dispatches), DISPATCHES_PER_COMMIT):
-                self._commit(dispatches[first : first + DISPATCHES_PER_COMMIT])
+            if self._residency:
+                self._residency.renew()
+            for first in range(0, len(dispatches), size):
+                self._commit(dispatches[first : first + size])
 
     def wait(self) -> None:
-        if fault := self._drain():
+        fault = self._drain()
+        if any(word in fault for word in WATCHDOG_WORDS):
+            raise DeviceError(f"macOS stopped a long pass of the GPU: {fault}. Lower -ub.")
+        if fault:
             raise DeviceError(f"The GPU failed: {fault}.")
 
     def close(self) -> None:
@@ -136,11 +148,10 @@ class MetalGpu:
             return
         self.free([self._spare])
         with self._objc.pool():
-            if self._queue and self._residency:
-                self._send(self._residency, "endResidency")
-                self._send(self._queue, "removeResidencySet:", self._residency)
+            if self._residency:
+                self._residency.close()
             compiled = [*self._pipelines.values(), *self._libraries.values()]
-            for instance in filter(None, [*compiled, self._residency, self._queue, self._device]):
+            for instance in filter(None, [*compiled, self._queue, self._device]):
                 self._send(instance, "release")
         self._device = self._queue = self._residency = None
 
@@ -193,21 +204,8 @@ class MetalGpu:
             if length <= self._longest:
                 buffer.handle = self._send(self._device, selector, *arguments)
             if buffer.handle and self._residency:
-                self._send(self._residency, "addAllocation:", buffer.handle)
-                self._residency_changed = True
+                self._residency.add(buffer.handle)
         return bool(buffer.handle)
-
-    def _residency_set(self, queue: int) -> Any:
-        """Without one, macOS unwires the weights whenever the GPU has been idle for a moment."""
-        objc, selector = self._objc, "newResidencySetWithDescriptor:error:"
-        kind = objc.find_class("MTLResidencySetDescriptor")
-        if not kind or not self._send(self._device, "respondsToSelector:", objc.selector(selector)):
-            return None
-        with objc.owning(self._send(kind, "new")) as descriptor:
-            made = self._send(self._device, selector, descriptor, ctypes.byref(ctypes.c_void_p()))
-        if made:
-            self._send(queue, "addResidencySet:", made)
-        return made
 
     def _commit(self, dispatches: Sequence[Dispatch]) -> None:
         send = self._send

@@ -16,6 +16,7 @@ from .sources import Library
 
 PAGE_BYTES = 16384  # Of a Mac, whatever machine makes the plan.
 ALIGNMENT = 16  # Of what kernels read.
+SPARE_BYTES = 256  # Metal's validation wants room for one element in every buffer, even if unread.
 
 
 def groups(count: int, size: int) -> int:
@@ -92,7 +93,8 @@ class Gpu(Protocol):
     def prepare(self, launch: Launch) -> Any:
         """Compile the kernel if need be, and return a dispatch that may be run many times."""
 
-    def run(self, dispatches: Sequence[Any]) -> None: ...
+    def run(self, dispatches: Sequence[Any], *, slow: bool = False) -> None:
+        """Start them. `slow` says that each may take long, as prefill's do."""
 
     def wait(self) -> None: ...
 

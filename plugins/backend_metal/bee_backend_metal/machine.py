@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import platform
+import subprocess
 import sys
 
 from bee_core.contracts.backend import Probe
@@ -16,6 +18,10 @@ log = get_logger("metal")
 UNPROVEN = (
     "Metal is verified by emulation and has not run on Apple hardware. On a Mac, "
     "`bee bench --backend metal -m MODEL` checks it and times it."
+)
+ROSETTA = (
+    "This Python is built for Intel and runs under Rosetta, so Bee can use neither the GPU nor "
+    "its NEON kernels. Install an arm64 Python, and then Bee again."
 )
 
 
@@ -33,12 +39,15 @@ def working_set(settings: Settings) -> int:
 
 @functools.cache
 def probe() -> Probe:
+    if is_translated():
+        log.warning(ROSETTA)
+        return Probe(ROSETTA, available=False)
     if not is_apple_silicon():
         return Probe(f"It needs a Mac with Apple silicon. {UNPROVEN}", False)
-    from . import first_contact
+    from . import preflight
 
     try:
-        name, limit = first_contact.describe_gpu()
+        name, limit = preflight.describe_gpu()
     except DeviceError as fault:
         # Whoever has such a Mac expects its GPU, and must hear why it goes unused.
         log.warning(f"Metal cannot be used, so --backend auto takes the CPU. {fault}")
@@ -47,8 +56,10 @@ def probe() -> Probe:
 
 
 def is_apple_silicon() -> bool:
-    if sys.platform != "darwin":
-        return False
-    import platform
+    return sys.platform == "darwin" and platform.machine() == "arm64"
 
-    return platform.machine() == "arm64"
+
+def is_translated() -> bool:
+    if sys.platform != "darwin" or is_apple_silicon():
+        return False
+    return subprocess.getoutput("/usr/sbin/sysctl -in sysctl.proc_translated") == "1"

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -43,6 +44,7 @@ PROTOTYPES = {
     "stringWithUTF8String:": "@ *",
     "UTF8String": "*",
     "localizedDescription": "@",
+    "firstObject": "@",
     # The device
     "name": "@",
     "supportsFamily:": "Z q",
@@ -88,6 +90,7 @@ FUNCTIONS = {
     "objc_autoreleasePoolPush": "^v",
     "objc_autoreleasePoolPop": "v ^v",
     "MTLCreateSystemDefaultDevice": "@",
+    "MTLCopyAllDevices": "@",
 }
 
 _FRAMEWORK = "/System/Library/Frameworks/{0}.framework/{0}"
@@ -121,6 +124,8 @@ class Runtime:
     @staticmethod
     @functools.cache
     def system() -> Runtime:
+        # The driver reads this as it loads. It gives a command buffer longer before the watchdog.
+        os.environ.setdefault("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1")
         # Without CoreGraphics, a program that has no window gets no default device.
         frameworks = [_FRAMEWORK.format(name) for name in ("Foundation", "CoreGraphics", "Metal")]
         try:

@@ -1,4 +1,4 @@
-"""Everything that a program needs on the device, found by lowering its largest batches."""
+"""Everything that a program needs on the device."""
 
 from __future__ import annotations
 
@@ -7,11 +7,9 @@ from bee_core.contracts.program import Program
 
 from . import host_experts
 from .gpu import Buffer
-from .lowering import lower
-from .lowering.context import Pass
 from .scratch import Scratch
 from .state import KeyValueCache, RecurrentStates
-from .tables import Shape, Tables
+from .tables import Tables
 from .weights import WeightStore
 
 
@@ -26,17 +24,9 @@ class Resources:
         self.host_experts = host_experts.plan(program, settings)
         self.scratch = Scratch()
         self.tables = Tables(self.scratch, program.limits, layers, self.recurrent is not None)
-        self.largest = [
-            self.lower(shape)
-            for graph in program.graphs
-            for shape in Shape.largest(graph, program.limits)
-        ]
 
     @property
     def buffers(self) -> list[Buffer]:
         """Those of the program alone. Weights belong to the device."""
         cache = self.cache.buffers if self.cache else []
         return [*cache, *([self.recurrent.buffer] if self.recurrent else []), *self.scratch.buffers]
-
-    def lower(self, shape: Shape) -> Pass:
-        return lower(Pass(self, shape))

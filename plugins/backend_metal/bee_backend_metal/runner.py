@@ -22,6 +22,7 @@ from .gpu import Gpu, Launch
 from .host_experts import HostExperts
 from .lowering import attention, delta
 from .lowering.context import ExpertsOnHost, Matrix, Pass, Seal
+from .lowering.graph import lower
 from .resources import Resources
 from .state import SavedSlot
 from .tables import Shape
@@ -67,13 +68,13 @@ class MetalRunner:
                     launch = attention.seal(resources.cache, resources.tables, step.layer, entries)
                     dispatches.append(gpu.prepare(launch))
             elif isinstance(step, ExpertsOnHost):
-                gpu.run(dispatches)
+                gpu.run(dispatches, slow=work.shape.prefill)
                 gpu.wait()
                 dispatches = []
                 self._run_on_host(step, batch)
             else:
                 dispatches.append(step)
-        gpu.run(dispatches)
+        gpu.run(dispatches, slow=work.shape.prefill)
         gpu.wait()
         result, taps = work.find(work.graph.result), work.taps
         return Output(result and HostRows(_floats(result)), taps and HostRows(_floats(taps)))
@@ -126,12 +127,12 @@ class MetalRunner:
             raise ValueError(f"the batch exceeds the program's {program.limits}")
 
     def _compile(self, shape: Shape) -> tuple[Pass, list[Any]]:
-        work = self._resources.lower(shape)
+        work = lower(self._resources, shape)
         prepare = self._gpu.prepare
         return work, [prepare(step) if isinstance(step, Launch) else step for step in work.steps]
 
     def _compile_replay(self, walks: int) -> list[Any]:
-        return [self._gpu.prepare(launch) for launch in delta.replay(self._resources, walks)]
+        return [self._gpu.prepare(launch) for launch in delta.commit(self._resources, walks)]
 
     def _feed(self, work: Pass, batch: Batch) -> None:
         for op, rows in work.inputs.items():
@@ -141,8 +142,8 @@ class MetalRunner:
             entries.write(self._table_bytes(lookup.table)[batch.tokens])
             if batch.embeddings is not None:
                 _floats(out)[batch.tokens < 0] = batch.embeddings
-        for rope, buffer in work.turns.items():
-            buffer.write(_turns(rope, batch.coordinates))
+        for rope, buffer in work.rotations.items():
+            buffer.write(_rotations(rope, batch.coordinates))
         if recurrent := self._resources.recurrent:
             for segment in batch.segments:
                 if not segment.start:
@@ -159,8 +160,8 @@ def _floats(matrix: Matrix) -> Floats:
     return values.reshape(matrix.rows, matrix.width)
 
 
-def _turns(rope: ops.Rope, coordinates: Ints) -> Floats:
+def _rotations(rope: ops.Rope, coordinates: Ints) -> Floats:
     """[rows, pairs, cosine and sine], made once for all layers and exact at any angle."""
     angles = coordinates[:, rope.axes].astype(np.float32) * rope.frequencies
-    turns = np.stack([np.cos(angles, dtype=np.float64), np.sin(angles, dtype=np.float64)], axis=-1)
-    return np.asarray(turns * rope.magnitude, np.float32)
+    pairs = np.stack([np.cos(angles, dtype=np.float64), np.sin(angles, dtype=np.float64)], axis=-1)
+    return np.asarray(pairs * rope.magnitude, np.float32)

@@ -17,7 +17,7 @@ from bee_core.contracts.program import PagedCache, Program
 from bee_core.devices.shapes import delta_sizes
 from bee_core.logs import get_logger
 
-from . import host_experts, verdicts
+from . import check_cache, host_experts
 from .device import MetalDevice
 from .gpu import Gpu
 from .runner import MetalRunner
@@ -134,12 +134,12 @@ class CheckedDevice:
             f"{self._gpu.identity} {trial.kernels} {_sizes(trial)} {trial.source}": trial
             for trial in trials(program, self._settings)
         }
-        new = {key: trial for key, trial in by_subject.items() if not verdicts.has_passed(key)}
+        new = {key: trial for key, trial in by_subject.items() if not check_cache.has_passed(key)}
         if new:
             log.info("Checking Metal's kernels against their references, once for this machine.")
         for subject, trial in new.items():
             self._try(trial)
-            verdicts.note_passed(subject)
+            check_cache.note_passed(subject)
         return self._device.load(program)
 
     def close(self) -> None:

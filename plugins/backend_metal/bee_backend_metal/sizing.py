@@ -14,6 +14,7 @@ from bee_core.contracts.weights import Weight
 
 from . import host_experts
 from .gpu import Buffer
+from .lowering.graph import reserve
 from .resources import Resources
 from .weights import WeightStore
 
@@ -23,7 +24,7 @@ def footprints(programs: Sequence[Program], settings: Settings) -> list[Footprin
     counted: set[Weight] = set()
     for program in programs:
         before = _wired(store.buffers)
-        resources = Resources(program, store, settings)
+        resources = reserve(Resources(program, store, settings))
         cache, recurrent = resources.cache, resources.recurrent
         # The host looks tokens up in the file. If the head is the same tensor, that is wired.
         tables = {op.table for op in program.ops() if isinstance(op, ops.Embed)} - counted

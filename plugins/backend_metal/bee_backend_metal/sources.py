@@ -13,6 +13,8 @@ _CODEBOOK_TYPES = ("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "
 WEIGHT_TYPES = frozenset((*_SMALL_TYPES, *_K_TYPES, *_CODEBOOK_TYPES))
 
 KERNELS = Path(__file__).parent / "kernels"
+# Even safe math fuses a * b + c where it likes, and two compilations must give the same bits.
+PREAMBLE = "#include <metal_stdlib>\n#pragma METAL fp contract(off)\nusing namespace metal;\n"
 
 
 class Library(NamedTuple):
@@ -38,7 +40,7 @@ class Library(NamedTuple):
 
         constants = [*self.constants, *_weight_constants(self.weight_type)]
         defines = "".join(f"#define {name} {value}\n" for name, value in constants)
-        return f"#include <metal_stdlib>\nusing namespace metal;\n{defines}{expand(self.file)}"
+        return PREAMBLE + defines + expand(self.file)
 
 
 @functools.cache

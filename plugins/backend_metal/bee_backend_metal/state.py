@@ -104,7 +104,7 @@ def _fragment(encoding: Encoding | None) -> str:
 
 
 class RecurrentStates:
-    """The states and tapes that kernels/delta.metal describes."""
+    """The states and replay buffers that kernels/delta.metal describes."""
 
     def __init__(self, program: Program) -> None:
         layers, limits = program.recurrent_layers(), program.limits
@@ -120,7 +120,7 @@ class RecurrentStates:
         channels, taps = op.convolution.shape
         self._shape = self.layers, limits.slots, self.columns * op.key_dim + (taps - 1) * channels
         self.buffer = Buffer(4 * int(np.prod(self._shape)))
-        self.tape_floats = 4 * groups(2 * channels + 2 * op.value_heads, 4)  # For each row.
+        self.replay_floats = 4 * groups(2 * channels + 2 * op.value_heads, 4)  # For each row.
 
     @property
     def snapshot_bytes(self) -> int:

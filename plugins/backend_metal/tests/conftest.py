@@ -16,5 +16,5 @@ def emulator():
 
 
 @pytest.fixture
-def no_verdicts(tmp_path, monkeypatch):
+def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("BEE_CACHE", str(tmp_path / "cache"))

@@ -4,11 +4,14 @@ import contextlib
 import ctypes
 import gc
 import logging
+import os
 import sys
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from bee_backend_metal import first_contact, framework, machine, objc
+from bee_backend_metal import framework, machine, objc, preflight, residency
 from bee_backend_metal.framework import MetalGpu
 from bee_backend_metal.gpu import Buffer
 from metal_emulator import selector_table
@@ -21,7 +24,7 @@ from bee_core.testing.tiny_models import write_tiny_model
 # PyObjC asks the runtime for the methods of concrete classes, so its table lacks these.
 UNRECORDED = {
     *("new", "retain", "release", "respondsToSelector:", "stringWithUTF8String:", "UTF8String"),
-    *("localizedDescription", "setLanguageVersion:"),
+    *("localizedDescription", "firstObject", "setLanguageVersion:"),
 }
 
 
@@ -90,6 +93,7 @@ def test_a_model_runs_through_the_binding(emulator, tmp_path, options):
         ("commandBuffer", {}, "no command buffer"),
         ("computeCommandEncoder", {}, "no command buffer"),
         ("commit", {}, "GPU failed: planted"),
+        ("commit", {"fault": "Impacting Interactivity (0000000e)"}, "Interactivity.*Lower -ub"),
         ("", {"supportsFamily": False}, "M1 or later"),
         ("", {}, "copy_rows gave a wrong result"),
     ],
@@ -101,8 +105,57 @@ def test_each_failure_is_named_and_leaks_nothing(failing, answers, message):
         contextlib.closing(MetalGpu(fake.runtime)) as gpu,
     ):
         gpu.require_apple_silicon()
-        first_contact.trial(gpu)
+        preflight.copy_rows(gpu)
     assert "\n" not in str(caught.value)
+
+
+def test_the_gpu_is_found_without_a_default_device():
+    with faked("default device") as fake, contextlib.closing(MetalGpu(fake.runtime)) as gpu:
+        assert gpu.name == "Fake M4"
+
+
+def test_prefill_commits_every_few_dispatches(emulator, tmp_path):
+    path = write_tiny_model(tmp_path / "model.gguf")
+    with faked(executes=False) as fake, contextlib.closing(MetalGpu(fake.runtime)) as gpu:
+        with emulator.load(path, emulator.emulated(lambda: gpu), ctx_size=256) as engine:
+            engine.logits([5, 6, 7])
+        dispatches = fake.sent.count("dispatchThreadgroups:threadsPerThreadgroup:")
+        assert 16 < dispatches <= 4 * fake.sent.count("commandBuffer")
+
+
+def test_residency_is_renewed_after_work_and_then_lapses(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(residency, "HEARTBEAT_SECONDS", 0.001)
+    monkeypatch.setattr(residency, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    with faked() as fake, contextlib.closing(MetalGpu(fake.runtime)) as gpu:
+        gpu.run([])
+        while fake.sent.count("requestResidency") < 4:
+            time.sleep(0.001)
+        now[0] += residency.KEPT_SECONDS
+        before = fake.sent.count("requestResidency")
+        time.sleep(0.05)
+        assert fake.sent.count("requestResidency") <= before + 1  # One may have been under way.
+
+
+def test_the_watchdog_is_relaxed_before_the_driver_loads(monkeypatch):
+    def refuse(path):
+        raise OSError(f"saw {os.environ.get('AGX_RELAX_CDM_CTXSTORE_TIMEOUT')}")
+
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(ctypes, "CDLL", refuse)
+    with pytest.raises(DeviceError, match="saw 1"):
+        objc.Runtime.system.__wrapped__()
+
+
+@pytest.mark.parametrize(("answer", "words"), [("1", "arm64 Python"), ("", "Apple silicon")])
+def test_rosetta_is_told_from_an_intel_mac(monkeypatch, caplog, answer, words):
+    monkeypatch.setattr(machine, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(machine.platform, "machine", lambda: "x86_64")
+    monkeypatch.setattr(machine.subprocess, "getoutput", lambda command: answer)
+    with caplog.at_level(logging.WARNING, "bee"):
+        probe = machine.probe.__wrapped__()
+    assert not probe.available and words in probe.description
+    assert ("Rosetta" in caplog.text) == bool(answer)
 
 
 def test_an_interrupted_encoder_is_ended():
@@ -132,20 +185,20 @@ def test_the_fake_notices_a_double_release_and_a_missing_pool():
 
 
 @pytest.fixture
-def mac(monkeypatch, no_verdicts):
+def mac(monkeypatch, empty_cache):
     """mac(code) probes as a Mac on which the child process runs that code."""
     monkeypatch.setattr(machine, "is_apple_silicon", lambda: True)
     fake = FakeRuntime()
     monkeypatch.setattr(objc.Runtime, "system", lambda: fake.runtime)
 
     def probe(code):
-        monkeypatch.setattr(first_contact, "CHILD", (sys.executable, "-Sc", code))
+        monkeypatch.setattr(preflight, "CHILD", (sys.executable, "-Sc", code))
         return machine.probe.__wrapped__()
 
     return probe
 
 
-def test_a_crash_at_first_contact_is_reported_and_only_a_pass_is_kept(mac, caplog):
+def test_a_crash_in_the_preflight_is_reported_and_only_a_pass_is_kept(mac, caplog):
     with caplog.at_level(logging.WARNING, "bee"):
         crashed = mac("import os; os.kill(os.getpid(), 9)")
     assert not crashed.available and "died" in crashed.description
@@ -174,13 +227,13 @@ def test_auto_takes_metal_on_a_mac(emulator, mac, monkeypatch, tmp_path):
     assert fake.violations == [] and not fake.objects
 
 
-def test_first_contact_passes_on_a_sound_gpu(emulator):
+def test_preflight_passes_on_a_sound_gpu(emulator):
     with faked() as fake, contextlib.closing(MetalGpu(fake.runtime)) as gpu:
-        first_contact.trial(gpu)
+        preflight.copy_rows(gpu)
     assert fake.sent.count("dispatchThreadgroups:threadsPerThreadgroup:") == 1
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="this machine has Metal")
-def test_the_real_child_says_why_there_is_no_metal(no_verdicts):
+def test_the_real_child_says_why_there_is_no_metal(empty_cache):
     with pytest.raises(DeviceError, match="Metal framework did not load"):
-        first_contact.describe_gpu()
+        preflight.describe_gpu()

@@ -129,7 +129,7 @@ def wrong_silu(text):
     return text.replace("return x * logistic(x);", "return logistic(x);")
 
 
-@pytest.mark.usefixtures("no_verdicts")
+@pytest.mark.usefixtures("empty_cache")
 def test_a_wrong_kernel_is_named_and_auto_takes_the_cpu(emulator, tmp_path, caplog):
     path = write_tiny_model(tmp_path / "model.gguf")
 
@@ -148,7 +148,7 @@ def test_a_wrong_kernel_is_named_and_auto_takes_the_cpu(emulator, tmp_path, capl
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("no_verdicts")
+@pytest.mark.usefixtures("empty_cache")
 def test_the_self_check_covers_every_kernel_of_a_run_and_runs_once(emulator, files):
     target, drafter = files("qwen35moe")
     options = {"cache_type_k": "turbo3", "cache_type_v": "q8_0", "spec_draft_model": drafter}

@@ -4,7 +4,7 @@ import contextlib
 import sys
 
 import pytest
-from bee_backend_metal.framework import MetalGpu
+from bee_backend_metal.framework import MetalGpu, find_device
 from bee_backend_metal.objc import Runtime
 from bee_backend_metal.sources import KERNELS, WEIGHT_TYPES, Library
 from metal_emulator import lint
@@ -96,7 +96,7 @@ def test_the_lint_finds_each_blind_spot(text):
 @pytest.mark.skipif(sys.platform != "darwin", reason="Apple's compiler needs macOS")
 def test_apples_compiler_accepts_the_source():
     """This needs no M1, so it also runs in a virtual machine."""
-    if not Runtime.system().call("MTLCreateSystemDefaultDevice"):
+    if not find_device(Runtime.system()):
         pytest.skip("Metal finds no device")
     with contextlib.closing(MetalGpu(Runtime.system())) as gpu:
         assert all(map(gpu.compile, ONE_OF_EACH + BY_TYPE + BY_CODEC + SEALING))

@@ -140,12 +140,12 @@ kernel void attend(constant Attending& args [[buffer(0)]],
     device const half* value_head = window + window_head(args.cache, segment->slot, 1, place.y);
     for (int first_key = begin / KEYS * KEYS; first_key < stop; first_key += KEYS) {
         bool by_row = is_tree && first_key + KEYS > start;
-        int first_turn = first_key < window_start(args, highest) ? FROM_PAGE : 0;
-        int turns = by_row ? last_row - first_row + 1 : 1;
-        if (first_key < window_start(args, lowest)) turns = 0;
-        for (int turn = first_turn; turn < turns; turn++) {
-            bool from_page = turn == FROM_PAGE, one_row = by_row && !from_page;
-            int row = first_row + max(turn, 0);
+        int first_source = first_key < window_start(args, highest) ? FROM_PAGE : 0;
+        int sources = by_row ? last_row - first_row + 1 : 1;
+        if (first_key < window_start(args, lowest)) sources = 0;
+        for (int which = first_source; which < sources; which++) {
+            bool from_page = which == FROM_PAGE, one_row = by_row && !from_page;
+            int row = first_row + max(which, 0);
             Source source = {first_key, from_page, start, one_row ? own_rows[row].path : CHAIN,
                              own_rows[row].depth};
             int id = from_page ? lists[segment->pages + first_key / PAGE_TOKENS] : 0;
@@ -174,13 +174,13 @@ kernel void attend(constant Attending& args [[buffer(0)]],
 
             stage_step(args, source, true, page, value_head, lists, staged, index);
             if (simd_index < TILES) {
-                bool my_turn = from_page == (first_key < window_start(args, my_index)) &&
+                bool is_mine = from_page == (first_key < window_start(args, my_index)) &&
                                (!one_row || row == my_row);
                 float mine[8];
                 float top = my_highest;
                 UNROLL for (uint i = 0; i < 8; i++) {
                     int key = first_key + int(index % 4 * 8 + i);
-                    bool seen = my_turn && key <= my_last && key >= start - args.recent;
+                    bool seen = is_mine && key <= my_last && key >= start - args.recent;
                     // Without causality a tree's rows stay in the order given, at their own depth.
                     bool unordered = seen && args.causal == 0 && key >= start;
                     int key_index = unordered ? start + own_rows[key - start].depth : key;

@@ -2,8 +2,8 @@
 //
 // State   For each slot: S as [value head][value channel][key channel], then the convolution's
 //         last TAPS - 1 inputs, oldest first.
-// Tape    For each row: q, k and v after the convolution; the convolution's input; and each
-//         value head's decay and beta. Committing a draft replays its tape, and nothing else.
+// Replay  A buffer with, for each row: q, k and v after the convolution; the convolution's input;
+//         and each value head's decay and beta. Committing a draft reads nothing else.
 // Walk    One path down a segment. A tree takes a walk for each leaf, and none changes the state.
 
 #include "common.h"
@@ -15,7 +15,7 @@
 #define HISTORY_AT (COLUMNS * KEY_DIM)
 #define STATE_FLOATS (HISTORY_AT + (TAPS - 1) * CHANNELS)
 #define GATES_AT (2 * CHANNELS)
-#define TAPE_FLOATS ((GATES_AT + 2 * VALUE_HEADS + 3) / 4 * 4)
+#define REPLAY_FLOATS ((GATES_AT + 2 * VALUE_HEADS + 3) / 4 * 4)
 #define QUADS (KEY_DIM / 16)  // The float4 of a column that one of its four lanes holds.
 
 struct Walk {
@@ -36,7 +36,7 @@ inline float softplus(float x) {
     return max(x, 0.0f) + (small < 1.0e-3f ? small - 0.5f * small * small : log(1.0f + small));
 }
 
-// Write the tape. Grid (rows, heads of q, k and v), 32 threads.
+// Fill the replay buffer. Grid (rows, heads of q, k and v), 32 threads.
 kernel void convolve(constant Delta& args [[buffer(0)]],
                      device const float* qkv [[buffer(1)]],
                      device const float* beta [[buffer(2)]],
@@ -48,7 +48,7 @@ kernel void convolve(constant Delta& args [[buffer(0)]],
                      device const Segment* segments [[buffer(8)]],
                      device const Row* rows [[buffer(9)]],
                      device const int* lists [[buffer(10)]],
-                     device float* tape [[buffer(11)]],
+                     device float* replay [[buffer(11)]],
                      uint3 place [[threadgroup_position_in_grid]],
                      uint lane [[thread_index_in_simdgroup]]) {
     device const Row* row = rows + place.x;
@@ -66,7 +66,7 @@ kernel void convolve(constant Delta& args [[buffer(0)]],
     uint head = is_value ? place.y - 2 * KEY_HEADS : place.y;
     uint first = is_value ? 2 * KEY_CHANNELS + head * VALUE_DIM : head * KEY_DIM;
     uint stop = first + (is_value ? VALUE_DIM : KEY_DIM);
-    device float* entry = tape + ulong(place.x) * TAPE_FLOATS;
+    device float* entry = replay + ulong(place.x) * REPLAY_FLOATS;
     float squares = 0.0f;
     for (uint c = first + lane; c < stop; c += LANES) {
         float sum = 0.0f;
@@ -95,7 +95,7 @@ inline float across_column(float4 x) {
 // walk, so the state is read once and written at most once. The threads also
 // move the convolution's history on. Grid (groups of 16 columns, walks), 64 threads.
 kernel void recur(constant Delta& args [[buffer(0)]],
-                  device const float* tape [[buffer(1)]],
+                  device const float* replay [[buffer(1)]],
                   device const Walk* walks [[buffer(2)]],
                   device const int* lists [[buffer(3)]],
                   device float* states [[buffer(4)]],
@@ -113,7 +113,7 @@ kernel void recur(constant Delta& args [[buffer(0)]],
 
     for (int depth = 0; depth < walk->length; depth++) {
         ulong row = ulong(walk->first_row + on_path(lists, walk->path, depth));
-        device const float* entry = tape + row * TAPE_FLOATS;
+        device const float* entry = replay + row * REPLAY_FLOATS;
         device const float4* q = (device const float4*)entry + first_quad;
         device const float4* k = q + KEY_CHANNELS / 4;
         float4 recalled = float4(0.0f), answer = float4(0.0f);
@@ -137,8 +137,9 @@ kernel void recur(constant Delta& args [[buffer(0)]],
         for (int age = 0; age < TAPS - 1; age++) {
             int depth = walk->length - (TAPS - 1) + age;
             ulong row = ulong(walk->first_row + on_path(lists, walk->path, max(depth, 0)));
-            history[age * CHANNELS + c] = depth < 0 ? history[(age + walk->length) * CHANNELS + c]
-                                                    : tape[row * TAPE_FLOATS + CHANNELS + c];
+            history[age * CHANNELS + c] = depth < 0
+                ? history[(age + walk->length) * CHANNELS + c]
+                : replay[row * REPLAY_FLOATS + CHANNELS + c];
         }
     }
 }

@@ -1,4 +1,4 @@
-// Routing. A turn is one token's visit to one expert: turn = row * top_k + rank.
+// Routing. A visit is one token at one of its experts: visit = row * top_k + rank.
 
 #include "common.h"
 #include "expert_tiles.h"
@@ -50,11 +50,11 @@ kernel void route(constant Routing& args [[buffer(0)]],
 
 struct Gathering {
     uint experts;
-    uint turns;
-    uint tiles;  // At least turns / TILE_ROWS + min(experts, turns).
+    uint visits;
+    uint tiles;  // At least visits / TILE_ROWS + min(experts, visits).
 };
 
-// Sort the turns into tiles by expert. One threadgroup; a thread owns every 256th expert.
+// Sort the visits into tiles by expert. One threadgroup; a thread owns every 256th expert.
 kernel void gather(constant Gathering& args [[buffer(0)]],
                    device const uint* routes [[buffer(1)]],
                    device ExpertTile* tiles [[buffer(2)]],
@@ -63,7 +63,7 @@ kernel void gather(constant Gathering& args [[buffer(0)]],
     uint mine = 0;
     for (uint expert = index; expert < args.experts; expert += GATHER_THREADS) {
         uint count = 0;
-        for (uint turn = 0; turn < args.turns; turn++) count += routes[turn] == expert ? 1 : 0;
+        for (uint visit = 0; visit < args.visits; visit++) count += routes[visit] == expert ? 1 : 0;
         mine += (count + TILE_ROWS - 1) / TILE_ROWS;
     }
     needed[index] = mine;
@@ -77,11 +77,11 @@ kernel void gather(constant Gathering& args [[buffer(0)]],
     for (uint tile = used + index; tile < args.tiles; tile += GATHER_THREADS) tiles[tile].count = 0;
     for (uint expert = index; expert < args.experts; expert += GATHER_THREADS) {
         uint count = 0;
-        for (uint turn = 0; turn < args.turns; turn++) {
-            if (routes[turn] != expert) continue;
+        for (uint visit = 0; visit < args.visits; visit++) {
+            if (routes[visit] != expert) continue;
             device ExpertTile* tile = tiles + next + count / TILE_ROWS;
             tile->expert = expert;
-            tile->rows[count % TILE_ROWS] = turn;
+            tile->rows[count % TILE_ROWS] = visit;
             tile->count = count % TILE_ROWS + 1;
             count++;
         }
@@ -100,7 +100,7 @@ struct Blending {
 // Sum a row's experts by rank, then the shared one, then the residual.
 // Grid (rows, groups of 64 channels), 64 threads.
 kernel void blend(constant Blending& args [[buffer(0)]],
-                  device const float* turns [[buffer(1)]],
+                  device const float* visits [[buffer(1)]],
                   device const float* shares [[buffer(2)]],
                   device const float* shared [[buffer(3)]],
                   device const float* gates [[buffer(4)]],
@@ -112,8 +112,8 @@ kernel void blend(constant Blending& args [[buffer(0)]],
     if (channel >= args.width) return;
     ulong at = ulong(place.x) * args.width + channel;
     float sum = 0.0f;
-    for (uint turn = place.x * args.top_k; turn < (place.x + 1) * args.top_k; turn++) {
-        sum = fma(shares[turn], turns[ulong(turn) * args.width + channel], sum);
+    for (uint visit = place.x * args.top_k; visit < (place.x + 1) * args.top_k; visit++) {
+        sum = fma(shares[visit], visits[ulong(visit) * args.width + channel], sum);
     }
     if (args.has_shared != 0) {
         sum = fma(args.has_gate != 0 ? logistic(gates[place.x]) : 1.0f, shared[at], sum);

@@ -31,7 +31,7 @@ struct Storing {
     uint norms_queries;
     uint norms_keys;
     float epsilon;
-    uint pairs;  // That RoPE turns.
+    uint pairs;  // That RoPE rotates.
     uint adjacent;
     uint has_scales;
     uint key_basis;
@@ -39,14 +39,14 @@ struct Storing {
 };
 
 // Norm, RoPE, key scales and basis. The grid's heads are the keys', the values', then the queries'.
-// `turns` is each row's cosine and sine for each pair.
+// `rotations` is each row's cosine and sine for each pair.
 kernel void store_heads(constant Storing& args [[buffer(0)]],
                         device const float* q [[buffer(1)]],
                         device const float* k [[buffer(2)]],
                         device const float* v [[buffer(3)]],
                         device const float* query_gains [[buffer(4)]],
                         device const float* key_gains [[buffer(5)]],
-                        device const float2* turns [[buffer(6)]],
+                        device const float2* rotations [[buffer(6)]],
                         device const float* key_scales [[buffer(7)]],
                         device const float* key_signs [[buffer(8)]],
                         device const float* value_signs [[buffer(9)]],
@@ -82,10 +82,10 @@ kernel void store_heads(constant Storing& args [[buffer(0)]],
         for (uint pair = lane; pair < args.pairs; pair += LANES) {
             uint first = args.adjacent != 0 ? 2 * pair : pair;
             uint second = first + (args.adjacent != 0 ? 1 : args.pairs);
-            float2 turn = turns[row * args.pairs + pair];
+            float2 rotation = rotations[row * args.pairs + pair];
             float a = head[first], b = head[second];
-            head[first] = a * turn.x - b * turn.y;
-            head[second] = a * turn.y + b * turn.x;
+            head[first] = a * rotation.x - b * rotation.y;
+            head[second] = a * rotation.y + b * rotation.x;
         }
         threadgroup_barrier(mem_flags::mem_threadgroup);
         for (uint c = lane; args.has_scales != 0 && c < HEAD_DIM; c += LANES) {
@@ -116,7 +116,7 @@ struct Merging {
     uint value_basis;
 };
 
-// Join a query's splits in order, turn the result back from the values' basis, and gate it.
+// Join a query's splits in order, rotate the result back from the values' basis, and gate it.
 // `totals` holds each split's highest score and its sum of weights.
 kernel void merge_splits(constant Merging& args [[buffer(0)]],
                          device const float* sums [[buffer(1)]],

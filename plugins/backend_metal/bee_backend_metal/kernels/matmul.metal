@@ -1,4 +1,4 @@
-// The product for prefill, on SIMD-group matrices; and the embedding lookup.
+// The matmul for prefill, on SIMD-group matrices; and the embedding lookup.
 //
 // Shape   A threadgroup makes 32 rows by 64 outputs, 32 columns at a step. Its 128 threads each
 //         decode one piece of the weights and fetch 8 inputs into threadgroup memory. Each SIMD
@@ -7,14 +7,14 @@
 // Error   Both operands are rounded to half, with overflow clamped. Sums are float.
 // Caller  For experts, gives in `routes` the tiles that experts.metal's `gather` makes.
 
-#include "product.h"
+#include "matmul.h"
 #include "expert_tiles.h"
 
 #define TILE_OUTPUTS 64
 #define STEP 32
 #define PITCH 40  // Of a staged row, in halves: the padding spreads rows over the memory's banks.
 
-kernel void matmul(constant Product& args [[buffer(0)]],
+kernel void matmul(constant MatMul& args [[buffer(0)]],
                    device const uchar* weights [[buffer(1)]],
                    device const float4* x [[buffer(2)]],
                    device const float* biases [[buffer(3)]],

@@ -9,12 +9,12 @@
 //         makes decoding batch-invariant.
 // Caller  Uses ROWS = 1 for experts, with each row's expert in `routes`.
 
-#include "product.h"
+#include "matmul.h"
 
 #define OUTPUTS 4
 #define SIMD_GROUPS 2
 
-kernel void matvec(constant Product& args [[buffer(0)]],
+kernel void matvec(constant MatMul& args [[buffer(0)]],
                    device const uchar* weights [[buffer(1)]],
                    device const float4* x [[buffer(2)]],
                    device const float* biases [[buffer(3)]],

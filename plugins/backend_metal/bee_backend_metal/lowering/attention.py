@@ -86,7 +86,7 @@ def _store(work: Pass, op: ops.StoreKeys, queries: Matrix | None) -> None:
     heads, query_norm = (attention.heads, attention.query_norm) if attention else (0, None)
     pairs = len(op.rope.frequencies) if op.rope else 0
     if op.rope:
-        work.turns[op.rope] = work.scratch(op.rope, rows, 2 * pairs).buffer
+        work.rotations[op.rope] = work.scratch(op.rope, rows, 2 * pairs).buffer
     scales = None
     if cache.paged and cache.paged.key_scales is not None:
         scales = work.resources.scratch.constant(
@@ -113,7 +113,7 @@ def _store(work: Pass, op: ops.StoreKeys, queries: Matrix | None) -> None:
         v=work.values[op.v],
         query_gains=work.weights.vector(query_norm),
         key_gains=work.weights.vector(op.key_norm),
-        turns=work.turns[op.rope] if op.rope else None,
+        rotations=work.rotations[op.rope] if op.rope else None,
         key_scales=scales,
         key_signs=key_signs,
         value_signs=value_signs,

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from bee_core.contracts import ops
 
 from ..gpu import Buffer, Launch, Part
+from ..resources import Resources
 from ..sources import Library
 from ..tables import Shape
-
-if TYPE_CHECKING:
-    from ..resources import Resources
 
 
 class Matrix(NamedTuple):
@@ -48,7 +46,7 @@ class Pass:
         # What the host fills before the pass: inputs, table rows, and RoPE's cosines and sines.
         self.inputs: dict[ops.Input, Matrix] = {}
         self.lookups: dict[ops.Embed, tuple[Buffer, Matrix]] = {}
-        self.turns: dict[ops.Rope, Buffer] = {}
+        self.rotations: dict[ops.Rope, Buffer] = {}
         self.taps: Matrix | None = None
         self.tapped = 0  # Columns.
         self._in_use: dict[ops.Value, tuple[int, int]] = {}

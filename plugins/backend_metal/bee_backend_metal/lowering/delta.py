@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from bee_core.contracts import ops
 
 from ..gpu import Buffer, Launch
+from ..resources import Resources
 from .context import Pass
-
-if TYPE_CHECKING:
-    from ..resources import Resources
 
 
 def delta_rule(work: Pass, op: ops.DeltaRule) -> None:
     recurrent, shape, tables = work.resources.recurrent, work.shape, work.tables
     assert recurrent
-    # A draft's tapes must last until its commit. Prefill needs one layer's at a time.
-    tape = work.scratch(
-        ("tape", -1 if shape.prefill else op.layer), shape.rows, recurrent.tape_floats
+    # A draft's replay buffers must last until its commit. Prefill needs one layer's at a time.
+    replay = work.scratch(
+        ("replay", -1 if shape.prefill else op.layer), shape.rows, recurrent.replay_floats
     )
     arguments = {"epsilon": float(op.epsilon)}
     heads = 2 * op.key_heads + op.value_heads
@@ -34,10 +30,10 @@ def delta_rule(work: Pass, op: ops.DeltaRule) -> None:
         segments=tables.segments,
         rows=tables.rows,
         lists=tables.lists,
-        tape=tape,
+        replay=replay,
     )
     answers = work.scratch("answers", shape.rows, recurrent.columns)
-    work.steps.append(_recur(work.resources, op.layer, tape.buffer, shape.walks))
+    work.steps.append(_recur(work.resources, op.layer, replay.buffer, shape.walks))
     work.launch(
         *(recurrent.library, "gate_heads", (shape.rows * op.value_heads,), 32, arguments),
         x=answers,
@@ -47,21 +43,21 @@ def delta_rule(work: Pass, op: ops.DeltaRule) -> None:
     )
 
 
-def replay(resources: Resources, walks: int) -> list[Launch]:
+def commit(resources: Resources, walks: int) -> list[Launch]:
     assert resources.recurrent
     return [
-        _recur(resources, layer, resources.scratch.words(("tape", layer), 0), walks)
+        _recur(resources, layer, resources.scratch.words(("replay", layer), 0), walks)
         for layer in range(resources.recurrent.layers)
     ]
 
 
-def _recur(resources: Resources, layer: int, tape: Buffer, walks: int) -> Launch:
+def _recur(resources: Resources, layer: int, replay: Buffer, walks: int) -> Launch:
     recurrent, tables = resources.recurrent, resources.tables
     assert recurrent
     return Launch(
         *(recurrent.library, "recur", (recurrent.columns // 16, walks, 1), 64, {"epsilon": 0.0}),
         {
-            "tape": tape,
+            "replay": replay,
             "walks": tables.walks,
             "lists": tables.lists,
             "states": recurrent.states(layer),

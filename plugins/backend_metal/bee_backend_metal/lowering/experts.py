@@ -1,4 +1,4 @@
-"""Routed experts. A turn is one row's visit to one expert."""
+"""Routed experts. A visit is one token at one of its experts."""
 
 from bee_core.contracts import ops
 from bee_core.contracts.errors import ConfigError
@@ -6,7 +6,7 @@ from bee_core.contracts.errors import ConfigError
 from ..gpu import groups
 from ..sources import Library
 from .context import ExpertsOnHost, Matrix, Pass
-from .products import TILE_ROWS, Routes, mlp, multiply
+from .matmul import TILE_ROWS, Routes, mlp, multiply
 
 LIBRARY = Library("experts.metal")
 MOST_CHOSEN = 32  # A lane keeps each.
@@ -19,8 +19,8 @@ def experts(work: Pass, op: ops.Experts) -> None:
         work.steps += [ExpertsOnHost(op, x, residual, out)] if x.rows else []
         return
     routes, shares = _route(work, op, x)
-    turns = work.scratch("turns", x.rows * op.top_k, out.width)
-    mlp(work, op.experts, x, turns, routes=routes)
+    visits = work.scratch("visits", x.rows * op.top_k, out.width)
+    mlp(work, op.experts, x, visits, routes=routes)
     shared = gates = None
     if op.shared:
         shared = work.scratch("shared", x.rows, out.width)
@@ -37,7 +37,7 @@ def experts(work: Pass, op: ops.Experts) -> None:
     }
     work.launch(
         *(LIBRARY, "blend", (x.rows, groups(out.width, 64)), 64, arguments),
-        turns=turns,
+        visits=visits,
         shares=shares,
         shared=shared,
         gates=gates,
@@ -52,7 +52,7 @@ def _route(work: Pass, op: ops.Experts, x: Matrix) -> tuple[Routes, Matrix]:
             f"The Metal backend routes a token to at most {MOST_CHOSEN} experts, and this model "
             f"uses {op.top_k}. Use --metal-experts cpu."
         )
-    count, turns = op.router.rows, x.rows * op.top_k
+    count, visits = op.router.rows, x.rows * op.top_k
     logits = work.scratch("router", x.rows, count)
     routes, shares = (work.scratch(name, x.rows, op.top_k) for name in ("routes", "shares"))
     multiply(work, ops.Linear(op.router), x, logits, exact=True)  # Rounding would change routes.
@@ -63,8 +63,8 @@ def _route(work: Pass, op: ops.Experts, x: Matrix) -> tuple[Routes, Matrix]:
         shares=shares,
     )
     if not work.shape.prefill:
-        return Routes(routes.buffer, turns, op.top_k), shares
-    tiles = work.scratch("tiles", turns // TILE_ROWS + min(count, turns), 2 + TILE_ROWS)
-    arguments = {"experts": count, "turns": turns, "tiles": tiles.rows}
+        return Routes(routes.buffer, visits, op.top_k), shares
+    tiles = work.scratch("tiles", visits // TILE_ROWS + min(count, visits), 2 + TILE_ROWS)
+    arguments = {"experts": count, "visits": visits, "tiles": tiles.rows}
     work.launch(LIBRARY, "gather", (1,), 256, arguments, routes=routes, tiles=tiles)
     return Routes(tiles.buffer, tiles.rows, op.top_k), shares

@@ -76,6 +76,13 @@ def fields(text, struct):
     return [f for m in members for f in (fields(text, m[0]) if m[0][0].isupper() else [m])]
 
 
+def struct_bytes(text, name):
+    """Of a struct of 32-bit numbers and arrays of them. 0 if there is no such struct."""
+    body = re.search(rf"struct {name} \{{(.*?)\}};", without_comments(text), re.S)
+    lengths = re.findall(r"\w+ \w+(?:\[(\w+)\])?;", body[1] if body else "")
+    return 4 * sum(int(re.search(rf"#define {n} (\d+)", text)[1]) if n else 1 for n in lengths)
+
+
 def syntax_tree(text):
     return _clang(*LANGUAGE, "-fsyntax-only", "-Xclang", "-ast-dump", "-", given=text)
 
@@ -91,8 +98,9 @@ def threads():
 @functools.cache
 def compile_library(text):
     """A library with the function `emu_<kernel>` for each kernel."""
-    # The only change to the text: threadgroup arrays are announced, to be poisoned and counted.
+    # Threadgroup arrays are announced, to be poisoned and counted.
     announced = re.sub(r"(threadgroup \w+ (\w+)\[[^;]*;)", r"\1 emu_declare(\2, sizeof(\2));", text)
+    announced = announced.replace("#pragma METAL fp", "#pragma clang fp")
     entries = "".join(_entry(*kernel) for kernel in signatures(text).items())
     flags = (*LANGUAGE, *SHARED, *TRAPS, "-Wl,-Bsymbolic")
     return ctypes.CDLL(str(_build(announced + entries, flags, str(_threads_path()), "-lm")))

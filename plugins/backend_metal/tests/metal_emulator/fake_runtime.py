@@ -8,6 +8,7 @@ import ctypes
 import itertools
 import mmap
 import re
+import threading
 from types import SimpleNamespace
 
 from bee_backend_metal import objc
@@ -25,12 +26,12 @@ COMPLETED, FAILED = 4, 5
 class FakeRuntime:
     """Selectors in `failing` return nil or fail, and `answers` overrides plain properties."""
 
-    def __init__(self, failing=(), *, macos=15, executes=True, **answers):
+    def __init__(self, failing=(), *, macos=15, executes=True, fault="planted", **answers):
         self.violations = []
         self.objects = {}
         self.sent = []
         self.failing = set(failing)
-        self._executes = executes
+        self._executes, self._fault = executes, fault
         self._answers = {
             "recommendedMaxWorkingSetSize": 11 << 30,
             "maxBufferLength": 8 << 30,
@@ -41,9 +42,13 @@ class FakeRuntime:
         } | answers
         self._ids = itertools.count(0x7000_0000_0000, 16)  # Too wide for a 32-bit prototype.
         self._classes = {name: next(self._ids) for name in CLASSES[: 3 if macos >= 15 else 2]}
-        self._selectors, self._pools, self._callbacks = {}, [], []
+        self._selectors, self._callbacks, self._thread = {}, [], threading.local()
         self.runtime = objc.Runtime(self._address_of)
         self.runtime.fake = self  # The callbacks must live as long as anything can call them.
+
+    @property
+    def _pools(self):
+        return vars(self._thread).setdefault("pools", [])
 
     def _address_of(self, symbol, selector):
         if selector:  # With the wheel's prototype, so that a wrong one garbles the arguments.
@@ -81,7 +86,10 @@ class FakeRuntime:
             self.release(self.objects[address])
 
     def MTLCreateSystemDefaultDevice(self):
-        return None if "device" in self.failing else self._new("device")
+        return None if self.failing & {"device", "default device"} else self._new("device")
+
+    def MTLCopyAllDevices(self):
+        return self._new("array", items=[] if "device" in self.failing else [self._new("device")])
 
     def _new(self, kind, **fields):
         address = next(self._ids)
@@ -137,9 +145,14 @@ class FakeRuntime:
         target.holders -= 1
         if not target.holders:
             del self.objects[target.address]
+            for item in getattr(target, "items", ()):
+                self.release(self.objects[item])
             assert not getattr(target, "is_open", False), "an encoder is freed while open"
             assert not getattr(target, "resident", 0), "a buffer is still in a residency set"
             assert getattr(target, "state", "") != "committed", "a status was never read"
+
+    def array_firstObject(self, array):
+        return next(iter(array.items), None)
 
     def string_UTF8String(self, string):
         string.bytes = ctypes.create_string_buffer(string.text.encode())
@@ -237,6 +250,9 @@ class FakeRuntime:
 
     def encoder_dispatchThreadgroups(self, encoder, grid, threads):
         assert encoder.is_open and threads.height == threads.depth == 1
+        if kernel := encoder.pipeline.kernel:  # As Metal's validation layer does.
+            for nbytes, (buffer, at) in zip(kernel.struct_bytes, encoder.bound, strict=True):
+                assert buffer.length - at >= nbytes, "a buffer is shorter than its element"
         sizes = (grid.width, grid.height, grid.depth), threads.width
         encoder.work.append((encoder.pipeline.kernel, encoder.inline, encoder.bound, sizes))
 
@@ -250,7 +266,7 @@ class FakeRuntime:
 
     def commands_waitUntilCompleted(self, commands):
         assert commands.state == "committed", "this would wait for ever"
-        commands.state, commands.fault = "done", "planted" if "commit" in self.failing else ""
+        commands.state, commands.fault = "done", self._fault if "commit" in self.failing else ""
         for kernel, inline, bound, sizes in commands.work if self._executes else ():
             assert all(buffer.holders for buffer, _ in bound), "a buffer was freed while in use"
             try:

@@ -35,6 +35,8 @@ class Kernel:
             each for each in compiler.signatures(text)[name] if each.index is not None
         ]
         self.fields = compiler.fields(text, self.parameters[0].type.split()[1].rstrip("&"))
+        kinds = [each.type.split()[-1].rstrip("*") for each in self.parameters[1:]]
+        self.struct_bytes = [compiler.struct_bytes(text, kind) for kind in kinds]
         self._entry = compiler.compile_library(text)[f"emu_{name}"]
 
     def bind(self, arguments, addresses, grid, threads):
@@ -108,7 +110,7 @@ class EmulatedGpu:
         run = kernel.bind(launch.packed_arguments(), addresses, launch.grid, launch.threads)
         return (launch.library, launch.kernel), run
 
-    def run(self, dispatches):
+    def run(self, dispatches, *, slow=False):
         self._pending += dispatches
 
     def wait(self):

@@ -1,4 +1,4 @@
-"""Matrix products and the embedding lookup. The role picks the kernel, never the row count."""
+"""Matmuls and the embedding lookup. The role picks the kernel, never the row count."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-// What the two matrix products share: their arguments, and what is done to a finished sum.
+// What the matmul kernels share: their arguments, and what is done to a finished sum.
 //
 // out = activation(x @ weights.T + biases), then plus or times `other`. So a residual, and the
 // gate of an MLP, cost no dispatch of their own.
@@ -13,7 +13,7 @@
 #define ADD 1
 #define MULTIPLY 2
 
-struct Product {
+struct MatMul {
     uint rows;
     uint outputs;
     uint pieces;  // Of 16 columns.
@@ -21,7 +21,7 @@ struct Product {
     uint has_biases;
     uint activation;
     uint join;
-    // Not 0 for a bank of experts. A row is then a token's turn at one expert, and reads the
+    // Not 0 for a bank of experts. A row is then a token's visit to one expert, and reads the
     // input row / fan.
     uint fan;
 };
@@ -42,7 +42,7 @@ inline float activate(float x, uint activation) {
     return x;
 }
 
-inline void finish(constant Product& args, float sum, uint row, uint output,
+inline void finish(constant MatMul& args, float sum, uint row, uint output,
                    device const float* biases, device const float* other, device float* out) {
     ulong at = ulong(row) * args.outputs + output;
     if (args.has_biases != 0) sum += biases[output];
@@ -53,7 +53,7 @@ inline void finish(constant Product& args, float sum, uint row, uint output,
 }
 
 // A row of the weights. Rows beyond the last repeat it, so that no load needs a branch.
-inline device const uchar* weight_row(constant Product& args, device const uchar* weights,
+inline device const uchar* weight_row(constant MatMul& args, device const uchar* weights,
                                       uint expert, uint output) {
     ulong row = ulong(expert) * args.outputs + min(output, args.outputs - 1);
     return weights + row * args.row_bytes;

@@ -15,7 +15,7 @@ import numpy as np
 
 from bee_core.contracts.errors import DeviceError
 
-from . import verdicts
+from . import check_cache
 from .framework import MetalGpu
 from .gpu import Buffer, Gpu, Launch
 from .objc import Runtime
@@ -27,10 +27,10 @@ PATIENCE = 120  # Seconds. Apple's compiler can be slow to start.
 
 def describe_gpu() -> tuple[str, int]:
     """The GPU's name and working set. Raises DeviceError if it cannot be used."""
-    subject = f"first contact: {platform.platform()} {sys.version}"
-    if not verdicts.has_passed(subject):
+    subject = f"preflight: {platform.platform()} {sys.version}"
+    if not check_cache.has_passed(subject):
         _try_in_child()
-        verdicts.note_passed(subject)
+        check_cache.note_passed(subject)
     with contextlib.closing(MetalGpu(Runtime.system())) as gpu:
         gpu.require_apple_silicon()
         return gpu.name, gpu.working_set
@@ -48,7 +48,7 @@ def _try_in_child() -> None:
         raise DeviceError(said[-1] if said else f"A trial of Metal died ({child.returncode}).")
 
 
-def trial(gpu: Gpu) -> None:
+def copy_rows(gpu: Gpu) -> None:
     """Copy some rows on the GPU, which takes every call of the binding that a model needs."""
     values = np.arange(gpu.page_bytes // 2, dtype=np.float32)
     x, wrapped, out = (Buffer(values.nbytes) for _ in range(3))
@@ -73,10 +73,11 @@ def trial(gpu: Gpu) -> None:
         raise DeviceError("The Metal kernel copy_rows gave a wrong result.")
 
 
+# The kernel needs no M1, so `python -m` of this module tests the binding on a virtual Mac too.
 if __name__ == "__main__":
     try:
         with contextlib.closing(MetalGpu(Runtime.system())) as system_gpu:
-            system_gpu.require_apple_silicon()
-            trial(system_gpu)
+            copy_rows(system_gpu)
+            print(f"{system_gpu.name} ran a kernel.")
     except DeviceError as error:
         sys.exit(str(error))

@@ -26,7 +26,7 @@ def _mark(subject: str) -> Path:
 
 @functools.cache
 def _own_digest() -> bytes:
-    """Any change to the kernels or to the host code voids every verdict."""
+    """Any change to the kernels or to the host code voids all that is kept."""
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parent.rglob("*")):
         if path.suffix in (".py", ".metal", ".h"):
