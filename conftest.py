@@ -24,9 +24,10 @@ def shared():
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Keep the tests out of the user's cache folder, and the user's variables out of the tests."""
+    """Keep the tests out of the user's cache folder, and the user's settings out of the tests."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("BEE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("BEE_SETTINGS", os.devnull)
         for name in [name for name in os.environ if name.startswith("LLAMA_")]:
             patch.delenv(name)
         yield

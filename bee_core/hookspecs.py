@@ -20,10 +20,12 @@ from .contracts.commands import Command
 from .contracts.media import MediaType
 from .contracts.model import Architecture
 from .contracts.options import Option
+from .contracts.serving import ServerExtension
 from .contracts.steering import GuardType
+from .contracts.stores import ModelStore
 from .contracts.strategy import ControllerType, StrategyType
 
-CONTRACT_VERSION = 1
+CONTRACT_VERSION = 2
 
 hookspec = pluggy.HookspecMarker("bee")
 hookimpl = pluggy.HookimplMarker("bee")
@@ -86,4 +88,16 @@ def bee_guards() -> Sequence[GuardType]:
 @hookspec
 def bee_media_encoders() -> Sequence[MediaType]:
     """Ways to put images into a prompt."""
+    return ()
+
+
+@hookspec
+def bee_model_stores() -> Sequence[ModelStore]:
+    """Places where models are kept under names, which then serve wherever a path does."""
+    return ()
+
+
+@hookspec
+def bee_server_extensions() -> Sequence[ServerExtension]:
+    """More routes for `bee serve`, or something that answers in place of its engine."""
     return ()

@@ -62,13 +62,19 @@ def _token_bias(value: Any) -> tuple[int, float]:
     return integer(0)(value[0]), -math.inf if banned else real(-1e30, 1e30)(value[1])
 
 
+def _context_size(value: Any) -> int:
+    """`32768`, or `32k`."""
+    match = re.fullmatch(r"(\d{1,9})[kK]", str(value))
+    return int(integer(0, 2**26)(int(match[1]) * 1024 if match else value))
+
+
 _layers = _or_word(integer(-1), "auto", "all")
 _threads = integer(-1, 1024)
 
 # fmt: off
 _model = partial(Option, group="model")
 MODEL = (
-    _model(("--model", "-m"), _path, None, "a GGUF file, or any part of a split one"),
+    _model(("--model", "-m"), _path, None, "a GGUF file, or a name from `bee models list`"),
     _model(("--hf-repo", "-hf", "-hfr", "--hf"), text, None,
            "USER/REPO[:QUANT] on Hugging Face; safetensors are converted"),
     _model(("--hf-file", "-hff"), text, None, "the file to take from that repository"),
@@ -93,8 +99,8 @@ COMPUTE = (
 
 _cache = partial(Option, group="cache")
 CACHE = (
-    _cache(("--ctx-size", "-c"), integer(0, 2**26), 0,
-           "tokens of context; 0 is the trained length, or as much of it as fits"),
+    _cache(("--ctx-size", "-c"), _context_size, 0,
+           "tokens of context, as in 32k; 0 is the trained length, or as much of it as fits"),
     _cache(("--cache-type-k", "-ctk"), text, "f16", "how keys are stored; see `bee plugins`"),
     _cache(("--cache-type-v", "-ctv"), text, "f16", "how values are stored"),
     _cache(("--kv-tail-tokens",), integer(0, 65536), 128, "recent tokens that stay exact"),

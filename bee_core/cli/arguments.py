@@ -1,24 +1,36 @@
-"""From a command line and LLAMA_ARG_* variables to settings."""
+"""From a command line, LLAMA_ARG_* variables and the settings file to settings."""
 
 from __future__ import annotations
 
+import os
 import re
 from collections import deque
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import attrs
 
 from ..contracts.commands import Command
 from ..contracts.errors import ConfigError
 from ..contracts.options import Option, Settings, switch
+from ..contracts.stores import find_model
 from ..plugins.registry import Registry
 from ..plugins.settings import OptionTable
-from . import terminal, usage
-from .llama_flags import FOREIGN
+from . import settings_file, terminal, usage
+from .llama_flags import FOREIGN, RESPELT
 
 VARIABLE_PREFIX = "LLAMA_ARG_"
 HELP_FLAGS = ("-h", "--help", "--usage")
+MODEL_OPTIONS = ("model", "hf_repo", "hf_file")
+_REPOSITORY = re.compile(r"((https://)?(huggingface|hf)\.co/)?\w[\w.-]*/[\w.:-]+(?<!\.gguf)")
+
+
+class _Use(NamedTuple):
+    """One mention of an option."""
+
+    option: Option
+    value: Any
+    words: tuple[str, ...]
 
 
 class Arguments:
@@ -39,62 +51,94 @@ class Arguments:
 
     def parse(self, words: Sequence[str], environment: Mapping[str, str]) -> Settings:
         """Like argparse, it prints the help and raises SystemExit if that is asked for."""
-        given = self._from_words(words)
-        inherited = self._from_environment(environment) if self._command.loads_engine else {}
-        table = OptionTable(self._options)
-        return table.resolve(given, table.resolve(inherited))
+        uses, loose = self._from_words(words)
+        typed = _by_name([*uses, *self._by_place(loose, uses)])
+        saved: dict[str, list[_Use]] = {}
+        if self._command.loads_engine:
+            typed = _by_name(list(self._from_environment(environment))) | typed
+            saved = self._from_file(typed)
+        stated = saved | typed
+        settings = _checked(self._options, stated)
+        spelt = {name: sum((use.words for use in uses), ()) for name, uses in stated.items()}
+        return attrs.evolve(settings, words=spelt, saved=frozenset(saved.keys() - typed.keys()))
 
-    def _from_words(self, words: Sequence[str]) -> dict[str, Any]:
-        given: dict[str, Any] = {}
+    def _from_words(self, words: Sequence[str]) -> tuple[list[_Use], list[str]]:
+        """The options, and the words that follow no flag."""
+        uses: list[_Use] = []
         loose: list[str] = []
         rest = deque(words)
         while rest:
             word = rest.popleft()
             flag, equals, value = word.partition("=")
-            flag, attached = flag.replace("_", "-"), [value] if equals else []
+            flag, attached = self._spelling(flag), [value] if equals else []
             if word == "--":
                 loose += rest
                 break
             if word == "-" or not word.startswith("-"):
                 loose.append(word)
-            elif word in HELP_FLAGS:
-                print(usage.of_command(self._command, self._options), flush=True)
+            elif word in (*HELP_FLAGS, "--help-all"):
+                shown = usage.of_command(self._command, self._options, word == "--help-all")
+                print(shown, flush=True)
                 raise SystemExit(0)
             elif option := self._by_flag.get(flag):
-                if option.parse is switch:
-                    given[option.name] = _switched(option, flag, attached, rest)
-                elif option.repeatable:
-                    given.setdefault(option.name, []).append(_value(flag, attached, rest))
-                else:
-                    given[option.name] = _value(flag, attached, rest)
+                uses.append(_use(option, flag, attached, rest))
             elif flag in FOREIGN and self._command.loads_engine:
-                self._foreign(flag, attached or _foreign_values(flag, rest))
+                uses += self._foreign(flag, attached or _foreign_values(flag, rest))
             else:
+                begun = [each for each in self._by_flag if each.startswith(f"{flag}-")]
                 advice = self._registry.way_out(flag, self._by_flag) or self._see_help
+                advice = f"Did you mean {begun[0]}?" if begun and len(flag) > 4 else advice
                 raise ConfigError(f"Unknown flag {flag!r:.60}. {advice}")
-        return given | self._by_place(loose)
+        return uses, loose
 
-    def _by_place(self, words: list[str]) -> dict[str, Any]:
-        given: dict[str, Any] = {}
+    def _spelling(self, flag: str) -> str:
+        """`--top_k` is `--top-k`, and `--ngl` is `-ngl`."""
+        flag = flag.replace("_", "-")
+        known = (each for each in (flag, flag[1:]) if each in self._by_flag or each in FOREIGN)
+        return next(known, flag) if flag.startswith("--") else flag
+
+    def _by_place(self, words: list[str], flagged: list[_Use]) -> Iterator[_Use]:
         for option in (option for option in self._options if option.positional):
             if not words:
                 raise ConfigError(f"{option.name.upper()} is missing: {option.help}.")
-            given[option.name], words = (words, []) if option.repeatable else (words[0], words[1:])
-        if words:
+            count = len(words) if option.repeatable else 1
+            yield from (_Use(option, word, (word,)) for word in words[:count])
+            words = words[count:]
+        stated = {use.option.name for use in flagged}
+        if self._command.name == "plan":  # It takes a whole line, as it was pasted.
+            while words and re.fullmatch(r"(.*/)?(bee|run|serve|llama-server|llama-cli)", words[0]):
+                if "serve" in words.pop(0).rpartition("/")[2]:
+                    yield _Use(self._by_flag["--serve"], True, ())
+        if words and self._command.loads_engine and not stated.intersection(MODEL_OPTIONS):
+            flag = "-hf" if self._is_repository(words[0]) else "-m"
+            yield _Use(self._by_flag[flag], words[0], (flag, words[0]))
+            words = words[1:]
+        if words and self._command.name == "run" and "prompt" not in stated:
+            yield _Use(self._by_flag["-p"], " ".join(words), ("-p", " ".join(words)))
+        elif words:
             model = words[0].endswith(".gguf") and "-m" in self._by_flag
             advice = "Name a model with -m." if model else "Put quotes round a value with spaces."
             raise ConfigError(f"{words[0]!r:.80} follows no flag. {advice} {self._see_help}")
-        return given
 
-    def _foreign(self, flag: str, values: list[str], spelt: str = "") -> None:
+    def _is_repository(self, name: str) -> bool:
+        if not _REPOSITORY.fullmatch(name) or os.path.lexists(name):
+            return False
+        return find_model(self._registry.stores.values(), name) is None
+
+    def _foreign(self, flag: str, values: list[str], spelt: str = "") -> list[_Use]:
         foreign, spelt = FOREIGN[flag], spelt or flag
+        if not foreign.values and values and values.pop().lower() in ("0", "false", "off"):
+            return []
+        if (instead := RESPELT.get((foreign.flags[0], *values))) is not None:
+            return self._from_words(instead)[0]
         if foreign.refused(values):
-            raise ConfigError(f"{' '.join([spelt, *values])} is not supported. {foreign.reason}.")
+            advice = self._registry.way_out(flag, ()) or f"{foreign.reason}."
+            raise ConfigError(f"{' '.join([spelt, *values])} is not supported. {advice}")
         reason = foreign.reason if foreign.harmless is None else "that is what Bee does anyway"
         self.notices.append(f"{spelt} has no effect: {reason}.")
+        return []
 
-    def _from_environment(self, environment: Mapping[str, str]) -> dict[str, Any]:
-        given: dict[str, Any] = {}
+    def _from_environment(self, environment: Mapping[str, str]) -> Iterator[_Use]:
         named = {
             variable: option.flags[0] for option in self._options for variable in option.variables
         }
@@ -103,25 +147,76 @@ class Arguments:
                 continue
             spelt = "--" + variable.removeprefix(VARIABLE_PREFIX).lower().replace("_", "-")
             flag = named.get(variable, spelt)
-            if option := self._by_flag.get(flag):
-                name = flag[2:].replace("-", "_")
-                try:
-                    OptionTable([option]).resolve({name: value})
-                except ConfigError as fault:
-                    raise ConfigError(f"In the variable {variable}: {fault}") from None
-                given[name] = value
-            elif flag not in FOREIGN:
+            if flag in self._by_flag:
+                yield from self._from_elsewhere([f"{flag}={value}"], f"the variable {variable}")
+            elif flag in FOREIGN:
+                yield from self._foreign(flag, [value], variable)
+            else:
                 self.notices.append(f"{variable} has no effect on `bee {self._command.name}`.")
-            elif FOREIGN[flag].values or value.lower() not in ("0", "false", "off"):
-                self._foreign(flag, [value] if FOREIGN[flag].values else [], variable)
-        return given
+
+    def _from_file(self, typed: Mapping[str, object]) -> dict[str, list[_Use]]:
+        if (path := settings_file.find()) is None:
+            return {}
+        commands = self._registry.commands
+        tables = settings_file.read(path, commands)
+        # A line for all commands is passed over by those that lack its flag.
+        theirs = {
+            flag
+            for command in commands.values()
+            for option in _own_options(self._registry, command)
+            for flag in (*option.flags, *option.negations)
+        } - self._by_flag.keys()
+        shared = [w for w in tables[""] if self._spelling(w.partition("=")[0]) not in theirs]
+        own = tables.get("serve" if "serve" in typed else self._command.name, [])
+        saved = _by_name(self._from_elsewhere(shared, str(path)))
+        saved |= _by_name(self._from_elsewhere(own, str(path)))
+        if typed.keys() & MODEL_OPTIONS:
+            saved = {name: uses for name, uses in saved.items() if name not in MODEL_OPTIONS}
+        return saved
+
+    def _from_elsewhere(self, words: list[str], place: str) -> list[_Use]:
+        """Words that the user did not just type, so that a fault must say where they stand."""
+        try:
+            uses = self._from_words(words)[0]
+            _checked(self._options, _by_name(uses))
+        except ConfigError as fault:
+            raise ConfigError(f"In {place}: {fault}") from None
+        return uses
+
+
+def _by_name(uses: list[_Use]) -> dict[str, list[_Use]]:
+    """An option's last use counts, unless it is repeatable."""
+    found: dict[str, list[_Use]] = {}
+    for use in uses:
+        earlier = found.get(use.option.name, []) if use.option.repeatable else []
+        found[use.option.name] = [*earlier, use]
+    return found
+
+
+def _checked(options: list[Option], stated: Mapping[str, list[_Use]]) -> Settings:
+    given = {
+        name: [use.value for use in uses] if uses[0].option.repeatable else uses[0].value
+        for name, uses in stated.items()
+    }
+    return OptionTable(options).resolve(given)
 
 
 def _options(registry: Registry, command: Command) -> list[Option]:
     """A flag goes to the command's own option first, then to the log's, then to the engine's."""
+    own = _own_options(registry, command)
     engine = list(registry.options.values()) if command.loads_engine else []
-    logging = _without_flags_of(command.options, terminal.OPTIONS)
-    return [*command.options, *_without_flags_of([*command.options, *logging], engine), *logging]
+    logging = _without_flags_of(own, terminal.OPTIONS)
+    return [*own, *_without_flags_of([*own, *logging], engine), *logging]
+
+
+def _own_options(registry: Registry, command: Command) -> list[Option]:
+    own = list(command.options)
+    if command.name == "serve":
+        own += [option for each in registry.extensions.values() for option in each.options]
+    if command.name == "plan" and "serve" in registry.commands:
+        serving = _without_flags_of(own, _own_options(registry, registry.commands["serve"]))
+        own += [attrs.evolve(option, group="serving") for option in serving]
+    return own
 
 
 def _without_flags_of(winners: Sequence[Option], options: Sequence[Option]) -> list[Option]:
@@ -133,10 +228,19 @@ def _without_flags_of(winners: Sequence[Option], options: Sequence[Option]) -> l
     ]
 
 
-def _value(flag: str, attached: list[str], rest: deque[str]) -> str:
+def _use(option: Option, flag: str, attached: list[str], rest: deque[str]) -> _Use:
+    is_switch = option.parse is switch
+    if is_switch and not attached and not (rest and rest[0] in ("on", "off")):  # `--fit off`.
+        return _Use(option, flag not in option.negations, (flag,))
     if not attached and not rest:
         raise ConfigError(f"{flag} needs a value after it.")
-    return attached[0] if attached else rest.popleft()
+    value = attached[0] if attached else rest.popleft()
+    if not is_switch:
+        return _Use(option, value, (flag, value))
+    try:
+        return _Use(option, switch(value) != (flag in option.negations), (f"{flag}={value}",))
+    except ValueError as fault:
+        raise ConfigError(f"{flag} got {value!r:.60}: {fault}.") from None
 
 
 def _foreign_values(flag: str, rest: deque[str]) -> list[str]:
@@ -145,12 +249,3 @@ def _foreign_values(flag: str, rest: deque[str]) -> list[str]:
     while len(values) < FOREIGN[flag].values and rest and not re.match(r"--?[a-z]", rest[0]):
         values.append(rest.popleft())
     return values
-
-
-def _switched(option: Option, flag: str, attached: list[str], rest: deque[str]) -> bool:
-    stated = attached or (rest and rest[0] in ("on", "off"))  # As in `--fit off`.
-    value = _value(flag, attached, rest) if stated else "on"
-    try:
-        return switch(value) != (flag in option.negations)
-    except ValueError as fault:
-        raise ConfigError(f"{flag} got {value!r:.60}: {fault}.") from None

@@ -64,7 +64,7 @@ _FOREIGN = (
     _refused("--override-tensor -ot --n-cpu-moe -ncmoe", "Place layers with --gpu-layers"),
     _refused("--cpu-moe -cmoe --no-kv-offload -nkvo", "Place layers with --gpu-layers", 0),
     _refused("--context-shift", "Raise --ctx-size, with a smaller cache type if need be", 0),
-    _refused("--load-mode -lm", "Use --mmap, --no-mmap or --mlock", unless="auto mmap"),
+    _refused("--load-mode -lm", "Use none, mmap, mlock or mmap+mlock", unless="auto"),
     _refused("--lora", "Merge the adapter into the model first"),
     _refused("--spec-draft-replace --spec-replace", "Use a drafter with the same vocabulary", 2),
     _refused("--spec-draft-sampling", "Use --spec-draft-temp auto", unless="greedy"),
@@ -85,3 +85,12 @@ _FOREIGN = (
 )
 
 FOREIGN: Mapping[str, Foreign] = {flag: each for each in _FOREIGN for flag in each.flags}
+# A flag with its value, and how Bee spells that.
+RESPELT: Mapping[tuple[str, ...], list[str]] = {
+    ("--load-mode", "none"): ["--no-mmap"],
+    ("--load-mode", "dio"): ["--no-mmap"],
+    ("--load-mode", "mmap"): ["--mmap"],
+    ("--load-mode", "mlock"): ["--no-mmap", "--mlock"],
+    ("--load-mode", "mmap+mlock"): ["--mmap", "--mlock"],
+    ("--spec-draft-sampling", "probabilistic"): ["--spec-draft-temp", "auto"],
+}

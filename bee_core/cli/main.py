@@ -52,6 +52,11 @@ def _run(words: list[str]) -> int:
         return 0
     if words[0] == "help":
         words = [*words[1:], "--help"]
+    if words[0] not in registry.commands and set(words[1:]) <= set(HELP_FLAGS):
+        group = [each for name, each in registry.commands.items() if name.split()[0] == words[0]]
+        if len(group) > 1:
+            print(usage.overview(group))
+            return 0
     command = _find(registry, words)
     arguments = Arguments(registry, command)
     settings = arguments.parse(words[len(command.name.split()) :], os.environ)

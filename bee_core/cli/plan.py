@@ -9,7 +9,7 @@ from typing import Any
 from ..contracts.backend import Backend
 from ..contracts.commands import Command
 from ..contracts.errors import ConfigError
-from ..contracts.options import Option, Settings
+from ..contracts.options import Option, Settings, switch
 from ..planning import host_memory
 from ..planning.blueprint import Blueprint
 from ..planning.fitting import Fitted, Fitter
@@ -118,6 +118,7 @@ COMMAND = Command(
         Option(
             ("--memory",), _memory, None, "plan for a machine or a card with so much, as in 16G"
         ),
+        Option(("--serve",), switch, False, "plan a server; so does any flag of `bee serve`"),
         terminal.JSON,
     ),
     loads_engine=True,

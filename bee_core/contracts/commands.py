@@ -18,3 +18,6 @@ class Command:
     options: tuple[Option, ...] = attrs.field(default=(), kw_only=True)
     # It also takes every option of `Engine.load`.
     loads_engine: bool = attrs.field(default=False, kw_only=True)
+    # For the first screen of its help: whole command lines, and the flags that most people need.
+    examples: tuple[str, ...] = attrs.field(default=(), kw_only=True)
+    common: tuple[str, ...] = attrs.field(default=(), kw_only=True)

@@ -50,6 +50,10 @@ class Settings(Mapping[str, Any]):
 
     _values: Mapping[str, Any]
     stated: frozenset[str] = frozenset()
+    # For settings from a command line: each stated option as words that would state it again.
+    words: Mapping[str, tuple[str, ...]] = attrs.field(factory=dict, kw_only=True)
+    # Those that only the settings file stated.
+    saved: frozenset[str] = attrs.field(default=frozenset(), kw_only=True)
 
     def __getitem__(self, name: str) -> Any:
         return self._values[name]
@@ -61,7 +65,7 @@ class Settings(Mapping[str, Any]):
         return len(self._values)
 
     def replace(self, **values: Any) -> Settings:
-        return Settings({**self._values, **values}, self.stated)
+        return attrs.evolve(self, values={**self._values, **values})
 
 
 def switch(value: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +14,7 @@ from ..contracts.errors import ConfigError
 from ..contracts.media import MediaContext, MediaPlan
 from ..contracts.model import Model, Vocabulary
 from ..contracts.options import Settings
+from ..contracts.stores import find_model
 from ..contracts.weights import ModelFile
 from ..engine.prompting import template_loader
 from ..loading import hub
@@ -38,7 +40,7 @@ class Sources:
     @classmethod
     def open(cls, registry: Registry, settings: Settings) -> Sources:
         _check_names(registry, settings)
-        settings = _fetched(settings)
+        settings = _fetched(_from_stores(registry, settings))
         read = functools.partial(open_gguf, mmap=settings["mmap"], mlock=settings["mlock"])
         file = read(settings["model"])
         model = negotiation.describe(registry, file, settings)
@@ -65,6 +67,18 @@ def _check_names(registry: Registry, settings: Settings) -> None:
     negotiation.choose_controller(registry, settings)
     for guard in registry.guards.values():
         guard.check(settings)
+
+
+def _from_stores(registry: Registry, settings: Settings) -> Settings:
+    """A model that is no file may be a stored one's name, which brings its projector along."""
+    name = settings["model"]
+    if not name or os.path.lexists(name):
+        return settings
+    if (stored := find_model(registry.stores.values(), name)) is None:
+        return settings
+    implied = {"alias": name, "mmproj": stored.projector and str(stored.projector)}
+    unset = {key: value for key, value in implied.items() if settings.get(key, "") is None}
+    return settings.replace(model=str(stored.path), **unset)
 
 
 def _fetched(settings: Settings) -> Settings:

@@ -20,7 +20,9 @@ from ..contracts.media import MediaType
 from ..contracts.model import Architecture
 from ..contracts.options import Option, Settings
 from ..contracts.program import Encoding
+from ..contracts.serving import ServerExtension
 from ..contracts.steering import GuardType
+from ..contracts.stores import ModelStore
 from ..contracts.strategy import ControllerType, StrategyType
 from . import hints
 from .settings import OptionTable
@@ -48,6 +50,8 @@ HOOKS: Mapping[str, tuple[str, type[Any]]] = {
     "bee_controllers": ("controllers", ControllerType),
     "bee_guards": ("guards", GuardType),
     "bee_media_encoders": ("media", MediaType),
+    "bee_model_stores": ("stores", ModelStore),
+    "bee_server_extensions": ("extensions", ServerExtension),
 }
 
 
@@ -74,6 +78,8 @@ class Registry:
     controllers: dict[str, ControllerType] = attrs.field(factory=dict)
     guards: dict[str, GuardType] = attrs.field(factory=dict)
     media: dict[str, MediaType] = attrs.field(factory=dict)
+    stores: dict[str, ModelStore] = attrs.field(factory=dict, kw_only=True)
+    extensions: dict[str, ServerExtension] = attrs.field(factory=dict, kw_only=True)
 
     @classmethod
     def discover(cls, plugins: Iterable[object] = (), *, installed: bool = True) -> Registry:

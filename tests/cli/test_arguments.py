@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from bee_core import ConfigError
 from bee_core.cli.arguments import Arguments
 from bee_core.cli.main import main
 from bee_core.plugins.registry import Registry
@@ -42,7 +43,7 @@ def test_a_source_may_begin_with_a_dash_after_two():
 def test_help_names_every_flag(name, capsys):
     command = REGISTRY.commands[name]
     with pytest.raises(SystemExit, match="0"):
-        main(["help", *name.split()])
+        main([*name.split(), "--help-all"])
     words = capsys.readouterr().out.replace(",", " ").split()
     for option in (*command.options, *(REGISTRY.options.values() if command.loads_engine else ())):
         flags = [option.name.upper()] if option.positional else option.flags + option.negations
@@ -70,3 +71,71 @@ def test_closed_full_and_garbled_streams_leave_no_traceback(tiny, line, status, 
     assert done.returncode == status, complaints
     assert said in complaints
     assert "Traceback" not in complaints
+
+
+@pytest.mark.parametrize("name", ["run", "serve", "plan"])
+def test_plain_help_is_one_screen(name, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
+    with pytest.raises(SystemExit, match="0"):
+        main(["help", name])
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) <= 28
+    assert any(line.lstrip().startswith("--model, -m") for line in lines)
+    assert "--help-all" in lines[-1]
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("model.gguf 'Hi there'", {"model": "model.gguf", "prompt": "Hi there"}),
+        ("models/a.gguf Hi there", {"model": "models/a.gguf", "prompt": "Hi there"}),
+        ("-m M hello", {"model": "M", "prompt": "hello"}),
+        ("owner/repo:Q8_0", {"hf_repo": "owner/repo:Q8_0", "model": None, "prompt": None}),
+        ("hf.co/owner/repo --temp 0 Hi", {"hf_repo": "hf.co/owner/repo", "prompt": "Hi"}),
+        ("-c 32k --ngl 9", {"ctx_size": 32768, "gpu_layers": 9}),
+        ("--load-mode mlock", {"mmap": False, "mlock": True}),
+    ],
+)
+def test_lines_as_people_type_them(line, expected):
+    settings = parse(line)
+    assert {name: settings[name] for name in expected} == expected
+
+
+def test_half_a_flag_suggests_the_whole():
+    with pytest.raises(ConfigError, match=r"Did you mean --ctx-size\?"):
+        parse("--ctx 4096")
+
+
+def test_the_words_of_settings_state_them_again():
+    first = parse("M -l 5+1 -l 6-inf --fit off --no-mmap --stop -x", LLAMA_ARG_MLOCK="1")
+    again = parse(shlex.join(word for words in first.words.values() for word in words))
+    assert dict(again) == dict(first)
+
+
+@pytest.fixture
+def saved(tmp_path, monkeypatch):
+    monkeypatch.setenv("BEE_SETTINGS", str(tmp_path / "settings.toml"))
+    return (tmp_path / "settings.toml").write_bytes
+
+
+def test_a_flag_beats_a_variable_which_beats_the_settings_file(saved):
+    saved(
+        b'\xef\xbb\xbfc = "8k"\r\ntop_k = 5\r\ntemp = 0.1\r\nmmap = false\r\nport = 9\r\n'
+        b'hf-repo = "a/b"\r\nchat-template-kwargs = {a = true}\r\n'
+        b'[run]\r\ntop-k = 6\r\nstop = ["x", "y"]\r\n'
+    )
+    settings = parse("-m M --temp 0.3", LLAMA_ARG_TEMP="0.2", LLAMA_ARG_CTX_SIZE="512")
+    names = ("temperature", "ctx_size", "top_k", "mmap", "stop", "hf_repo", "chat_template_kwargs")
+    assert [settings[name] for name in names] == [0.3, 512, 6, False, ("x", "y"), None, {"a": True}]
+    serving = parse("", "serve")
+    assert [serving[name] for name in ("port", "top_k", "ctx_size")] == [9, 5, 8192]
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [(b"ctk = q8_0", "not TOML"), (b"tempp = 1", "--temp"), (b'[run]\nc = "x"', "--ctx-size")],
+)
+def test_a_fault_in_the_settings_file_names_the_file(saved, text, named):
+    saved(text)
+    with pytest.raises(ConfigError, match=rf"settings\.toml.*{named}"):
+        parse("")

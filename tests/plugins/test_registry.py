@@ -58,7 +58,7 @@ def test_faulty_plugins_are_named_and_skipped_while_the_rest_load(tmp_path, monk
 
 
 def test_a_plugin_passed_by_hand_is_not_skipped_in_silence():
-    plugin = SimpleNamespace(BEE_CONTRACT=2, bee_options=hookimpl(lambda: []))
+    plugin = SimpleNamespace(BEE_CONTRACT=99, bee_options=hookimpl(lambda: []))
     with pytest.raises(ConfigError, match="Upgrade bee-core"):
         Registry.discover([plugin])
 

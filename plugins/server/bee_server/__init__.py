@@ -17,4 +17,20 @@ def _run(settings: Settings) -> int:
 
 @hookimpl
 def bee_commands() -> list[Command]:
-    return [Command("serve", "Serve a model over HTTP", _run, options=OPTIONS, loads_engine=True)]
+    serve = Command(
+        "serve",
+        "Serve a model over HTTP",
+        _run,
+        options=OPTIONS,
+        loads_engine=True,
+        examples=(
+            "bee serve -m model.gguf -c 32k -ctk q8_0 -ctv q8_0",
+            "bee serve -hf OWNER/REPO:Q4_K_M --host 0.0.0.0 --api-key KEY",
+            "bee serve --models-dir ~/models",
+        ),
+        common=(
+            *("--model", "--hf-repo", "--ctx-size", "--cache-type-k", "--cache-type-v"),
+            *("--host", "--port", "--api-key", "--models-dir"),
+        ),
+    )
+    return [serve]

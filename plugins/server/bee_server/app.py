@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import traceback
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 
 import attrs
 from starlette.middleware.cors import CORSMiddleware
@@ -14,8 +13,12 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from bee_core.contracts.options import Settings
+from bee_core.contracts.serving import ServerExtension
+
 from .api import Dialect, anthropic, chat, completions, native, responses, status
 from .chat_page import page_routes
+from .extensions import hand_over, with_prefix
 from .fields import Fields
 from .service import Order, Service
 from .task import Task
@@ -89,16 +92,28 @@ class _Endpoint:
 
 
 class App:
-    """It answers 503 until it is given its `service`."""
+    """It answers 503 until it is given its `service`, or a `stand_in` for one."""
 
-    def __init__(self, settings: Mapping[str, Any], access: Access) -> None:
+    def __init__(self, settings: Settings, access: Access) -> None:
         self.service: Service | None = None
+        self.stand_in: ASGIApp | None = None
         self.prefix = f"/{settings['api_prefix'].strip('/')}".rstrip("/")
         self._settings = settings
         self._access = access
         self._admitted = 0
 
-    def asgi(self) -> ASGIApp:
+    def asgi(self, extensions: Iterable[ServerExtension] = ()) -> ASGIApp:
+        own = self._own_routes()
+        inner = with_prefix(Router(own), self.prefix)
+        added = [
+            Route(self.prefix + key.split()[1], self._extension(app), methods=key.split()[:1])
+            for extension in extensions
+            for key, app in extension.routes(self._settings, inner).items()
+        ]
+        router, methods = Router([*added, *own]), ["GET", "POST", "DELETE"]
+        return self._access.guard(CORSMiddleware(router, self._access.origins, methods, ["*"]))
+
+    def _own_routes(self) -> list[Route]:
         groups: list[tuple[str, list[str], _Endpoint]] = [
             *((paths, ["POST"], self._generating(each)) for paths, each in GENERATING.items()),
             *((paths, ["POST"], self._query(each)) for paths, each in POSTED.items()),
@@ -110,7 +125,7 @@ class App:
             ),
         ]
         routes = [
-            Route(self.prefix + path, endpoint, methods=methods)
+            Route(self.prefix + path, self._or_stand_in(endpoint), methods=methods)
             for paths, methods, endpoint in groups
             for path in paths.split()
         ]
@@ -119,9 +134,26 @@ class App:
         if self.prefix:  # The page's links are relative, so its address needs the slash.
             moved = Response(status_code=307, headers={"Location": f"{self.prefix}/"})
             routes.append(Route(self.prefix, moved))
-        routes.append(Route("/{anything:path}", _refusal(404, "File Not Found")))
-        with_cors = CORSMiddleware(Router(routes), self._access.origins, ["GET", "POST"], ["*"])
-        return self._access.guard(with_cors)
+        not_found = _refusal(404, "File Not Found")
+        routes.append(Route(self.prefix + "/{anything:path}", self._or_stand_in(not_found)))
+        return [*routes, Route("/{anything:path}", not_found)]
+
+    def _or_stand_in(self, endpoint: _Endpoint) -> _Endpoint:
+        async def handle(request: Request, send: Send) -> None:
+            chosen = self._extension(self.stand_in) if self.stand_in else endpoint
+            await chosen.handle(request, send)
+
+        return _Endpoint(handle)
+
+    def _extension(self, app: ASGIApp) -> _Endpoint:
+        public = [self.prefix + path for paths in PUBLIC for path in paths.split()]
+
+        async def handle(request: Request, send: Send) -> None:
+            if request.method != "GET" or request.scope["path"] not in public:
+                self._access.check_key(request.headers)
+            await hand_over(app, request, await self._body(request), self.prefix, send)
+
+        return _Endpoint(handle)
 
     def _enter(self, request: Request, public: bool = False) -> Service:
         if not public:
@@ -131,7 +163,7 @@ class App:
         return self.service
 
     async def _body(self, request: Request) -> bytes:
-        if request.method != "POST":
+        if request.method not in ("POST", "DELETE"):
             return b"{}"
         return await receive_body(
             request, self._settings["max_body_mib"], self._settings["timeout"]

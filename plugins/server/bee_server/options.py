@@ -6,7 +6,7 @@ REASONING_FORMATS = ("deepseek", "auto", "deepseek-legacy", "none")
 
 # fmt: off
 OPTIONS = (
-    Option(("--host",), text, "127.0.0.1", "the address to listen on"),
+    Option(("--host",), text, "127.0.0.1", "the address to listen on, or a socket as PATH.sock"),
     Option(("--port",), integer(0, 65535), 8080, "the port; 0 takes any that is free"),
     Option(("--alias", "-a"), text, None, "the model's name in the API, or a comma list of names"),
     Option(("--api-prefix",), text, "", "a path in front of every route, such as /bee"),

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import asyncio
 import ipaddress
 import logging
 import signal
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
 
 import uvicorn
 
 from bee_core import ConfigError, Engine
 from bee_core.contracts.options import Settings
+from bee_core.contracts.serving import AsgiApp
 from bee_core.logs import get_logger
 from bee_core.plugins.registry import Registry
 
@@ -56,9 +61,14 @@ class Server:
         self._settings = settings
         self._registry = registry
         self._images = Images(settings)
-        self._http = uvicorn.Server(_http_config(self.app, settings))
+        extensions = registry.extensions.values()
+        self._stand_in = next(filter(None, (each.stand_in(settings) for each in extensions)), None)
+        self._http = uvicorn.Server(_http_config(self.app.asgi(extensions), settings))
         self._socket = _listen(settings["host"], settings["port"])
         self._stopped = threading.Event()
+        if self._socket.family == socket.AF_UNIX:
+            self.url = f"unix:{settings['host']}"
+            return
         address, port = self._socket.getsockname()[:2]
         scheme = "https" if settings["ssl_cert_file"] else "http"
         host = f"[{address}]" if ":" in address else address
@@ -72,6 +82,8 @@ class Server:
 
     def run(self) -> None:
         """Load the model, and serve until `drain` has had its effect."""
+        if self._stand_in:
+            return self._run_with(self._stand_in)
         threading.stack_size(STACK_BYTES)
         threading.Thread(target=self._serve_http, name="bee-http", daemon=True).start()
         try:
@@ -88,6 +100,20 @@ class Server:
         """Take no more connections, and stop once the replies in hand are done."""
         self._http.should_exit = True
 
+    def _run_with(self, stand_in: AbstractAsyncContextManager[AsgiApp]) -> None:
+        async def serve() -> None:
+            async with stand_in as self.app.stand_in:
+                self.ready.set()
+                log.info(f"Listening on {self.url}")
+                await self._http.serve([self._socket])
+
+        # On the main thread, uvicorn would take over the signals.
+        with self._socket, ThreadPoolExecutor(1, "bee-http") as thread:
+            try:
+                thread.submit(asyncio.run, serve()).result()
+            finally:
+                self._http.should_exit = self._http.force_exit = True
+
     def _serve_http(self) -> None:
         try:
             self._http.run([self._socket])
@@ -96,12 +122,12 @@ class Server:
             self._stopped.set()
 
 
-def _http_config(app: App, settings: Settings) -> uvicorn.Config:
+def _http_config(app: AsgiApp, settings: Settings) -> uvicorn.Config:
     key, certificate = settings["ssl_key_file"], settings["ssl_cert_file"]
     if key and not certificate:
         raise ConfigError("--ssl-key-file needs its certificate. Add --ssl-cert-file.")
     config = uvicorn.Config(
-        app.asgi(),
+        app,
         interface="asgi3",
         lifespan="off",
         ws="none",
@@ -126,6 +152,10 @@ def _http_config(app: App, settings: Settings) -> uvicorn.Config:
 
 def _listen(host: str, port: int) -> socket.socket:
     try:
+        if host.endswith(".sock"):
+            if Path(host).is_socket():  # An earlier server left it.
+                Path(host).unlink()
+            return socket.create_server(host, family=socket.AF_UNIX, backlog=1024)
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=1024)
     except (OSError, TypeError, ValueError) as fault:
