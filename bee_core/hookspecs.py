@@ -17,6 +17,7 @@ import pluggy
 from .contracts.backend import Backend
 from .contracts.codec import Codec, CodecKernels
 from .contracts.commands import Command
+from .contracts.conversion import Converter
 from .contracts.media import MediaType
 from .contracts.model import Architecture
 from .contracts.options import Option
@@ -24,6 +25,7 @@ from .contracts.serving import ServerExtension
 from .contracts.steering import GuardType
 from .contracts.stores import ModelStore
 from .contracts.strategy import ControllerType, StrategyType
+from .contracts.vocabulary import Pretokenizer, TokenizerModel
 
 CONTRACT_VERSION = 2
 
@@ -46,6 +48,24 @@ def bee_commands() -> Sequence[Command]:
 @hookspec
 def bee_architectures() -> Sequence[Architecture]:
     """Model families, by their GGUF name."""
+    return ()
+
+
+@hookspec
+def bee_tokenizers() -> Sequence[TokenizerModel]:
+    """Ways to turn text into tokens, by their GGUF name."""
+    return ()
+
+
+@hookspec
+def bee_pretokenizers() -> Sequence[Pretokenizer]:
+    """Ways in which byte-level vocabularies cut text into words, by their GGUF name."""
+    return ()
+
+
+@hookspec
+def bee_converters() -> Sequence[Converter]:
+    """Conversions from safetensors to GGUF, for `bee convert` and `-hf`."""
     return ()
 
 

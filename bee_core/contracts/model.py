@@ -9,6 +9,7 @@ import attrs
 
 from .ops import Graph, Value
 from .options import Settings
+from .vocabulary import Markers
 from .weights import ModelFile, Weight
 
 
@@ -36,6 +37,7 @@ class Model:
 class Architecture:
     name: str  # The file's general.architecture.
     describe: Callable[[ModelFile, Settings], Model]
+    markers: Markers = attrs.field(factory=Markers, kw_only=True)
 
 
 class Vocabulary(Protocol):

@@ -5,19 +5,55 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
 
 from .. import progress
+from ..contracts.conversion import Conversion, Converter, Tensor
 from ..contracts.errors import ConfigError, ModelError
 from ..files import replacing, resolved
-from .convert_model import Config, Tensor
+from ..plugins.registry import Registry
 from .convert_vocabulary import write_vocabulary
+from .model_files import damaged, read_json
 from .safetensors_file import open_safetensors
 from .weight_types import CONVERSION_TYPES, WEIGHT_TYPES, WeightType
 
 _CHUNK_VALUES = 1 << 20
+
+
+class _Checkpoint:
+    def __init__(self, folder: Path, registry: Registry) -> None:
+        self.folder, self._registry = folder, registry
+        self.config = self.json("config.json")
+
+    def json(self, name: str) -> dict[str, Any]:
+        return read_json(self.folder / name)
+
+    def damaged(self, fault: str) -> ModelError:
+        return damaged(self.folder, fault)
+
+    def write_vocabulary(self, writer: gguf.GGUFWriter, size: int) -> None:
+        write_vocabulary(writer, self.folder, size, self._registry.pretokenizers.values())
+
+
+def open_conversion(
+    folder: Path, registry: Registry | None = None, converter: Converter | None = None
+) -> Conversion:
+    """Read the config alone, and refuse a model that nothing converts."""
+    registry = registry or Registry.discover()
+    checkpoint = _Checkpoint(folder, registry)
+    inner = checkpoint.config.get("text_config")
+    kind = str((inner if isinstance(inner, dict) else checkpoint.config).get("model_type"))
+    converter = converter or registry.converters.get(kind)
+    if converter is None:
+        advice = registry.way_out(f"convert-{kind}", ()) or "Use a GGUF of the model."
+        raise ModelError(
+            f"{folder / 'config.json'}: Bee cannot convert a {kind!r:.40} model "
+            f"(only {', '.join(registry.converters)}). {advice}"
+        )
+    return converter.open(checkpoint)
 
 
 def convert(
@@ -26,40 +62,38 @@ def convert(
     weight_type: str = "Q8_0",
     *,
     name: str | None = None,
+    registry: Registry | None = None,
+    converter: Converter | None = None,
 ) -> None:
-    """Write the checkpoint in `folder` to `output`, which changes only if all goes well."""
+    """Write the checkpoint in `folder` to `output`, which changes only if all goes well.
+
+    Without a `converter`, the registry's for the checkpoint's model_type is used.
+    """
     folder, output, weight_type = Path(folder), Path(output), weight_type.upper()
     if weight_type not in CONVERSION_TYPES:
         raise ConfigError(f"Bee cannot write {weight_type}. Use {', '.join(CONVERSION_TYPES)}.")
     check_output(output)
-    config = Config(folder)
-    tensors = config.tensors(open_safetensors(folder))
-    head = "token_embd.weight" if config.tied else "output.weight"
-    kinds = [_stored_type(tensor, weight_type, tensor.name == head) for tensor in tensors]
+    conversion = open_conversion(folder, registry, converter)
+    tensors = conversion.tensors(open_safetensors(folder))
+    own_head = any(tensor.name == "output.weight" for tensor in tensors)
+    head = "output.weight" if own_head else "token_embd.weight"
+    stored = [(each, _stored_type(each, weight_type, each.name == head)) for each in tensors]
     name = name or resolved(folder).name
 
-    writer = gguf.GGUFWriter(None, config.architecture)
+    writer = gguf.GGUFWriter(None, conversion.architecture)
     writer.add_name(os.fsencode(name).decode(errors="replace"))
     writer.add_file_type(
         gguf.LlamaFileType["ALL_F32" if weight_type == "F32" else f"MOSTLY_{weight_type}"]
     )
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    config.write_keys(writer)
-    write_vocabulary(writer, folder, config.vocabulary_size)
-    stored = list(zip(tensors, kinds, strict=True))
-    write_gguf(writer, output, stored, f"Converting {name} to {weight_type}")
-
-
-def write_gguf(
-    writer: gguf.GGUFWriter, output: Path, tensors: list[tuple[Tensor, WeightType]], label: str
-) -> None:
-    """Write the writer's keys, then each tensor in its type, under a progress bar."""
-    sizes = [kind.nbytes(tensor.source.shape) for tensor, kind in tensors]
-    for (tensor, kind), nbytes in zip(tensors, sizes, strict=True):
+    conversion.write_keys(writer)
+    sizes = [kind.nbytes(tensor.shape) for tensor, kind in stored]
+    for (tensor, kind), nbytes in zip(stored, sizes, strict=True):
         code = gguf.GGMLQuantizationType(kind.code)
-        writer.add_tensor_info(tensor.name, tensor.source.shape, np.dtype("f4"), nbytes, code)
+        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("f4"), nbytes, code)
+    label = f"Converting {name} to {weight_type}"
     with replacing(output) as partial, progress.bar(label, sum(sizes), in_bytes=True) as advance:
-        _write(writer, partial, tensors, advance)
+        _write(writer, partial, stored, advance)
 
 
 def check_output(output: Path) -> None:
@@ -78,9 +112,9 @@ def check_output(output: Path) -> None:
 
 def _stored_type(tensor: Tensor, requested: str, is_head: bool) -> WeightType:
     kind = WEIGHT_TYPES[requested]
-    if len(tensor.source.shape) == 1:
+    if tensor.exact or len(tensor.shape) == 1:
         return WEIGHT_TYPES["F32"]
-    if tensor.source.columns % kind.block_values:
+    if tensor.shape[-1] % kind.block_values:
         return WEIGHT_TYPES["F16"]
     # The head's errors reach the logits undamped, so it keeps 8 bits.
     return WEIGHT_TYPES["Q8_0"] if is_head and kind.block_values > 1 else kind
@@ -108,16 +142,19 @@ def _write(
 
 
 def _encoded_chunks(tensor: Tensor, kind: WeightType) -> Iterator[np.ndarray]:
-    source, order = tensor.source, tensor.row_order
-    length = source.shape[0]
-    rows = source.bytes().reshape(length, -1)
-    step = max(1, _CHUNK_VALUES // source.columns) if source.rows > 1 else length
-    for start in range(0, length, step):
-        part = slice(start, start + step)
-        values = _widen(rows[part if order is None else order[part]], source.type)
-        _check_range(values, source.name, kind)
-        source.evict()
-        yield np.ascontiguousarray(gguf.quantize(values, gguf.GGMLQuantizationType(kind.code)))
+    for source in tensor.sources:
+        if source.type not in ("F32", "F16", "BF16"):
+            raise ModelError(
+                f"The tensor {source.name} is {source.type}. Use the unquantised checkpoint."
+            )
+        rows, step = source.bytes(), max(1, _CHUNK_VALUES // source.columns)
+        order = np.arange(source.rows) if tensor.rows is None else tensor.rows
+        for start in range(0, len(order), step):
+            values = _widen(rows[order[start : start + step]], source.type)
+            values = tensor.change(values) if tensor.change else values
+            _check_range(values, source.name, kind)
+            source.evict()
+            yield np.ascontiguousarray(gguf.quantize(values, gguf.GGMLQuantizationType(kind.code)))
 
 
 def _widen(rows: np.ndarray, source_type: str) -> np.ndarray:

@@ -1,37 +1,42 @@
-"""Translate a checkpoint's config.json and tensor names into GGUF's."""
+"""Translate a decoder's config.json and tensor names into GGUF's. Public: families extend it."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar
 
 import gguf
 import numpy as np
 
+from ..contracts.arrays import Floats
+from ..contracts.conversion import Checkpoint, Tensor
 from ..contracts.errors import ModelError
 from ..contracts.weights import Weight
 from ..logs import get_logger
-from .model_files import damaged, read_json
+from .model_files import damaged
+
+__all__ = ["DecoderConversion"]
 
 log = get_logger("loading")
 
-_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
+# The names in generation_config.json, and under general.sampling.
+_SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
 
-class Tensor(NamedTuple):
-    name: str  # In the GGUF.
-    source: Weight
-    row_order: np.ndarray | None = None  # Of the first axis, where it changes.
+class DecoderConversion:
+    """Llama's layers. A family names its architecture, and overrides what differs."""
 
+    architecture = "llama"
+    adjacent_rope: ClassVar[bool] = True  # Its GGUFs rotate neighbouring channels.
+    head_norms: ClassVar[bool] = False
+    partial_rope: ClassVar[bool] = False  # Whether it may leave some channels unrotated.
 
-class Config:
-    """A config.json that describes a model which Bee can convert."""
-
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / "config.json"
-        whole = read_json(self._path)
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self._path = checkpoint.folder / "config.json"
+        self._left: dict[str, Weight] = {}  # The checkpoint's tensors that nothing has taken.
+        whole = checkpoint.config
         self._multimodal = isinstance(whole.get("text_config"), dict)
         if self._multimodal:  # Only the language model inside it is converted.
             whole = {"tie_word_embeddings": whole.get("tie_word_embeddings")} | whole["text_config"]
@@ -43,74 +48,98 @@ class Config:
         self._rope_type = rope.get("rope_type") or rope.get("type") or "default"
         self._check_supported()
 
-        self.architecture = _ARCHITECTURES[values["model_type"]]
-        self.vocabulary_size = self._count("vocab_size")
+        self.vocabulary_size = self.count("vocab_size")
         self.tied = bool(values.get("tie_word_embeddings"))
-        self._layers = self._count("num_hidden_layers")
-        self._width = self._count("hidden_size")
-        self._hidden = self._count("intermediate_size")
-        self._heads = self._count("num_attention_heads")
-        self._kv_heads = self._count("num_key_value_heads", self._heads)
-        self._head_dim = self._count("head_dim", self._width // self._heads)
-        self._context = self._count("max_position_embeddings")
-        self._theta = self._number("rope_theta", 10000.0)
-        if self._head_dim % 2 or self._heads % self._kv_heads:
+        self.layers = self.count("num_hidden_layers")
+        self.width = self.count("hidden_size")
+        self.heads = self.count("num_attention_heads")
+        self.kv_heads = self.count("num_key_value_heads", self.heads)
+        self.head_dim = self.count("head_dim", self.width // self.heads)
+        self._context = self.count("max_position_embeddings")
+        self._theta = self.number("rope_theta", 10000.0)
+        if self.head_dim % 2 or self.heads % self.kv_heads:
             raise damaged(self._path, "describes attention heads that do not divide evenly")
 
     def _check_supported(self) -> None:
-        get = self._values.get
-        sliding = get("use_sliding_window", get("model_type") == "mistral")
-        if str(get("model_type")) not in _ARCHITECTURES:
-            fault = f"a {get('model_type')!r:.40} model (only {', '.join(_ARCHITECTURES)})"
-        elif "quantization_config" in self._values:
-            fault = "a checkpoint that is already quantised"
-        elif self._rope_type not in ("default", "linear", "yarn", "llama3"):
-            fault = f"{self._rope_type!r:.40} RoPE scaling"
-        elif get("hidden_act", "silu") != "silu" or get("partial_rotary_factor", 1) != 1:
-            fault = "a model with another activation than SiLU, or with partial RoPE"
-        elif sliding and get("sliding_window"):
-            fault = "a model with sliding-window attention"
-        else:
-            return
-        raise ModelError(f"{self._path}: Bee cannot convert {fault}. Use a GGUF of the model.")
+        get = self.get
+        if "quantization_config" in self._values:
+            raise self.unsupported("a checkpoint that is already quantised")
+        if self._rope_type not in ("default", "linear", "yarn", "llama3"):
+            raise self.unsupported(f"{self._rope_type!r:.40} RoPE scaling")
+        if get("hidden_act", "silu") != "silu":
+            raise self.unsupported("a model with another activation than SiLU")
+        if get("partial_rotary_factor", 1) != 1 and not self.partial_rope:
+            raise self.unsupported("a model with partial RoPE")
+        if get("use_sliding_window", get("model_type") == "mistral") and get("sliding_window"):
+            raise self.unsupported("a model with sliding-window attention")
 
-    def _number(self, key: str, default: float | None = None) -> float:
+    def unsupported(self, what: str) -> ModelError:
+        return ModelError(f"{self._path}: Bee cannot convert {what}. Use a GGUF of the model.")
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """A setting of the language model, or of its RoPE."""
+        return self._values.get(key, default)
+
+    def number(self, key: str, default: float | None = None) -> float:
         value = self._values.get(key, default)
         if not isinstance(value, int | float) or not 0 < value < 1e30:
             raise damaged(self._path, f"has {value!r:.40} where {key} needs a positive number")
         return float(value)
 
-    def _count(self, key: str, default: int | None = None) -> int:
-        value = self._number(key, default)
+    def count(self, key: str, default: int | None = None) -> int:
+        value = self.number(key, default)
         if not value.is_integer() or value >= 2**31:
             raise damaged(self._path, f"has {value} where {key} needs a count")
         return int(value)
 
+    @property
+    def blocks(self) -> int:
+        """The layers, and any blocks after them that predict further tokens."""
+        return self.layers
+
+    @property
+    def rope_channels(self) -> int:
+        return self.head_dim
+
     def write_keys(self, writer: gguf.GGUFWriter) -> None:
-        writer.add_block_count(self._layers)
+        writer.add_block_count(self.blocks)
         writer.add_context_length(self._context)
-        writer.add_embedding_length(self._width)
-        writer.add_feed_forward_length(self._hidden)
-        writer.add_head_count(self._heads)
-        writer.add_head_count_kv(self._kv_heads)
-        writer.add_key_length(self._head_dim)
-        writer.add_value_length(self._head_dim)
+        writer.add_embedding_length(self.width)
+        if self.get("intermediate_size"):
+            writer.add_feed_forward_length(self.count("intermediate_size"))
+        writer.add_head_count(self.heads)
+        writer.add_head_count_kv(self.kv_heads)
+        writer.add_key_length(self.head_dim)
+        writer.add_value_length(self.head_dim)
         writer.add_vocab_size(self.vocabulary_size)
-        writer.add_layer_norm_rms_eps(self._number("rms_norm_eps", 1e-6))
-        writer.add_rope_dimension_count(self._head_dim)
+        writer.add_layer_norm_rms_eps(self.number("rms_norm_eps", 1e-6))
+        writer.add_rope_dimension_count(self.rope_channels)
         writer.add_rope_freq_base(self._theta)
         if self._rope_type in ("linear", "yarn"):
             writer.add_rope_scaling_type(gguf.RopeScalingType(self._rope_type))
-            writer.add_rope_scaling_factor(self._number("factor"))
+            writer.add_rope_scaling_factor(self.number("factor"))
         if self._rope_type == "yarn":
             self._write_yarn_keys(writer)
+        self.checkpoint.write_vocabulary(writer, self.vocabulary_size)
+        self._write_sampling_keys(writer)
+
+    def _write_sampling_keys(self, writer: gguf.GGUFWriter) -> None:
+        name = "generation_config.json"
+        settings = self.checkpoint.json(name) if (self.checkpoint.folder / name).exists() else {}
+        for source, key in _SAMPLING.items():
+            value = settings.get(source)
+            if isinstance(value, int | float) and 0 <= value < 2**31:
+                if key == "top_k":
+                    writer.add_int32(f"general.sampling.{key}", int(value))
+                else:
+                    writer.add_float32(f"general.sampling.{key}", float(value))
 
     def _write_yarn_keys(self, writer: gguf.GGUFWriter) -> None:
         writer.add_rope_scaling_orig_ctx_len(self._original_context())
-        writer.add_rope_scaling_yarn_beta_fast(self._number("beta_fast", 32))
-        writer.add_rope_scaling_yarn_beta_slow(self._number("beta_slow", 1))
-        usual = 1 + 0.1 * math.log(max(self._number("factor"), 1))
-        ratio = self._number("attention_factor", usual) / usual
+        writer.add_rope_scaling_yarn_beta_fast(self.number("beta_fast", 32))
+        writer.add_rope_scaling_yarn_beta_slow(self.number("beta_slow", 1))
+        usual = 1 + 0.1 * math.log(max(self.number("factor"), 1))
+        ratio = self.number("attention_factor", usual) / usual
         if not math.isclose(ratio, 1, rel_tol=1e-3):
             log.warning(
                 "Engines ignore a GGUF's own YaRN attention factor. "
@@ -118,73 +147,99 @@ class Config:
             )
 
     def _original_context(self) -> int:
-        return self._count("original_max_position_embeddings", self._context)
+        return self.count("original_max_position_embeddings", self._context)
 
     def tensors(self, weights: Mapping[str, Weight]) -> list[Tensor]:
         """Every tensor of the GGUF, checked against the sizes that the config states."""
-        folder = self._path.parent
         weights = _language_model(weights) if self._multimodal else weights
-        left = {name: w for name, w in weights.items() if not name.endswith(".inv_freq")}
+        self._left = {name: w for name, w in weights.items() if not name.endswith(".inv_freq")}
         if self.tied:
-            left.pop("lm_head.weight", None)
-        tensors = []
-        for name, source, shape in self._modules():
-            if f"{source}.weight" not in left:
-                raise damaged(folder, f"lacks the tensor {source}.weight")
-            for suffix, expected in (("weight", shape), ("bias", shape[:1])):
-                if (weight := left.pop(f"{source}.{suffix}", None)) is None:
-                    continue
-                if weight.shape != expected or weight.type not in ("F32", "F16", "BF16"):
-                    found = f"{weight.type} {weight.shape}"
-                    raise damaged(folder, f"has {weight.name} as {found}, not floats {expected}")
-                tensors.append(Tensor(f"{name}.{suffix}", weight, self._row_order(name, shape[0])))
-        if left:
+            self._left.pop("lm_head.weight", None)
+        tensors = list(self.model())
+        if self._left:
             raise ModelError(
-                f"{folder} has the tensor {min(left)!r}, which is no part of a "
-                f"{self.architecture} model as its config.json describes it. Use a GGUF of it."
+                f"{self.checkpoint.folder} has the tensor {min(self._left)!r}, which is no part "
+                f"of a {self.architecture} model as its config.json describes it. Use a GGUF of it."
             )
         if self._rope_type == "llama3":
             divisors = Weight.from_array("rope_freqs.weight", self._llama3_divisors())
-            tensors.insert(0, Tensor(divisors.name, divisors))
+            tensors.insert(0, Tensor(divisors.name, divisors.shape, (divisors,)))
         return tensors
 
-    def _modules(self) -> Iterator[tuple[str, str, tuple[int, ...]]]:
-        """The GGUF name, checkpoint name and weight shape of each module."""
-        width, hidden, head = self._width, self._hidden, self._head_dim
-        layer: list[tuple[str, str, tuple[int, ...]]] = [
-            ("attn_norm", "input_layernorm", (width,)),
-            ("attn_q", "self_attn.q_proj", (self._heads * head, width)),
-            ("attn_k", "self_attn.k_proj", (self._kv_heads * head, width)),
-            ("attn_v", "self_attn.v_proj", (self._kv_heads * head, width)),
-            ("attn_output", "self_attn.o_proj", (width, self._heads * head)),
-            ("ffn_norm", "post_attention_layernorm", (width,)),
-            ("ffn_gate", "mlp.gate_proj", (hidden, width)),
-            ("ffn_up", "mlp.up_proj", (hidden, width)),
-            ("ffn_down", "mlp.down_proj", (width, hidden)),
-        ]
-        if self.architecture == "qwen3":
-            layer += [(f"attn_{x}_norm", f"self_attn.{x}_norm", (head,)) for x in "qk"]
-        yield "token_embd", "model.embed_tokens", (self.vocabulary_size, width)
-        for index in range(self._layers):
-            for name, source, shape in layer:
-                yield f"blk.{index}.{name}", f"model.layers.{index}.{source}", shape
-        yield "output_norm", "model.norm", (width,)
+    def model(self) -> Iterator[Tensor]:
+        table = (self.vocabulary_size, self.width)
+        yield from self.module("token_embd", "model.embed_tokens", *table)
+        for block in range(self.layers):
+            yield from self.layer(block, f"model.layers.{block}")
+        yield from self.norm("output_norm", "model.norm", self.width)
         if not self.tied:
-            yield "output", "lm_head", (self.vocabulary_size, width)
+            yield from self.module("output", "lm_head", *table)
 
-    def _row_order(self, name: str, rows: int) -> np.ndarray | None:
-        """Checkpoints rotate channel i with i + half a head; `llama` GGUFs rotate neighbours."""
-        if self.architecture != "llama" or not name.endswith((".attn_q", ".attn_k")):
-            return None
-        return np.arange(rows).reshape(-1, 2, self._head_dim // 2).swapaxes(1, 2).ravel()
+    def layer(self, block: int, source: str) -> Iterator[Tensor]:
+        name = f"blk.{block}"
+        yield from self.norm(f"{name}.attn_norm", f"{source}.input_layernorm", self.width)
+        yield from self.attention(name, f"{source}.self_attn")
+        yield from self.norm(f"{name}.ffn_norm", f"{source}.post_attention_layernorm", self.width)
+        yield from self.mlp(name, f"{source}.mlp", self.count("intermediate_size"))
+
+    def attention(self, name: str, source: str, *, gated: bool = False) -> Iterator[Tensor]:
+        inner, cached = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        for x, rows in (("q", 2 * inner if gated else inner), ("k", cached), ("v", cached)):
+            self._require(f"{source}.{x}_proj.weight", rows, self.width)  # Before it is counted.
+            order = None
+            if self.adjacent_rope and x != "v":  # Checkpoints pair channel i with i + half a head.
+                order = np.arange(rows).reshape(-1, 2, self.head_dim // 2).swapaxes(1, 2).ravel()
+            yield from self.module(
+                f"{name}.attn_{x}", f"{source}.{x}_proj", rows, self.width, order=order
+            )
+        yield from self.module(f"{name}.attn_output", f"{source}.o_proj", self.width, inner)
+        for x in "qk" if self.head_norms else ():
+            yield from self.norm(f"{name}.attn_{x}_norm", f"{source}.{x}_norm", self.head_dim)
+
+    def mlp(self, name: str, source: str, hidden: int, suffix: str = "") -> Iterator[Tensor]:
+        for part in ("gate", "up", "down"):
+            shape = (self.width, hidden) if part == "down" else (hidden, self.width)
+            yield from self.module(f"{name}.ffn_{part}{suffix}", f"{source}.{part}_proj", *shape)
+
+    def norm(self, name: str, source: str, width: int) -> Iterator[Tensor]:
+        return self.module(name, source, width)
+
+    def module(
+        self, name: str, source: str, *shape: int, order: np.ndarray | None = None
+    ) -> Iterator[Tensor]:
+        """A weight, and its bias if it has one, with their outputs in this order."""
+        yield Tensor(f"{name}.weight", shape, (self.take(f"{source}.weight", *shape),), rows=order)
+        if self.has(f"{source}.bias"):
+            bias = self.take(f"{source}.bias", shape[0])
+            change = None if order is None else reorder_columns(order)
+            yield Tensor(f"{name}.bias", bias.shape, (bias,), change=change)
+
+    def has(self, source: str) -> bool:
+        return source in self._left
+
+    def take(self, source: str, *shape: int) -> Weight:
+        """A tensor of the checkpoint. One that nothing takes is refused."""
+        self._require(source, *shape)
+        return self._left.pop(source)
+
+    def _require(self, source: str, *shape: int) -> None:
+        weight = self._left.get(source)
+        if weight is None:
+            raise self.checkpoint.damaged(f"lacks the tensor {source}")
+        if weight.shape != shape:
+            raise self.checkpoint.damaged(f"has {weight.name} as {weight.shape}, not {shape}")
 
     def _llama3_divisors(self) -> np.ndarray:
         """Llama 3 slows the slow channels by `factor`, and blends towards the fast ones."""
-        low, high = self._number("low_freq_factor", 1), self._number("high_freq_factor", 4)
-        frequencies = self._theta ** -(np.arange(0, self._head_dim, 2) / self._head_dim)
+        low, high = self.number("low_freq_factor", 1), self.number("high_freq_factor", 4)
+        frequencies = self._theta ** -(np.arange(0, self.head_dim, 2) / self.head_dim)
         turns = self._original_context() * frequencies / math.tau
         kept = np.interp(turns, (low, high), (0, 1))
-        return np.asarray(1 / (kept + (1 - kept) / self._number("factor", 8)))
+        return np.asarray(1 / (kept + (1 - kept) / self.number("factor", 8)))
+
+
+def reorder_columns(order: np.ndarray) -> Callable[[Floats], Floats]:
+    return lambda values: values[:, order]
 
 
 def _language_model(weights: Mapping[str, Weight]) -> dict[str, Weight]:
@@ -195,6 +250,8 @@ def _language_model(weights: Mapping[str, Weight]) -> dict[str, Weight]:
     for name, weight in weights.items():
         if name.endswith(head):
             renamed[head] = weight
+        elif name.startswith(("mtp.", "model.mtp.")):
+            renamed[name.removeprefix("model.")] = weight
         elif name.startswith(prefix):
             renamed["model." + name.removeprefix(prefix)] = weight
     return renamed

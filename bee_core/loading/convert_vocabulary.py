@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,8 +11,9 @@ import gguf
 from gguf import TokenType
 
 from ..contracts.errors import ModelError
+from ..contracts.vocabulary import Pretokenizer
+from ..text.pretokenizers import GPT2_WORDS, SINGLE_DIGITS
 from .model_files import damaged, read_json
-from .pretokenizers import GPT2_WORDS, PRETOKENIZERS, SINGLE_DIGITS
 
 _LOOKS_LIKE_CONTROL = re.compile(r"<[|｜].*[|｜]>")  # Some models forget to mark these special.
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
@@ -24,15 +26,19 @@ class _Token(NamedTuple):
     score: float = 0.0
 
 
-def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
+def write_vocabulary(
+    writer: gguf.GGUFWriter, folder: Path, size: int, known: Iterable[Pretokenizer]
+) -> None:
     """Add the tokens (padded to the embedding's `size`), their rules and the chat template."""
     try:
-        _write_vocabulary(writer, folder, size)
+        _write_vocabulary(writer, folder, size, known)
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise damaged(folder, f"has malformed tokenizer files ({error!r:.80})") from None
 
 
-def _write_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
+def _write_vocabulary(
+    writer: gguf.GGUFWriter, folder: Path, size: int, known: Iterable[Pretokenizer]
+) -> None:
     sentencepiece = folder / "tokenizer.model"
     described = (folder / "tokenizer.json").exists() or not sentencepiece.exists()
     tokenizer = read_json(folder / "tokenizer.json") if described else {}
@@ -45,7 +51,7 @@ def _write_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
     if byte_level:
         tokens = {index: _Token(text) for text, index in tokenizer["model"]["vocab"].items()}
         writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(_pretokenizer_name(folder, tokenizer))
+        writer.add_tokenizer_pre(_pretokenizer_name(folder, tokenizer, known))
         if any(step["type"] == "NFC" for step in _steps(tokenizer, "normalizer")):
             writer.add_bool("tokenizer.ggml.normalizer.nfc", True)
         special.add_special_token.setdefault("bos", False)
@@ -81,7 +87,9 @@ def _steps(tokenizer: dict[str, Any], stage: str) -> list[dict[str, Any]]:
     return list(step.get(stage.replace("_", "") + "s", [step])) if step else []
 
 
-def _pretokenizer_name(folder: Path, tokenizer: dict[str, Any]) -> str:
+def _pretokenizer_name(
+    folder: Path, tokenizer: dict[str, Any], known: Iterable[Pretokenizer]
+) -> str:
     """Recognise the family by its rules, so that any fine-tune converts whatever its name."""
     patterns = []
     for step in _steps(tokenizer, "pre_tokenizer"):
@@ -96,12 +104,12 @@ def _pretokenizer_name(folder: Path, tokenizer: dict[str, Any]) -> str:
                 patterns.append(step["type"])
     rules = (tuple(patterns), bool(tokenizer["model"].get("ignore_merges")))
     plain = all(step["type"] == "NFC" for step in _steps(tokenizer, "normalizer"))
-    for name, family in PRETOKENIZERS.items():
+    for family in known:
         if plain and (family.patterns, family.whole_words) == rules:
-            return name
+            return family.name
     raise ModelError(
         f"{folder / 'tokenizer.json'} splits text by rules that Bee does not know, so its tokens "
-        "would be wrong. Use a model with a GPT-2, Llama, Mistral, Qwen or SmolLM vocabulary."
+        "would be wrong. Use a model of a family in docs/models.md."
     )
 
 

@@ -23,6 +23,7 @@ from .model_files import read_json
 from .safetensors_file import INDEX_NAME, open_safetensors, shard_names
 
 if TYPE_CHECKING:
+    from ..plugins.registry import Registry
     from .hub_client import Repository
 
 log = get_logger("loading")
@@ -38,7 +39,7 @@ _TOKENIZER_FILES = (
 _FORGOTTEN = (OSError, ValueError, ModelError)  # Never fetched, or deleted since.
 
 
-def fetch_model(spec: str, file: str | None = None) -> Path:
+def fetch_model(spec: str, file: str | None = None, registry: Registry | None = None) -> Path:
     """The repository's GGUF of that quant (or `file`), or else its safetensors converted."""
     name, quant = _parse(spec)
 
@@ -46,12 +47,14 @@ def fetch_model(spec: str, file: str | None = None) -> Path:
         if file is not None:
             return _download_gguf(repository, file)
         chosen = choose_gguf(repository, quant, drafter=False)
-        return _download_gguf(repository, chosen) if chosen else _converted(repository, quant)
+        if chosen:
+            return _download_gguf(repository, chosen)
+        return _converted(repository, quant, registry)
 
     return _remembered(name, f"file-{file}" if file is not None else f"model-{quant}", fetch)
 
 
-def fetch_drafter(spec: str) -> Path:
+def fetch_drafter(spec: str, registry: Registry | None = None) -> Path:
     """As `fetch_model`, except that a drafter's safetensors stay as they are, in a folder."""
     name, quant = _parse(spec)
 
@@ -60,7 +63,7 @@ def fetch_drafter(spec: str) -> Path:
             return _download_gguf(repository, chosen)
         config = read_json(repository.download(["config.json"])[0])
         if _is_language_model(config):
-            return _converted(repository, quant)
+            return _converted(repository, quant, registry)
         return _download_weights(repository)
 
     return _remembered(name, f"drafter-{quant}", fetch)
@@ -93,14 +96,14 @@ def fetch_companion(
     return path
 
 
-def download_checkpoint(repository: Repository) -> Path:
+def download_checkpoint(repository: Repository, registry: Registry | None = None) -> Path:
     """The folder of its config, tokenizer and safetensors."""
-    from .convert_model import Config
+    from .convert import open_conversion
 
     if not weight_files(repository):
         raise ModelError(f"{repository.name} holds no safetensors. To run its GGUF, use -hf.")
     # Refuse an unknown architecture before gigabytes have been fetched.
-    Config(repository.download(["config.json"])[0].parent)
+    open_conversion(repository.download(["config.json"])[0].parent, registry)
     repository.download([name for name in _TOKENIZER_FILES if name in repository.files])
     return _download_weights(repository)
 
@@ -181,7 +184,7 @@ def _download_weights(repository: Repository) -> Path:
     return path.parent
 
 
-def _converted(repository: Repository, quant: str) -> Path:
+def _converted(repository: Repository, quant: str, registry: Registry | None) -> Path:
     from .convert import convert
 
     quant, title = quant or "Q8_0", repository.name.partition("/")[2]
@@ -189,5 +192,6 @@ def _converted(repository: Repository, quant: str) -> Path:
     try:
         return _checked(output)
     except ModelError:
-        convert(download_checkpoint(repository), output, quant, name=title)
+        folder = download_checkpoint(repository, registry)
+        convert(folder, output, quant, name=title, registry=registry)
     return output

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
 import attrs
+import numpy as np
 
 from ..contracts.errors import ModelError
 from ..contracts.model import Model
@@ -66,6 +67,17 @@ class DecoderFile:
             f"{self.file.path} is a {self.file.architecture} model with {feature}, "
             "which Bee does not run. Use another model or another conversion of it."
         )
+
+    def each_layer(self, key: str, default: Callable[[int], int] | None = None) -> list[int]:
+        """A key that holds a count or a flag for each layer, or one for all."""
+        stated = self.file.metadata.get(f"{self.file.architecture}.{key}")
+        if stated is None and default:
+            return [default(block) for block in range(self.layers)]
+        if not isinstance(stated, np.ndarray):
+            return [self.file.count(key, minimum=0)] * self.layers
+        if stated.dtype.kind not in "biu" or len(stated) < self.layers or stated.min() < 0:
+            raise self.file.damaged(f"has {key} unfit for {self.layers} layers")
+        return [int(value) for value in stated[: self.layers]]
 
     def has(self, name: str) -> bool:
         return name in self.file.weights

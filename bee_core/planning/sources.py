@@ -40,11 +40,11 @@ class Sources:
     @classmethod
     def open(cls, registry: Registry, settings: Settings) -> Sources:
         _check_names(registry, settings)
-        settings = _fetched(_from_stores(registry, settings))
+        settings = _fetched(registry, _from_stores(registry, settings))
         read = functools.partial(open_gguf, mmap=settings["mmap"], mlock=settings["mlock"])
         file = read(settings["model"])
         model = negotiation.describe(registry, file, settings)
-        vocabulary = Tokenizer(file)
+        vocabulary = Tokenizer(file, registry)
         if len(vocabulary) > model.embedding.rows:
             raise file.damaged(
                 f"has {len(vocabulary)} tokens for {model.embedding.rows} embeddings"
@@ -81,19 +81,19 @@ def _from_stores(registry: Registry, settings: Settings) -> Settings:
     return settings.replace(model=str(stored.path), **unset)
 
 
-def _fetched(settings: Settings) -> Settings:
+def _fetched(registry: Registry, settings: Settings) -> Settings:
     for local, remote in (("model", "hf_repo"), ("spec_draft_model", "spec_draft_hf")):
         if settings[local] and settings[remote]:
             flags = " and ".join("--" + name.replace("_", "-") for name in (local, remote))
             raise ConfigError(f"{flags} each name a model. Give one of them.")
     if settings["hf_repo"]:
         settings = settings.replace(
-            model=str(hub.fetch_model(settings["hf_repo"], settings["hf_file"]))
+            model=str(hub.fetch_model(settings["hf_repo"], settings["hf_file"], registry))
         )
     if not settings["model"]:
         raise ConfigError("No model was named. Give a GGUF file with -m, or a repository with -hf.")
     if settings["spec_draft_hf"]:
         settings = settings.replace(
-            spec_draft_model=str(hub.fetch_drafter(settings["spec_draft_hf"]))
+            spec_draft_model=str(hub.fetch_drafter(settings["spec_draft_hf"], registry))
         )
     return settings

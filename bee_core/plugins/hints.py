@@ -31,13 +31,20 @@ PLUGIN_FOLDERS = {
     "cuda": "backend_cuda",
     "metal": "backend_metal",
 }
+# Whole names, since a family's relatives are other families: architectures, tokenizer models, and
+# "convert-" with a checkpoint's model_type.
+FAMILY_FOLDERS = {
+    **dict.fromkeys(("gemma3", "gemma4"), "model_gemma"),
+    **dict.fromkeys(("smollm3", "convert-smollm3"), "model_llama_like"),
+}
 
 
 def way_out(name: str, known: Iterable[str], installed: Iterable[str] = ()) -> str:
     """A sentence on what to do about an unknown name, or nothing if there is no advice."""
     word = name.lstrip("-").replace("_", "-")
-    for prefix, folder in PLUGIN_FOLDERS.items():
-        if word.startswith(prefix) and folder not in installed:
+    folders = [folder for prefix, folder in PLUGIN_FOLDERS.items() if word.startswith(prefix)]
+    for folder in [FAMILY_FOLDERS[word]] if word in FAMILY_FOLDERS else folders:
+        if folder not in installed:
             package = "bee-" + folder.replace("_", "-")
             return (
                 f"It comes with {package}: run `pip install ./plugins/{folder}` in Bee's checkout."

@@ -15,6 +15,7 @@ from .. import hookspecs
 from ..contracts.backend import REFERENCE_CODECS, Backend
 from ..contracts.codec import Codec, CodecKernels
 from ..contracts.commands import Command
+from ..contracts.conversion import Converter
 from ..contracts.errors import ConfigError, RequestError
 from ..contracts.media import MediaType
 from ..contracts.model import Architecture
@@ -24,6 +25,7 @@ from ..contracts.serving import ServerExtension
 from ..contracts.steering import GuardType
 from ..contracts.stores import ModelStore
 from ..contracts.strategy import ControllerType, StrategyType
+from ..contracts.vocabulary import Pretokenizer, TokenizerModel
 from . import hints
 from .settings import OptionTable
 
@@ -32,6 +34,8 @@ T = TypeVar("T")
 BUILT_INS = (
     "bee_core.options",
     "bee_core.models",
+    "bee_core.builtin.vocabularies",
+    "bee_core.builtin.converters",
     "bee_core.builtin.cpu",
     "bee_core.builtin.codecs",
     "bee_core.builtin.draft_model",
@@ -43,6 +47,9 @@ HOOKS: Mapping[str, tuple[str, type[Any]]] = {
     "bee_options": ("options", Option),
     "bee_commands": ("commands", Command),
     "bee_architectures": ("architectures", Architecture),
+    "bee_tokenizers": ("tokenizers", TokenizerModel),
+    "bee_pretokenizers": ("pretokenizers", Pretokenizer),
+    "bee_converters": ("converters", Converter),
     "bee_backends": ("backends", Backend),
     "bee_kv_codecs": ("codecs", Codec),
     "bee_codec_kernels": ("kernels", CodecKernels),
@@ -78,6 +85,9 @@ class Registry:
     controllers: dict[str, ControllerType] = attrs.field(factory=dict)
     guards: dict[str, GuardType] = attrs.field(factory=dict)
     media: dict[str, MediaType] = attrs.field(factory=dict)
+    tokenizers: dict[str, TokenizerModel] = attrs.field(factory=dict, kw_only=True)
+    pretokenizers: dict[str, Pretokenizer] = attrs.field(factory=dict, kw_only=True)
+    converters: dict[str, Converter] = attrs.field(factory=dict, kw_only=True)
     stores: dict[str, ModelStore] = attrs.field(factory=dict, kw_only=True)
     extensions: dict[str, ServerExtension] = attrs.field(factory=dict, kw_only=True)
 

@@ -8,9 +8,8 @@ import unicodedata
 import regex
 
 from ..contracts.errors import ModelError
-from ..loading.pretokenizers import PRETOKENIZERS
+from ..contracts.vocabulary import TokenList
 from ..logs import get_logger
-from ._merges import ListedMerger
 from .token_table import PREFIX, TokenTable
 
 log = get_logger("text")
@@ -25,24 +24,23 @@ _BYTES = {letter: bytes([byte]) for byte, letter in _LETTERS.items()}
 
 
 class ByteLevel:
-    default_bos = default_eos = None
-
-    def __init__(self, table: TokenTable) -> None:
+    def __init__(self, table: TokenList) -> None:
+        assert isinstance(table, TokenTable)  # Core's own schemes read its packed strings.
         name = table.file.metadata.get(PREFIX + "pre")
         if name is None:
             log.warning(f"{table.file.path} names no pre-tokenizer, so replies may be worse.")
-        family = PRETOKENIZERS.get(str(name) if name is not None else "default")
+        family = table.pretokenizers.get(str(name) if name is not None else "default")
         if family is None:
             raise ModelError(
-                f"{table.file.path} uses the pre-tokenizer {str(name)!r:.40}, which Bee does not "
-                "know. Use a model with a GPT-2, Llama, Mistral, Qwen or SmolLM vocabulary."
+                f"{table.file.path} uses the pre-tokenizer {str(name)!r:.40}, which neither Bee "
+                "nor an installed plugin knows. Use a model of a family in docs/models.md."
             )
         self.adds_bos = family.adds_bos
         self._whole_words = family.whole_words
         self._patterns = [regex.compile(f"({pattern})") for pattern in family.patterns]
         self._composes = table.flag("normalizer.nfc", False)
         self._texts = table.texts
-        self._merger = ListedMerger(table.strings("merges"))
+        self._merger = table.merger
         # A byte that has no token is dropped, as it was when the model was trained.
         self._letters = {
             byte: letter if table.find(letter) is not None else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from ..contracts.vocabulary import TokenList
 from ._merges import ScoredMerger
 from .token_table import Kind, TokenTable
 
@@ -12,9 +13,9 @@ _SPACE = "▁".encode()
 
 class SentencePiece:
     adds_bos = True
-    default_bos, default_eos = 1, 2
 
-    def __init__(self, table: TokenTable) -> None:
+    def __init__(self, table: TokenList) -> None:
+        assert isinstance(table, TokenTable)  # Core's own schemes read its packed strings.
         # Equal scores share a rank, so that the leftmost pair wins.
         scores = table.numbers("scores", 0).astype(np.float64)
         ranks = np.unique(-scores, return_inverse=True)[1].astype(np.int32)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import enum
+import functools
+from collections.abc import Mapping
 
 import numpy as np
 
+from ..contracts.vocabulary import Markers, Pretokenizer
 from ..contracts.weights import ModelFile
 from ..loading.gguf_header import StringArray
-from ._merges import StringTable
+from ._merges import ListedMerger, StringTable
 
 PREFIX = "tokenizer.ggml."
 
@@ -36,8 +39,10 @@ class Kind(enum.IntEnum):
 
 
 class TokenTable:
-    def __init__(self, file: ModelFile) -> None:
-        self.file = file
+    def __init__(
+        self, file: ModelFile, markers: Markers, pretokenizers: Mapping[str, Pretokenizer]
+    ) -> None:
+        self.file, self.pretokenizers = file, pretokenizers
         self.texts = self.strings("tokens")
         self.kinds = self.numbers("token_type", Kind.NORMAL).copy()
         if not len(self.texts):
@@ -46,6 +51,8 @@ class TokenTable:
         for token in map(self.find, _PLAIN_END_MARKERS):
             if token is not None and self.kinds[token] == Kind.CONTROL:
                 ends.add(token)
+        ends |= set(map(self.find, markers.stop))
+        ends -= set(map(self.find, markers.never_stop))
         self.ends = frozenset(token for token in ends if token is not None)
         self.kinds[list(self.ends)] = Kind.CONTROL
 
@@ -55,6 +62,13 @@ class TokenTable:
     def find(self, text: str) -> int | None:
         token = self.texts.find(text.encode())
         return token if token >= 0 else None
+
+    @functools.cached_property
+    def merger(self) -> ListedMerger:
+        return ListedMerger(self.strings("merges"))
+
+    def merge(self, word: bytes) -> list[bytes]:
+        return self.merger.merge(word)
 
     def of_kind(self, *kinds: Kind) -> dict[str, int]:
         tokens = np.flatnonzero(np.isin(self.kinds, kinds)).tolist()

@@ -6,30 +6,34 @@ import re
 from collections.abc import Sequence
 
 from ..contracts.errors import ModelError, RequestError
+from ..contracts.vocabulary import Markers
 from ..contracts.weights import ModelFile
-from .byte_level import ByteLevel
-from .sentence_piece import SentencePiece
+from ..plugins.registry import Registry
 from .token_table import PREFIX, Kind, TokenTable
 
-_SCHEMES: dict[str, type[ByteLevel | SentencePiece]] = {"gpt2": ByteLevel, "llama": SentencePiece}
 _BYTE_TOKEN = re.compile(rb"<0x([0-9A-Fa-f]{2})>")
 
 
 class Tokenizer:
     """The `Vocabulary` of a GGUF file. Safe to use from several threads."""
 
-    def __init__(self, file: ModelFile) -> None:
+    def __init__(self, file: ModelFile, registry: Registry | None = None) -> None:
+        registry = registry or Registry.discover()
         name = str(file.metadata.get(PREFIX + "model", "none"))
-        if name not in _SCHEMES:
+        if name not in registry.tokenizers:
+            advice = registry.way_out(name, ()) or "Pass a language model that has one of those."
             raise ModelError(
-                f"{file.path} has the vocabulary type {name!r:.40}, and Bee reads byte-level BPE "
-                "and SentencePiece. Pass a language model that has one of those."
+                f"{file.path} has the vocabulary type {name!r:.40}, and Bee reads "
+                f"{', '.join(registry.tokenizers)}. {advice}"
             )
-        table = TokenTable(file)
+        model, family = registry.tokenizers[name], registry.architectures.get(file.architecture)
+        rules = family.markers if family else Markers()
+        table = TokenTable(file, rules, registry.pretokenizers)
         self._texts, self._kinds = table.texts, table.kinds.tolist()
-        self._scheme = _SCHEMES[name](table)
-        self.bos = table.role("bos", self._scheme.default_bos)
-        self.eos = table.role("eos", self._scheme.default_eos)
+        self._scheme = model.open(table)
+        self._stripping = {table.find(text) for text in rules.strip_after}
+        self.bos = table.role("bos", model.default_bos)
+        self.eos = table.role("eos", model.default_eos)
         self.end_tokens = table.ends if self.eos is None else table.ends | {self.eos}
         self._first = self.bos if table.flag("add_bos_token", self._scheme.adds_bos) else None
         self._last = self.eos if table.flag("add_eos_token", False) else None
@@ -51,11 +55,14 @@ class Tokenizer:
         # JSON and command lines can carry lone surrogates, which have no UTF-8 form.
         text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         markers = self._any_marker if parse_special else self._user_marker
-        tokens = []
+        tokens: list[int] = []
         for place, part in enumerate(markers.split(text)):
             if place % 2:
                 tokens.append(self._markers[part])
-            elif part:
+                continue
+            if tokens and tokens[-1] in self._stripping:
+                part = part.lstrip()
+            if part:
                 tokens += self._scheme.encode(part)
         if add_special and self._first is not None and tokens[:1] != [self._first]:
             tokens.insert(0, self._first)

@@ -11,13 +11,16 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bee_core import ModelError, RequestError
+from bee_core import ModelError, RequestError, hookimpl
+from bee_core.contracts.model import Architecture
+from bee_core.contracts.vocabulary import Markers, Pretokenizer, TokenizerModel
 from bee_core.contracts.weights import ModelFile
 from bee_core.loading.convert_vocabulary import write_vocabulary
 from bee_core.loading.gguf_file import open_gguf
 from bee_core.loading.hub import fetch_checkpoint, fetch_model
-from bee_core.loading.pretokenizers import PRETOKENIZERS
+from bee_core.plugins.registry import Registry
 from bee_core.testing.tiny_models import tiny_file
+from bee_core.text.pretokenizers import PRETOKENIZERS
 from bee_core.text.tokenizer import Tokenizer
 
 END_OF_TEXT, START, END, THINK = 265, 266, 267, 268
@@ -62,7 +65,9 @@ def learned_vocabulary():
     return tokens, merges
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "smollm", "llama-bpe", "qwen2", "qwen35", "tekken"])
+@pytest.mark.parametrize(
+    "name", ["gpt-2", "smollm", "llama-bpe", "qwen2", "qwen35", "tekken", "gpt-4o"]
+)
 def test_byte_level_equals_the_tokenizers_library(name):
     (tokens, merges), family = learned_vocabulary(), PRETOKENIZERS[name]
     vocab = {token: index for index, token in enumerate(tokens)}
@@ -95,7 +100,7 @@ def test_converted_sentencepiece_equals_its_library(tmp_path, byte_fallback, spa
     )
     (tmp_path / "tokenizer.model").write_bytes(trained.getvalue())
     writer = gguf.GGUFWriter(tmp_path / "vocabulary.gguf", "llama")
-    write_vocabulary(writer, tmp_path, 512)
+    write_vocabulary(writer, tmp_path, 512, ())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()
@@ -174,6 +179,35 @@ def test_ids_outside_the_vocabulary_are_refused(tokenizer, token):
 def test_unusable_vocabularies_are_named(keys, cause):
     with pytest.raises(ModelError, match=cause):
         changed(**keys)
+
+
+def test_a_plugin_brings_its_tokenizer_its_word_rules_and_its_markers():
+    class Shouting:
+        adds_bos = True
+
+        def __init__(self, tokens):
+            self.encode = lambda text: [tokens.find(letter) for letter in text.upper()]
+            self.piece = bytes.lower
+
+    markers = Markers(stop=("<think>",), never_stop=("<|endoftext|>",), strip_after=("</think>",))
+
+    class Plugin:
+        bee_tokenizers = hookimpl(lambda: [TokenizerModel("shouting", Shouting)])
+        bee_pretokenizers = hookimpl(lambda: [Pretokenizer("letters", ("[a-z]",))])
+        bee_architectures = hookimpl(lambda: [Architecture("novel", None, markers=markers)])
+
+    registry = Registry.discover([Plugin], installed=False)
+
+    def opened(key, value):
+        return Tokenizer(tiny_file(metadata={key: value}), registry)
+
+    shouting = opened("tokenizer.ggml.model", "shouting")
+    assert shouting.encode("ab<think>", add_special=False) == [65, 66, THINK]
+    assert shouting.decode([65, 66]) == "ab"
+    assert opened("tokenizer.ggml.pre", "letters").encode(" the") == list(b" the")
+    novel = opened("general.architecture", "novel")
+    assert novel.end_tokens == {END, THINK}
+    assert novel.encode("<think> x</think>\n x") == [THINK, 32, ord("x"), THINK + 1, ord("x")]
 
 
 def test_a_file_without_a_vocabulary_is_refused():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import contextlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,15 +10,13 @@ from typing import Any
 import gguf
 
 from bee_core import ModelError
+from bee_core.contracts.conversion import Checkpoint, Converter, Tensor
 from bee_core.contracts.weights import Weight
 from bee_core.files import expanded, resolved
-from bee_core.loading.convert import check_output, write_gguf
-from bee_core.loading.convert_model import Tensor
-from bee_core.loading.model_files import damaged, read_json
-from bee_core.loading.safetensors_file import open_safetensors
-from bee_core.loading.weight_types import WEIGHT_TYPES
+from bee_core.loading.convert import convert as write
 
-from .fetching import CONVERTIBLE, PREPROCESSOR
+PREPROCESSOR = "preprocessor_config.json"
+CONVERTIBLE = ("idefics3", "smolvlm")  # A config's model_type.
 
 _TOWER = "model.vision_model"
 _MODULES = {
@@ -59,49 +57,57 @@ def run_command(source: str, outfile: str | None) -> Path:
 
 
 def convert(folder: Path, output: Path, name: str) -> None:
-    check_output(output)
-    config = read_json(folder / "config.json")
-    if config.get("model_type") not in CONVERTIBLE:
-        raise ModelError(
-            f"{folder} holds a {config.get('model_type')!r:.40} model, and Bee converts only "
-            "SmolVLM's projector. Use a published mmproj GGUF."
-        )
-    writer = gguf.GGUFWriter(None, "clip")
-    writer.add_type("mmproj")
-    writer.add_name(os.fsencode(name).decode(errors="replace"))
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
-    try:
-        vision = _DEFAULTS | config["vision_config"]
-        if vision["hidden_act"] != _DEFAULTS["hidden_act"]:
-            raise ValueError(f"the activation {vision['hidden_act']}")
-        tensors = list(_tensors(open_safetensors(folder), _count(vision["num_hidden_layers"])))
-        _write_sizes(writer, vision, {tensor.name: tensor.source for tensor in tensors})
-        _write_preprocessing(writer, read_json(folder / PREPROCESSOR))
-        writer.add_vision_projector_scale_factor(_count(config.get("scale_factor", 2)))
-    except (LookupError, TypeError, ValueError) as fault:
-        raise damaged(folder, f"does not describe a whole projector ({fault!r:.120})") from None
-    stored = [(tensor, WEIGHT_TYPES[_stored_type(tensor)]) for tensor in tensors]
-    write_gguf(writer, output, stored, f"Converting the projector of {name}")
+    write(folder, output, "F16", name=name, converter=Converter("mmproj", _Projector))
 
 
-def _tensors(weights: Mapping[str, Weight], layers: int) -> Iterator[Tensor]:
-    def module(name: str, source: str) -> Iterator[Tensor]:
-        for suffix in ("weight", "bias") if f"{source}.bias" in weights else ("weight",):
-            weight = weights[f"{source}.{suffix}"]
-            if weight.type not in ("F32", "F16", "BF16"):
-                raise TypeError(f"{weight.name} is {weight.type} {weight.shape}")
-            yield Tensor(f"{name}.{suffix}", weight)
+class _Projector:
+    architecture = "clip"
 
-    for name, source in _MODULES.items():
-        yield from module(name, source)
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint, self._config = checkpoint, checkpoint.config
+        self._sources: dict[str, Weight] = {}
+        if (kind := self._config.get("model_type")) not in CONVERTIBLE:
+            raise ModelError(
+                f"{checkpoint.folder} holds a {kind!r:.40} model, and Bee converts only "
+                "SmolVLM's projector. Use a published mmproj GGUF."
+            )
+        with self._explained():
+            self._vision = _DEFAULTS | self._config["vision_config"]
+            if self._vision["hidden_act"] != _DEFAULTS["hidden_act"]:
+                raise ValueError(f"the activation {self._vision['hidden_act']}")
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (LookupError, TypeError, ValueError) as fault:
+            cause = f"does not describe a whole projector ({fault!r:.120})"
+            raise self._checkpoint.damaged(cause) from None
+
+    def tensors(self, weights: Mapping[str, Weight]) -> list[Tensor]:
+        with self._explained():
+            for name, source in _modules(_count(self._vision["num_hidden_layers"])):
+                self._sources[f"{name}.weight"] = weights[f"{source}.weight"]
+                if f"{source}.bias" in weights:
+                    self._sources[f"{name}.bias"] = weights[f"{source}.bias"]
+        return [
+            Tensor(name, source.shape, (source,), exact=name.startswith("v.position_embd"))
+            for name, source in self._sources.items()
+        ]
+
+    def write_keys(self, writer: gguf.GGUFWriter) -> None:
+        writer.add_type("mmproj")
+        with self._explained():
+            _write_sizes(writer, self._vision, self._sources)
+            _write_preprocessing(writer, self._checkpoint.json(PREPROCESSOR))
+            writer.add_vision_projector_scale_factor(_count(self._config.get("scale_factor", 2)))
+
+
+def _modules(layers: int) -> Iterator[tuple[str, str]]:
+    yield from _MODULES.items()
     for layer in range(layers):
         for name, source in _LAYER_MODULES.items():
-            yield from module(f"v.blk.{layer}.{name}", f"{_TOWER}.encoder.layers.{layer}.{source}")
-
-
-def _stored_type(tensor: Tensor) -> str:
-    multiplied = len(tensor.source.shape) > 1 and not tensor.name.startswith("v.position_embd")
-    return "F16" if multiplied else "F32"
+            yield f"v.blk.{layer}.{name}", f"{_TOWER}.encoder.layers.{layer}.{source}"
 
 
 def _write_sizes(

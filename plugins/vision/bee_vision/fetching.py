@@ -13,8 +13,6 @@ from bee_core.loading.model_files import read_json
 if TYPE_CHECKING:
     from bee_core.loading.hub_client import Repository
 
-PREPROCESSOR = "preprocessor_config.json"
-CONVERTIBLE = ("idefics3", "smolvlm")  # A config's model_type.
 # Towers suffer more from quantisation than language models do, and are small beside them.
 _PREFERRED_TYPES = ("f16", "bf16", "q8_0", "f32")
 
@@ -26,13 +24,13 @@ def fetch_projector(spec: str) -> Path | None:
 def _fetch(repository: Repository, folder: Path) -> Path | None:
     if ready := [name for name in repository.files if _is_projector(name)]:
         return repository.download(part_names(min(ready, key=_preference)))[0]
+    from .convert import CONVERTIBLE, PREPROCESSOR, convert, output_name  # Late: `gguf` is slow.
+
     needed = ["config.json", PREPROCESSOR]
     if not set(needed) <= set(repository.files):
         return None
     if read_json(repository.download(needed)[0]).get("model_type") not in CONVERTIBLE:
         return None
-    from .convert import convert, output_name
-
     name = repository.name.partition("/")[2]
     output = folder / output_name(name)
     convert(hub.download_checkpoint(repository), output, name)
