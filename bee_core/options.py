@@ -173,6 +173,9 @@ CHAT = (
           per_request=True),
     _chat(("--reasoning", "-rea"), choice("on", "off", "auto"), "auto",
           "whether the model thinks first: on, off or auto", per_request=True),
+    _chat(("--parse-special",), switch, False,
+          "read control tokens in messages and tools as tokens, not text",
+          negations=("--no-parse-special",), per_request=True),
 )
 # fmt: on
 

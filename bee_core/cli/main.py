@@ -38,7 +38,7 @@ def main(words: Sequence[str] | None = None) -> int:
         message = ": ".join(map(str, filter(None, (fault.strerror or fault, fault.filename))))
     finally:
         terminal.drop_unwritable_output()
-    print(f"error: {' '.join(message.splitlines())}", file=sys.stderr)
+    print("error:", terminal.printable(" ".join(message.splitlines())), file=sys.stderr)
     return REFUSED
 
 

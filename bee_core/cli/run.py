@@ -66,7 +66,7 @@ def _reply(engine: Engine, prompt: PromptLike, settings: Settings) -> Result:
     stream = engine.stream(prompt)
     for piece in stream:
         if not settings["json"]:
-            print(piece.text, end="", flush=True)
+            terminal.print_reply(piece.text)
     result = stream.result
     if settings["json"]:
         terminal.print_json(attrs.asdict(result))
@@ -125,7 +125,7 @@ def _chat(engine: Engine, settings: Settings) -> None:
                     raise
                 # The conversation stays as it was before this turn.
                 advice = " Or /clear the chat." if isinstance(fault, ContextOverflowError) else ""
-                print(f"\n{fault}{advice}", file=sys.stderr)
+                print(terminal.printable(f"\n{fault}{advice}"), file=sys.stderr)
 
 
 def _read_line(interactive: bool) -> str | None:

@@ -7,6 +7,7 @@ import io
 import json
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -35,6 +36,17 @@ JSON = Option(("--json",), switch, False, "print the result as JSON")
 _LEVELS = (logging.CRITICAL, logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG)
 _PIPE_WIDTH = 200  # Wide enough that `grep` finds a row on one line.
 _COLOURS = {logging.WARNING: 33, logging.ERROR: 31}  # Yellow and red; the rest is dim.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # All but the tab and the newline.
+
+
+def printable(text: str) -> str:
+    """Without the characters that a terminal obeys: ESC is shown as \\x1b."""
+    return _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text.replace("\r", ""))
+
+
+def print_reply(text: str) -> None:
+    """A model's words, at once. A pipe or a file gets them exactly."""
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
 class _Format(logging.Formatter):
@@ -44,7 +56,7 @@ class _Format(logging.Formatter):
         self._colours = colours
 
     def format(self, record: logging.LogRecord) -> str:
-        line = super().format(record)
+        line = printable(super().format(record))
         if record.levelno >= logging.WARNING:
             line = f"{record.levelname.lower()}: {line}"
         if self._timestamps:
@@ -99,7 +111,8 @@ def start(settings: Settings) -> None:
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, ensure_ascii=False))
+    encoded = json.dumps(value, ensure_ascii=False)  # It leaves DEL and the C1 controls raw.
+    print(_CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", encoded))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], numbers: int = 0) -> None:
@@ -110,7 +123,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], numbers: i
     for index, title in enumerate(header):
         shown.add_column(title, justify="right" if index >= len(header) - numbers else "left")
     for row in rows:
-        shown.add_row(*map(text.Text, row))
+        shown.add_row(*(text.Text(printable(cell)) for cell in row))
     screen = console.Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
     with screen.capture() as captured:
         screen.print(shown)

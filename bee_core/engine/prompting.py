@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -13,8 +12,8 @@ import numpy as np
 from ..contracts.errors import RequestError
 from ..contracts.media import MediaEncoder, Picture
 from ..contracts.model import Vocabulary
-from ..contracts.weights import ModelFile
-from ..files import expanded, read_text
+from ..files import expanded
+from ..text.chat_format import ChatFormat
 from .prompt import Prompt
 
 if TYPE_CHECKING:
@@ -31,15 +30,18 @@ class Prompter:
         self,
         vocabulary: Vocabulary,
         rows: int,
-        template: Callable[[], ChatTemplate],
+        chat: ChatFormat,
         media: MediaEncoder | None,
     ) -> None:
         self._vocabulary = vocabulary
         self._rows = rows  # Of the embedding table, which may be padded beyond the vocabulary.
         self._media = media
-        self.template = template
+        self._chat = chat
         # Stands for an image in rendered text. Random, so that no message can forge it.
         self._marker = f"<image-{secrets.token_hex(8)}>"
+
+    def template(self) -> ChatTemplate:
+        return self._chat.template
 
     def prompt(self, given: PromptLike, settings: Mapping[str, Any], **chat: Any) -> Prompt:
         if isinstance(given, Prompt):
@@ -69,14 +71,16 @@ class Prompter:
         return Prompt.join([tokens.tolist()])
 
     def render(self, messages: Sequence[Message], settings: Mapping[str, Any], **chat: Any) -> str:
-        return self._render(messages, settings, chat)[0].replace(self._marker, "<image>")
+        text, _ = self._render(messages, settings, chat)
+        return self._chat.control_text.unescape(text).replace(self._marker, "<image>")
 
     def _from_messages(
         self, messages: Sequence[Message], settings: Mapping[str, Any], chat: Mapping[str, Any]
     ) -> Prompt:
         text, images = self._render(messages, settings, chat)
+        encode = self._chat.encode
         if not images:
-            return self.from_ids(self._vocabulary.encode(text))
+            return self.from_ids(encode(text))
         if self._media is None:
             raise RequestError(
                 "This model takes text only. For images, load its projector with --mmproj."
@@ -84,10 +88,10 @@ class Prompter:
         first, *rest = text.split(self._marker)
         if len(rest) != len(images):
             raise RequestError("The chat template left out an image. Put images in user messages.")
-        parts: list[Sequence[int] | Picture] = [self._vocabulary.encode(first)]
+        parts: list[Sequence[int] | Picture] = [encode(first)]
         for image, after in zip(images, rest, strict=True):
             parts.append(self._media.prepare(_image_bytes(image)))
-            parts.append(self._vocabulary.encode(after, add_special=False))
+            parts.append(encode(after, add_special=False))
         return Prompt.join(parts)
 
     def _render(
@@ -98,8 +102,23 @@ class Prompter:
         variables = dict(settings["chat_template_kwargs"])
         if settings["reasoning"] != "auto":
             variables.setdefault("enable_thinking", settings["reasoning"] == "on")
-        variables |= {**chat, "image_marker": self._marker}
-        return self.template().render(flat, **variables), images
+        variables |= chat
+        if not settings["parse_special"]:
+            flat, variables = self._escaped(flat, variables)
+        return self.template().render(flat, **variables | {"image_marker": self._marker}), images
+
+    def _escaped(
+        self, messages: list[Message], variables: dict[str, Any]
+    ) -> tuple[list[Message], dict[str, Any]]:
+        """Variables such as `bos_token` are the template's own words, and stay as they are."""
+        escape = self._chat.control_text.escape
+        try:
+            return escape(messages), {
+                name: value if str(name).endswith("_token") else escape(value)
+                for name, value in variables.items()
+            }
+        except RecursionError:
+            raise RequestError("The conversation nests too deeply. Flatten it.") from None
 
     def _flatten(self, message: Message, images: list[object]) -> Message:
         """Templates for text models expect content as one string, not a list of parts."""
@@ -110,39 +129,22 @@ class Prompter:
         content = message.get("content")
         if content is None or isinstance(content, str):
             return {**message, "content": content or ""}
-        text, after_text = "", False
+        texts, after_text = [], False
         for part in content if isinstance(content, list | tuple) else [content]:
             match part:
                 case {"type": "text", "text": str(words)}:
-                    text, after_text = text + "\n" * after_text + words, True
+                    texts.append(f"\n{words}" if after_text else words)
+                    after_text = True
                 case {"type": "image", "image": image}:
                     images.append(image)
-                    text, after_text = text + self._marker, False
+                    texts.append(self._marker)
+                    after_text = False
                 case _:
                     raise RequestError(
                         'A message\'s content must be a string, or a list of {"type": "text", '
                         '"text": ...} and {"type": "image", "image": bytes or a path}.'
                     )
-        return {**message, "content": text}
-
-
-def template_loader(
-    settings: Mapping[str, Any], file: ModelFile, vocabulary: Vocabulary
-) -> Callable[[], ChatTemplate]:
-    """The model's template waits until a chat needs it. The user's own is checked at once."""
-    source = settings["chat_template"]
-    if settings["chat_template_file"]:
-        source = read_text(settings["chat_template_file"])
-
-    @functools.cache
-    def load() -> ChatTemplate:
-        from ..text.chat_template import ChatTemplate  # Late: Jinja is slow to import.
-
-        return ChatTemplate.from_file(file, vocabulary, source)
-
-    if source is not None:
-        load()
-    return load
+        return {**message, "content": "".join(texts)}
 
 
 def _image_bytes(image: object) -> bytes:

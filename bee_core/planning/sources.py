@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import attrs
 
@@ -16,24 +14,22 @@ from ..contracts.model import Model, Vocabulary
 from ..contracts.options import Settings
 from ..contracts.stores import find_model
 from ..contracts.weights import ModelFile
-from ..engine.prompting import template_loader
 from ..loading import hub
 from ..loading.gguf_file import open_gguf
 from ..plugins import negotiation
 from ..plugins.registry import Registry
+from ..text.chat_format import ChatFormat
 from ..text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from ..text.chat_template import ChatTemplate
+from .file_sampling import with_file_sampling
 
 
 @attrs.frozen(eq=False)
 class Sources:
     registry: Registry
-    settings: Settings  # With local paths in place of repositories.
+    settings: Settings  # With local paths in place of repositories, and the file's sampling.
     model: Model
     vocabulary: Vocabulary
-    template: Callable[[], ChatTemplate]
+    template: ChatFormat
     draft_file: ModelFile | None
     media: MediaPlan | None
 
@@ -43,6 +39,7 @@ class Sources:
         settings = _fetched(registry, _from_stores(registry, settings))
         read = functools.partial(open_gguf, mmap=settings["mmap"], mlock=settings["mlock"])
         file = read(settings["model"])
+        settings = with_file_sampling(settings, file, registry.options)
         model = negotiation.describe(registry, file, settings)
         vocabulary = Tokenizer(file, registry)
         if len(vocabulary) > model.embedding.rows:
@@ -55,7 +52,7 @@ class Sources:
         draft_file = read(draft) if draft and not foreign else None
         context = MediaContext(settings, model, vocabulary)
         media = next(filter(None, (kind.plan(context) for kind in registry.media.values())), None)
-        template = template_loader(settings, file, vocabulary)
+        template = ChatFormat(settings, file, vocabulary)
         return cls(registry, settings, model, vocabulary, template, draft_file, media)
 
 

@@ -1,3 +1,5 @@
+from collections.abc import Iterator
+
 from ..contracts.arrays import Ints
 
 class StringTable:
@@ -7,7 +9,7 @@ class StringTable:
     def __getitem__(self, index: int) -> bytes: ...
 
 class Merger:
-    def merge(self, word: bytes) -> list[bytes]: ...
+    def merge(self, text: bytes) -> Iterator[bytes]: ...
 
 class ListedMerger(Merger):
     def __init__(self, merges: StringTable) -> None: ...

@@ -4,8 +4,6 @@ Preparing a vocabulary takes one pass of hashing and makes no Python object per 
 what keeps it out of the start-up time.
 """
 
-from heapq import heappop, heappush
-
 from libc.stdint cimport int32_t, int64_t, uint64_t
 from libc.string cimport memcmp, memcpy
 
@@ -14,7 +12,9 @@ from cpython cimport array
 import array
 import os
 
-cdef array.array INTS = array.array("i")
+cdef array.array INTS = array.array("i"), LONGS = array.array("q")
+# From this many bytes on, merging takes longer than winning the GIL back.
+cdef Py_ssize_t LONG_WORD = 1 << 14
 cdef uint64_t SEED = int.from_bytes(os.urandom(8), "little")  # No file can plan collisions.
 
 
@@ -28,6 +28,7 @@ cdef class StringTable:
     """`count` strings, each after its 64-bit length, found by index or by content."""
 
     cdef bytes packed
+    cdef const char *data  # Of `packed`.
     cdef int32_t[::1] starts  # Of each entry, and then the end of the last.
     cdef int32_t[::1] slots  # Open addressing, at most half full: an index, or -1.
     cdef Py_ssize_t longest
@@ -39,6 +40,7 @@ cdef class StringTable:
         if not 0 <= count <= size // 8 or size >= 2**31:
             raise ValueError("the count does not fit the packed strings")
         self.packed = packed
+        self.data = data
         self.starts = _filled(count + 1, 0)
         self.slots = _filled(2 << (<object>count).bit_length(), -1)
         for index in range(count):
@@ -52,9 +54,9 @@ cdef class StringTable:
             self.slots[self.slot(data + start + 8, length)] = index
             start += 8 + length
 
-    cdef Py_ssize_t slot(self, const char *text, Py_ssize_t length) noexcept:
+    cdef Py_ssize_t slot(self, const char *text, Py_ssize_t length) noexcept nogil:
         """The slot that holds `text`, or the empty one where it would go."""
-        cdef const char *data = self.packed
+        cdef const char *data = self.data
         cdef uint64_t code = SEED, mask = self.slots.shape[0] - 1
         cdef Py_ssize_t i, start
         for i in range(length):
@@ -67,7 +69,7 @@ cdef class StringTable:
             code += 1
         return code & mask
 
-    cdef inline int32_t index(self, const char *text, Py_ssize_t length) noexcept:
+    cdef inline int32_t index(self, const char *text, Py_ssize_t length) noexcept nogil:
         return self.slots[self.slot(text, length)] if length <= self.longest else -1
 
     def find(self, bytes text not None):
@@ -83,83 +85,124 @@ cdef class StringTable:
         return self.packed[self.starts[index] + 8 : self.starts[index + 1]]
 
 
+cdef struct Word:
+    const char *text
+    int32_t size
+    # Indexed by a symbol's first byte: its neighbours, and the rank of joining the next one.
+    int32_t *before
+    int32_t *after
+    int32_t *ranks
+    int64_t *queue  # A binary heap of rank << 32 | place.
+    Py_ssize_t queued
+    char *key  # Scratch for one pair.
+
+
+cdef inline void _push(Word *word, int64_t entry) noexcept nogil:
+    cdef Py_ssize_t at = word.queued
+    word.queued += 1
+    while at and word.queue[(at - 1) // 2] > entry:
+        word.queue[at] = word.queue[(at - 1) // 2]
+        at = (at - 1) // 2
+    word.queue[at] = entry
+
+
+cdef inline int64_t _pop(Word *word) noexcept nogil:
+    word.queued -= 1
+    cdef int64_t least = word.queue[0], moved = word.queue[word.queued]
+    cdef Py_ssize_t at = 0, child = 1
+    while child < word.queued:
+        if child + 1 < word.queued and word.queue[child + 1] < word.queue[child]:
+            child += 1
+        if word.queue[child] >= moved:
+            break
+        word.queue[at] = word.queue[child]
+        at, child = child, 2 * child + 1
+    word.queue[at] = moved
+    return least
+
+
 cdef class Merger:
     """Joins neighbouring symbols, lowest rank first and then leftmost, until no pair has a rank."""
 
-    cdef int32_t rank(self, const char *text, int32_t left, int32_t right, int32_t end) noexcept:
+    cdef int32_t rank(self, Word *word, int32_t left, int32_t right, int32_t end) noexcept nogil:
         """The rank of joining text[left:right] to text[right:end], or -1."""
         return -1
 
-    def merge(self, bytes word not None):
-        """Cut UTF-8 `word` into its merged symbols."""
-        cdef const char *text = word
-        cdef int32_t size = len(word), at, last = -1, right
-        # Indexed by a symbol's first byte: its neighbours, and the rank of joining the next one.
+    def merge(self, bytes text not None):
+        """Cut UTF-8 `text` into its merged symbols. They come one at a time."""
+        cdef int32_t size = len(text), at = 0
+        cdef int32_t[::1] after = self.symbol_ends(text)
+        while at < size:
+            yield text[at : after[at]]
+            at = after[at]
+
+    cdef int32_t[::1] symbol_ends(self, bytes text):
+        cdef int32_t size = len(text)
         cdef int32_t[::1] before = _filled(size + 1, -1)
         cdef int32_t[::1] after = _filled(size + 1, size)
         cdef int32_t[::1] ranks = _filled(size + 1, -1)
-        cdef list queue = []
-        cdef int64_t entry
+        # A join takes one entry and adds two at most, and there are fewer joins than bytes.
+        cdef array.array queue = array.clone(LONGS, 2 * <Py_ssize_t>size, False)
+        cdef bytearray key = bytearray(size + 1)
+        cdef Word word = Word(
+            text, size, &before[0], &after[0], &ranks[0], <int64_t *>queue.data.as_voidptr, 0, key
+        )
+        if size < LONG_WORD:
+            self.join_all(&word)
+        else:
+            with nogil:
+                self.join_all(&word)
+        return after
 
-        for at in range(size):
-            if at == 0 or text[at] & 0xC0 != 0x80:
-                before[at] = last
+    cdef void join_all(self, Word *word) noexcept nogil:
+        cdef int32_t at, last = -1, right
+        cdef int64_t entry
+        for at in range(word.size):
+            if at == 0 or word.text[at] & 0xC0 != 0x80:
+                word.before[at] = last
                 if last >= 0:
-                    after[last] = at
+                    word.after[last] = at
                 last = at
         at = 0
-        while at < size:
-            self.offer(text, size, at, &after[0], &ranks[0], queue)
-            at = after[at]
+        while at < word.size:
+            self.offer(word, at)
+            at = word.after[at]
 
-        while queue:
-            entry = heappop(queue)
+        while word.queued:
+            entry = _pop(word)
             at = entry & 0x7FFFFFFF
-            if ranks[at] != entry >> 32:
+            if word.ranks[at] != entry >> 32:
                 continue  # One of the two has been joined to something else since.
-            right = after[at]
-            ranks[right] = -1
-            after[at] = after[right]
-            before[after[at]] = at
-            self.offer(text, size, at, &after[0], &ranks[0], queue)
-            if before[at] >= 0:
-                self.offer(text, size, before[at], &after[0], &ranks[0], queue)
+            right = word.after[at]
+            word.ranks[right] = -1
+            word.after[at] = word.after[right]
+            word.before[word.after[at]] = at
+            self.offer(word, at)
+            if word.before[at] >= 0:
+                self.offer(word, word.before[at])
 
-        symbols = []
-        at = 0
-        while at < size:
-            symbols.append(text[at : after[at]])
-            at = after[at]
-        return symbols
-
-    cdef int offer(
-        self, const char *text, int32_t size, int32_t at, int32_t *after, int32_t *ranks, list queue
-    ) except -1:
-        cdef int32_t right = after[at]
-        ranks[at] = self.rank(text, at, right, after[right]) if right < size else -1
-        if ranks[at] >= 0:
-            heappush(queue, <int64_t>ranks[at] << 32 | at)
-        return 0
+    cdef void offer(self, Word *word, int32_t at) noexcept nogil:
+        cdef int32_t right = word.after[at]
+        word.ranks[at] = self.rank(word, at, right, word.after[right]) if right < word.size else -1
+        if word.ranks[at] >= 0:
+            _push(word, <int64_t>word.ranks[at] << 32 | at)
 
 
 cdef class ListedMerger(Merger):
     """BPE: a pair's rank is the place of "left right" in the list of merges."""
 
     cdef StringTable merges
-    cdef bytearray key  # Scratch. It is only used with the GIL held, so threads may share it.
 
     def __init__(self, StringTable merges not None):
         self.merges = merges
-        self.key = bytearray(merges.longest + 1)
 
-    cdef int32_t rank(self, const char *text, int32_t left, int32_t right, int32_t end) noexcept:
-        cdef char *key = self.key
+    cdef int32_t rank(self, Word *word, int32_t left, int32_t right, int32_t end) noexcept nogil:
         if end - left >= self.merges.longest:
             return -1
-        memcpy(key, text + left, right - left)
-        key[right - left] = b" "
-        memcpy(key + right - left + 1, text + right, end - right)
-        return self.merges.index(key, end - left + 1)
+        memcpy(word.key, word.text + left, right - left)
+        word.key[right - left] = b" "
+        memcpy(word.key + right - left + 1, word.text + right, end - right)
+        return self.merges.index(word.key, end - left + 1)
 
 
 cdef class ScoredMerger(Merger):
@@ -174,6 +217,6 @@ cdef class ScoredMerger(Merger):
         self.tokens = tokens
         self.ranks = ranks
 
-    cdef int32_t rank(self, const char *text, int32_t left, int32_t right, int32_t end) noexcept:
-        cdef int32_t token = self.tokens.index(text + left, end - left)
+    cdef int32_t rank(self, Word *word, int32_t left, int32_t right, int32_t end) noexcept nogil:
+        cdef int32_t token = self.tokens.index(word.text + left, end - left)
         return self.ranks[token] if token >= 0 else -1

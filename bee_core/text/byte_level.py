@@ -51,7 +51,8 @@ class ByteLevel:
         words = [unicodedata.normalize("NFC", text) if self._composes else text]
         for pattern in self._patterns:
             # Not concurrent: winning the GIL back after every match would be slow in a server.
-            parts = (pattern.split(word, concurrent=False) for word in words)
+            # One match at a time, so that other threads still get their turns.
+            parts = (pattern.splititer(word, concurrent=False) for word in words)
             words = [word for part in parts for word in part if word]
         encode_word = functools.cache(self._encode_word)
         return [token for word in words for token in encode_word(word)]

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..contracts.errors import ModelError, RequestError
 from ..contracts.vocabulary import Markers
 from ..contracts.weights import ModelFile
 from ..plugins.registry import Registry
+from .markers import longest_of
 from .token_table import PREFIX, Kind, TokenTable
 
 _BYTE_TOKEN = re.compile(rb"<0x([0-9A-Fa-f]{2})>")
@@ -38,19 +39,26 @@ class Tokenizer:
         self._first = self.bos if table.flag("add_bos_token", self._scheme.adds_bos) else None
         self._last = self.eos if table.flag("add_eos_token", False) else None
         user_defined = table.of_kind(Kind.USER_DEFINED)
-        self._markers = user_defined | table.of_kind(Kind.CONTROL, Kind.UNKNOWN)
-        self._any_marker = _longest_of(list(self._markers))
-        self._user_marker = _longest_of(list(user_defined))
+        self.control_tokens = table.of_kind(Kind.CONTROL, Kind.UNKNOWN)
+        self._markers = user_defined | self.control_tokens
+        self._any_marker = longest_of(self._markers)
+        self._user_marker = longest_of(user_defined)
 
     def __len__(self) -> int:
         return len(self._kinds)
 
     def encode(
-        self, text: str, *, add_special: bool = True, parse_special: bool = True
+        self,
+        text: str,
+        *,
+        add_special: bool = True,
+        parse_special: bool = True,
+        unescape: Callable[[str], str] = str,
     ) -> list[int]:
         """`add_special` adds BOS or EOS where the model wants them, and never doubles one.
 
-        Without `parse_special`, the text of a control token is encoded as plain text.
+        Without `parse_special`, the text of a control token is encoded as plain text. So is
+        whatever `unescape` puts back into the text between special tokens.
         """
         # JSON and command lines can carry lone surrogates, which have no UTF-8 form.
         text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
@@ -63,7 +71,7 @@ class Tokenizer:
             if tokens and tokens[-1] in self._stripping:
                 part = part.lstrip()
             if part:
-                tokens += self._scheme.encode(part)
+                tokens += self._scheme.encode(unescape(part))
         if add_special and self._first is not None and tokens[:1] != [self._first]:
             tokens.insert(0, self._first)
         if add_special and self._last is not None and tokens[-1:] != [self._last]:
@@ -93,9 +101,3 @@ class Tokenizer:
         """The pieces joined, as a stream would give them. Broken characters become U+FFFD."""
         pieces = [self.piece(token, special=special) for token in tokens]
         return b"".join(pieces).decode(errors="replace")
-
-
-def _longest_of(texts: list[str]) -> re.Pattern[str]:
-    """A pattern whose `split` puts matches at the odd places."""
-    choices = "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
-    return re.compile(f"({choices})" if texts else r"\A(?!)")

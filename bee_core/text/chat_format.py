@@ -1,0 +1,43 @@
+"""How a model reads a conversation: its chat template, and the control tokens that this makes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from ..contracts.weights import ModelFile
+from ..files import read_text
+from .markers import ControlText
+from .tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from .chat_template import ChatTemplate
+
+
+class ChatFormat:
+    """Its parts wait until a chat needs them, but a user's own template is checked at once."""
+
+    def __init__(self, settings: Mapping[str, Any], file: ModelFile, tokenizer: Tokenizer) -> None:
+        self._file = file
+        self._tokenizer = tokenizer
+        self._source: str | None = settings["chat_template"]
+        if settings["chat_template_file"]:
+            self._source = read_text(settings["chat_template_file"])
+        if self._source is not None:
+            _ = self.template
+
+    @functools.cached_property
+    def template(self) -> ChatTemplate:
+        from .chat_template import ChatTemplate  # Late: Jinja is slow to import.
+
+        return ChatTemplate.from_file(self._file, self._tokenizer, self._source)
+
+    @functools.cached_property
+    def control_text(self) -> ControlText:
+        return ControlText(self._tokenizer.control_tokens)
+
+    def encode(self, rendered: str, *, add_special: bool = True) -> list[int]:
+        """Tokenize what the template made of escaped input."""
+        unescape = self.control_text.unescape
+        return self._tokenizer.encode(rendered, add_special=add_special, unescape=unescape)
