@@ -14,7 +14,8 @@ from ..contracts.commands import Command
 from ..contracts.errors import ConfigError
 from ..contracts.options import Option, Settings, integer, text
 from ..engine._tree import TokenTree
-from ..engine.target import Target, Verification
+from ..engine.prompt import Prompt
+from ..engine.target import Chunk, Target
 from ..planning.assembly import Assembly
 from ..plugins.registry import Registry
 from . import bench_prompts, terminal
@@ -29,6 +30,7 @@ class Passes:
         self._width = width
         self._random = np.random.default_rng(0)
         self._depth = depth
+        self._prompt = Prompt.join([self._tokens(target.limits.context).tolist()])
         self.prefill(depth)
         self._pages = self._slot.pages.settled(depth)
         self._state = target.runner.save(0, depth) if depth else None
@@ -43,12 +45,12 @@ class Passes:
         return count / (time.perf_counter() - began)
 
     def prefill(self, count: int) -> None:
-        rows = self._target.limits.prefill_rows
-        for start in range(0, count, rows):
-            last = start + rows >= count
-            output = self._target.prefill(self._slot, self._tokens(min(rows, count - start)), last)
-            if last and output.result is not None:
-                output.result.top(1)
+        stop = self._slot.length + count
+        while self._slot.length < stop:
+            chunk = self._target.next_chunk(self._slot, self._prompt, stop, stop - 1)
+            logits = self._target.forward("prefill", [chunk]).result
+            if chunk.wanted and logits is not None:
+                logits.top(1)
 
     def decode(self, count: int) -> None:
         for _ in range(count):
@@ -58,8 +60,8 @@ class Passes:
         anchor, *drafts = self._tokens(count).tolist()
         tree = TokenTree(anchor, count)
         tree.merge(drafts, None, 0, count, self._width)
-        trees = [Verification(self._slot, tree)]
-        logits = self._target.verify(trees).result
+        trees = [Chunk.of_tree(self._slot, tree)]
+        logits = self._target.forward("decode", trees).result
         assert logits is not None
         logits.top(1)
         self._target.commit(trees, [range(count)])

@@ -24,9 +24,9 @@ cdef class TokenTree:
     def parents(self):
         return self._array[1, : self.size]
 
-    @property
-    def depths(self):
-        return self._array[2, : self.size]
+    def coordinates(self, int position):
+        """Each node's RoPE coordinates, given the anchor's position."""
+        return (self._array[2, : self.size, None] + position).repeat(3, 1)
 
     def source(self, int node):
         """The number that `merge` was given with the proposal that added this node."""

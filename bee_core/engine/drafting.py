@@ -70,8 +70,10 @@ class Drafting:
             for index, proposal in self._ask(source, asked, drafts).items():
                 try:
                     kept = len(proposal.tokens) >= shortest[index]
-                    self._merge(drafts[index], proposal, source, asked[index].budget.depth * kept)
-                    earlier[index] += [proposal] * kept
+                    depth = asked[index].budget.depth if kept else 0
+                    self._merge(drafts[index], proposal, source, depth)
+                    if kept:
+                        earlier[index].append(proposal)
                 except Exception as fault:
                     drafts[index].fault = fault
         return drafts

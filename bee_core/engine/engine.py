@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
+import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import attrs
@@ -22,17 +23,12 @@ from ..planning.assembly import Assembly
 from ..planning.memory_plan import MemoryPlan
 from ..plugins import negotiation
 from ..plugins.registry import Registry
-from .drafting import Drafting
-from .generation import Generation, Request
+from .generation import Generation, longest_reply
 from .prompt import Prompt
-from .prompt_cache import PromptCache
 from .prompting import Message, Prompter, PromptLike
 from .results import Result, Usage
 from .scheduler import Scheduler
-from .slots import Slots
 from .stream import Stream
-from .target import Target
-from .turns import Turns
 
 log = get_logger("engine")
 
@@ -41,9 +37,7 @@ log = get_logger("engine")
 class _Loaded:
     """What `close` lets go of."""
 
-    target: Target
     scheduler: Scheduler
-    slots: Slots
     prompter: Prompter
     start_controller: Callable[[], Controller]
 
@@ -62,10 +56,6 @@ class Engine:
         self._free = weakref.finalize(self, assembly.resources.close)
         blueprint = assembly.fitted.blueprint
         model = blueprint.sources.model
-        target = Target(blueprint.program, assembly.runner)
-        drafting = Drafting(
-            blueprint.strategies, assembly.strategies, model.vocabulary_size, assembly.runners
-        )
         self.settings: Settings = blueprint.settings
         self.vocabulary: Vocabulary = blueprint.sources.vocabulary
         self.metadata: Mapping[str, Any] = model.file.metadata
@@ -81,14 +71,9 @@ class Engine:
 
         self._guards = list(registry.guards.values())
         self._options = registry.request_options()
-        self._page_bytes = blueprint.program.page_bytes()
-        self._turns = Turns()
-        slots = Slots(target, PromptCache(target, drafting, self.plan.checkpoint_count))
-        ends = self.vocabulary.end_tokens
+        self._lock = _StepLock()
         self._loaded: _Loaded | None = _Loaded(
-            target,
-            Scheduler(target, drafting, slots, ends, blueprint.exact_prefill),
-            slots,
+            Scheduler(assembly),
             Prompter(
                 self.vocabulary, model.embedding.rows, blueprint.sources.template, assembly.media
             ),
@@ -158,8 +143,16 @@ class Engine:
             raise ContextOverflowError(len(rows), self.context_size)
         count = max(0, len(rows) - _count("first", first))
         logits = np.empty((count, self.vocabulary_size), np.float32)
-        with self._turns.take():
-            self._open().scheduler.score(rows, logits)
+        settings, controller = (
+            self._resolve({"cache_prompt": False}),
+            self._open().start_controller(),
+        )
+        generation = Generation(
+            rows, settings, 0, self.vocabulary, self.vocabulary_size, controller, scores=logits
+        )
+        with contextlib.closing(Stream(self._queue(generation), self._wait_for)) as stream:
+            if stream.result.stop_type == "cancelled":
+                raise _closed()
         return logits
 
     def generate(self, prompt: PromptLike, **options: Any) -> Result:
@@ -190,54 +183,40 @@ class Engine:
         """
         loaded, settings = self._open(), self._resolve(options)
         rows = loaded.prompter.prompt(prompt, settings, tools=tools)
-        max_tokens = Request.room(rows, settings, self.context_size)
+        max_tokens = longest_reply(rows, settings, self.context_size)
         context = GuardContext(settings, self.vocabulary, tuple(rows.tokens.tolist()), max_tokens)
         started = {kind.name: kind.start(context) for kind in self._guards}
         depth, branches = self.draft_limit
         if max_branches is not None:
             branches = min(branches, _count("max_branches", max_branches))
-        request = Request(
-            prompt=rows,
-            settings=settings,
-            max_tokens=max_tokens,
+        generation = Generation(
+            rows,
+            settings,
+            max_tokens,
+            self.vocabulary,
+            self.vocabulary_size,
+            loaded.start_controller(),
             draft_limit=Budget(min(depth, settings["spec_draft_n_max"]), branches),
-            controller=loaded.start_controller(),
             guards={name: each for name, each in {**started, **(guards or {})}.items() if each},
             constraint=constraint,
             top_logprobs=None if top_logprobs is None else _count("top_logprobs", top_logprobs),
             listener=listener,
         )
-        generation = Generation(request, self.vocabulary, self.vocabulary_size)
-        loaded.scheduler.waiting.append(generation)
-        if loaded.scheduler.closed:  # By another thread, since this call began.
-            raise _closed()
-        return generation
+        return self._queue(generation)
 
     def step(self) -> bool:
         """Advance every submitted request by a step, and say whether any is left."""
-        with self._turns.take():
+        with self._lock.take():
             scheduler = self._open().scheduler
             scheduler.step()
-            return scheduler.busy
+            return bool(scheduler.requests)
 
     def usage(self) -> Usage:
-        loaded = self._open()
-        target, jobs = loaded.target, list(loaded.scheduler.jobs)
-        capacity = self.plan.kv_cache.total
-        window = (capacity - target.pool.capacity * self._page_bytes) // self.parallel
-        pages = target.pool.capacity - target.pool.free
-        return Usage(
-            running=len(jobs),
-            waiting=len(loaded.scheduler.waiting),
-            context_tokens=sum(job.slot.length for job in jobs),
-            cache_bytes=pages * self._page_bytes + window * sum(s.length > 0 for s in target.slots),
-            cache_capacity_bytes=capacity,
-            checkpoints=len(loaded.slots.checkpoints),
-        )
+        return self._open().scheduler.usage()
 
     def close(self) -> None:
         """Cancel what is running, and free the model's memory and threads now."""
-        with self._turns.take():
+        with self._lock.take():
             if self._loaded:
                 self._loaded.scheduler.close()
             self._loaded = None
@@ -249,6 +228,13 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _queue(self, generation: Generation) -> Generation:
+        scheduler = self._open().scheduler
+        scheduler.requests.append(generation)
+        if scheduler.closed:  # By another thread, since this call began.
+            raise _closed()
+        return generation
+
     def _wait_for(self, generation: Generation) -> None:
         """Step, or let another thread step, until the generation has a piece or is done."""
 
@@ -256,7 +242,7 @@ class Engine:
             return bool(generation.pieces) or generation.done
 
         while not ready():
-            with self._turns.take(unless=ready) as mine:
+            with self._lock.take(unless=ready) as mine:
                 if mine:
                     self._open().scheduler.step()
 
@@ -267,6 +253,43 @@ class Engine:
         if self._loaded is None:
             raise _closed()
         return self._loaded
+
+
+class _StepLock:
+    """A lock whose waiters may give up as soon as another thread has done their work."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._holder: int | None = None
+        self._queued = 0  # Threads that need the lock themselves.
+
+    @contextlib.contextmanager
+    def take(self, unless: Callable[[], bool] | None = None) -> Iterator[bool]:
+        """Yield True with the lock, or False without it once `unless` holds.
+
+        Without `unless`, the caller goes ahead of threads that only wait for tokens.
+        """
+        me = threading.get_ident()
+        if self._holder == me:
+            raise RuntimeError("A listener or a plugin may not step or close its own engine.")
+        try:
+            with self._changed:
+                if unless is None:
+                    self._queued += 1
+                    try:
+                        self._changed.wait_for(lambda: self._holder is None)
+                    finally:
+                        self._queued -= 1
+                else:
+                    self._changed.wait_for(lambda: unless() or not (self._holder or self._queued))
+                if unless is None or not unless():
+                    self._holder = me
+            yield self._holder == me
+        finally:
+            with self._changed:
+                if self._holder == me:
+                    self._holder = None
+                self._changed.notify_all()
 
 
 def _closed() -> BeeError:

@@ -7,66 +7,78 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import attrs
 import numpy as np
 
-from ..contracts.arrays import Ints
-from ..contracts.batch import Rows, Top, text_coordinates
+from ..contracts.arrays import Floats, Ints
 from ..contracts.errors import ContextOverflowError
 from ..contracts.model import Vocabulary
 from ..contracts.steering import Constraint, Guard
 from ..contracts.strategy import Budget, Controller
-from ..host_rows import HostRows
+from ..logs import get_logger
 from ..text.detokenizer import Detokenizer
 from .prompt import Keys, Prompt
 from .results import Counters, Piece, Result, StopType
-from .sampler import SampledDraft, Sampler
+from .sampler import Logits, SampledDraft, Sampler
+
+log = get_logger("engine")
 
 
-@attrs.frozen(eq=False)
-class Request:
-    prompt: Prompt
-    settings: Mapping[str, Any]
-    max_tokens: int  # What is asked for and what fits, whichever is less.
-    draft_limit: Budget
-    controller: Controller
-    guards: Mapping[str, Guard]
-    constraint: Constraint | None = None
-    top_logprobs: int | None = None
-    listener: Callable[[Generation], None] | None = None
-
-    @staticmethod
-    def room(prompt: Prompt, settings: Mapping[str, Any], context: int) -> int:
-        room = context - len(prompt)
-        if room < 1:
-            raise ContextOverflowError(len(prompt), context)
-        return room if settings["max_tokens"] < 0 else min(room, int(settings["max_tokens"]))
+def longest_reply(prompt: Prompt, settings: Mapping[str, Any], context: int) -> int:
+    """What is asked for and what fits, whichever is less."""
+    room = context - len(prompt)
+    if room < 1:
+        raise ContextOverflowError(len(prompt), context)
+    return room if settings["max_tokens"] < 0 else min(room, int(settings["max_tokens"]))
 
 
 class Generation:
     """A submitted request.
 
-    Any thread may take from `pieces`, call `cancel`, and read `counters`, `done`, `result`,
-    `error`, `seed` and `slot`. The other members are not public: they belong to the thread that
-    steps the engine.
+    Any thread may take from `pieces`, call `cancel`, and read `prompt`, `settings`, `max_tokens`,
+    `counters`, `done`, `result`, `error`, `seed` and `slot`. The other members are not public:
+    they belong to the thread that steps the engine. Only its own methods change a generation.
     """
 
-    def __init__(self, request: Request, vocabulary: Vocabulary, width: int) -> None:
-        self.request = request
+    def __init__(
+        self,
+        prompt: Prompt,
+        settings: Mapping[str, Any],
+        max_tokens: int,
+        vocabulary: Vocabulary,
+        width: int,
+        controller: Controller,
+        *,
+        draft_limit: Budget = Budget(0),  # noqa: B008 - a tuple.
+        guards: Mapping[str, Guard] | None = None,
+        constraint: Constraint | None = None,
+        top_logprobs: int | None = None,
+        listener: Callable[[Generation], None] | None = None,
+        scores: Floats | None = None,
+    ) -> None:
+        """`scores` is filled with the logits that follow the prompt's last tokens."""
+        self.prompt = prompt
+        self.settings = settings
+        self.max_tokens = max_tokens
         self.pieces: deque[Piece] = deque()
-        self.counters = Counters(len(request.prompt))
+        self.counters = Counters(len(prompt))
         self.result: Result | None = None
         self.error: BaseException | None = None
         self.slot: int | None = None
         self.cancelled = False
-        settings = request.settings
-        self.sampler = Sampler(settings, vocabulary, width, request.constraint)
-        self.size = len(request.prompt)
-        self._tokens = np.empty(self.size + request.max_tokens, np.int32)
-        self._tokens[: self.size] = request.prompt.tokens
-        self.shift = request.prompt.shift
+        self.scores = scores
+        self.sampler = Sampler(settings, vocabulary, width, constraint, top_logprobs)
+        self.controller = controller
+        self.draft_limit = draft_limit
+        self.shortest_draft: int = settings["spec_draft_n_min"]
+        self.least_draft_probability: float = settings["spec_draft_p_min"]
+        self.shift = prompt.shift  # RoPE position minus cache index.
+        self._size = len(prompt)
+        self._tokens = np.empty(self._size + max_tokens, np.int32)
+        self._tokens[: self._size] = prompt.tokens
         self._vocabulary = vocabulary
         self._width = width
+        self._guards = guards or {}
+        self._listener = listener
         self._detokenizer = Detokenizer(vocabulary, settings["stop"], settings["special"])
         self._text: list[str] = []
         self._forced: deque[int] = deque()
@@ -88,11 +100,7 @@ class Generation:
     @property
     def tokens(self) -> Ints:
         """The prompt and the output so far."""
-        return self._tokens[: self.size]
-
-    @property
-    def remaining(self) -> int:
-        return len(self._tokens) - self.size
+        return self._tokens[: self._size]
 
     @property
     def ending(self) -> bool:
@@ -100,77 +108,122 @@ class Generation:
         return self._ending is not None or self.error is not None
 
     @property
-    def shortlist(self) -> int:
-        return self.sampler.shortlist if self.request.top_logprobs is None else 0
+    def first_wanted(self) -> int:
+        """The first token whose logits are needed."""
+        return self._size - (1 if self.scores is None else len(self.scores))
 
     def keys(self) -> Keys:
-        prompt = self.request.prompt
-        return np.concatenate([prompt.keys, self.tokens[len(prompt) :]])
+        return np.concatenate([self.prompt.keys, self.tokens[len(self.prompt) :]])
 
-    def coordinates(self, start: int, stop: int) -> Ints:
-        known = self.request.prompt.coordinates[start:stop]
-        later = text_coordinates(np.arange(start + len(known), stop) + self.shift)
-        return np.concatenate([known, later])
+    def to_prefill(self) -> Prompt:
+        """The prompt, and after a pre-emption the reply so far."""
+        return self.prompt.followed_by(self.tokens[len(self.prompt) :])
+
+    def enter_slot(self, number: int, cached: int) -> None:
+        self.slot = number
+        if not self.counters.predicted:
+            self.counters.cached, self.counters.evaluated = cached, 0
+
+    def leave_slot(self) -> None:
+        self.slot = None
+
+    def count_prefill(self, tokens: int, seconds: float) -> None:
+        counters = self.counters
+        if counters.cached + counters.evaluated < counters.prompt_tokens:  # Not a second reading.
+            counters.evaluated += tokens
+            counters.prompt_seconds += seconds
+
+    def count_step(self, drafted: int, accepted: int, depth: int) -> None:
+        counters = self.counters
+        counters.steps += 1
+        counters.drafted += drafted
+        counters.accepted += accepted
+        counters.draft_depth = depth
+
+    def choose_budget(self, deepest: int) -> Budget:
+        """Ask the controller, within `deepest` and what the reply's length allows."""
+        limit = self.draft_limit
+        wish = self.controller.budget(limit) if limit.depth else limit
+        # A draft shorter than the request's minimum would be made only to be dropped.
+        depth = max(wish.depth, self.shortest_draft) if wish.depth > 0 else 0
+        depth = min(depth, limit.depth, deepest, len(self._tokens) - self._size - 1)
+        return Budget(depth, max(0, min(wish.branches, limit.branches))) if depth > 0 else Budget(0)
+
+    def take_prompt_logits(self, logits: Logits, rows: range, stop: int) -> None:
+        """Prefill has reached `stop`, and `rows` follow the tokens just before it."""
+        if self.scores is not None and rows:
+            end = stop - self.first_wanted
+            self.scores[end - len(rows) : end] = logits.numpy(rows)
+        if stop == self._size and self.max_tokens:
+            self.advance(logits, rows[-1])
+        elif stop == self._size:
+            self._stop("limit", "token_limit")
 
     def advance(
         self,
-        logits: Rows,
+        logits: Logits,
         row: int,
-        top: Top | None,
         source_of: Callable[[int], str] = lambda token: "",
         draft: SampledDraft | None = None,
     ) -> int | None:
-        """Choose and emit the token that follows `row`; None if a guard stops the reply instead.
-
-        `top` holds the largest values of every row of `logits`, if the caller has them.
-        """
-        listed = top is not None and 0 < self.shortlist <= top.ids.shape[1]
-        whole = None if listed else logits.take([row]).numpy()[0]
+        """Choose and emit the token that follows `row`; None if a guard stops the reply instead."""
         if not self._forced:
-            if whole is None:
-                assert top is not None
-                candidates = self.sampler.shortlisted(top.ids[row], top.values[row])
-            else:
-                candidates = self.sampler.candidates(whole, self.tokens)
-            token = self.sampler.choose(candidates, self.size, draft)
+            token = self.sampler.choose(logits, row, self.tokens, draft)
             self._review(token)
             if self._ending:
                 return None
         forced = bool(self._forced)
         token = self._forced.popleft() if forced else token
-        piece = Piece(token, self._append(token, forced), source_of(token))
-        if self.request.top_logprobs is not None and whole is not None:
-            piece = _with_logprobs(piece, HostRows(whole[None]), self.request.top_logprobs)
-        self._text.append(piece.text)
-        self.pieces.append(piece)
+        logprob, top_logprobs = self.sampler.logprobs(logits, row, token)
+        text = self._append(token, forced)
+        self._text.append(text)
+        self.pieces.append(Piece(token, text, source_of(token), logprob, top_logprobs))
         return token
 
-    def stop(self, kind: StopType, detail: str = "") -> None:
-        self._ending = self._ending or (kind, detail)
+    def fail(self, error: BaseException) -> None:
+        self.error = error
 
     def finish(self) -> None:
         """Publish the result. It comes last, so a reader that sees it has seen every piece."""
-        assert self._ending is not None
+        if self.error is None:
+            try:
+                self.result = self._result()
+            except Exception as fault:
+                self.fail(fault)
+        self.notify()
+
+    def notify(self) -> None:
+        if self._listener:
+            try:
+                self._listener(self)
+            except Exception:
+                log.exception("A request's listener raised, so the request is cancelled.")
+                self.cancel()
+
+    def _result(self) -> Result:
+        stop_type, detail = self._ending or ("cancelled", "")
         if held_back := self._detokenizer.flush():
             # Only a guard or a cancellation ends a reply between tokens.
             self._text.append(held_back)
             self.pieces.append(Piece(-1, held_back))
-        reports = {name: guard.report() for name, guard in self.request.guards.items()}
-        self.result = Result(
+        return Result(
             text="".join(self._text),
-            tokens=self.tokens[len(self.request.prompt) :].tolist(),
+            tokens=self.tokens[len(self.prompt) :].tolist(),
             timings=self.counters.timings(),
-            stop_type=self._ending[0],
+            stop_type=stop_type,
             stopping_word=self._detokenizer.stopped_on or "",
-            stop_detail=self._ending[1],
-            reports=reports,
+            stop_detail=detail,
+            reports={name: guard.report() for name, guard in self._guards.items()},
         )
 
+    def _stop(self, kind: StopType, detail: str = "") -> None:
+        self._ending = self._ending or (kind, detail)
+
     def _review(self, token: int) -> None:
-        for guard in self.request.guards.values():
+        for guard in self._guards.values():
             if intervention := guard.review(token):
                 if intervention.stop:
-                    self.stop("limit", intervention.stop)
+                    self._stop("limit", intervention.stop)
                 if not all(0 <= forced < self._width for forced in intervention.force):
                     # Here, it fails this request. In the next pass, it would fail the whole batch.
                     raise ValueError(f"a guard forced unknown tokens: {intervention.force}")
@@ -179,33 +232,23 @@ class Generation:
 
     def _append(self, token: int, forced: bool) -> str:
         """Add a token to the reply, note whether it ends it, and return the text that it frees."""
-        self._tokens[self.size] = token
-        self.size += 1
+        self._tokens[self._size] = token
+        self._size += 1
         now = time.perf_counter()
         self._first_token_at = self._first_token_at or now
         self.counters.predicted += 1
         self.counters.predicted_seconds = now - self._first_token_at
-        for guard in self.request.guards.values():
+        for guard in self._guards.values():
             guard.advance(token, forced)
-        if self.request.constraint:
-            self.request.constraint.advance(token)
+        self.sampler.advance(token)
         text = ""
         if token in self._vocabulary.end_tokens:
-            self.stop("eos")
+            self._stop("eos")
         elif token < len(self._vocabulary):  # The head may be padded beyond the vocabulary.
             text = self._detokenizer.push(token)
         if self._detokenizer.stopped_on is not None:
-            self.stop("word")
-        if not self.remaining:
-            asked = self.request.settings["max_tokens"] == self.request.max_tokens
-            self.stop("limit", "token_limit" if asked else "context_full")
+            self._stop("word")
+        if self._size == len(self._tokens):
+            asked = self.settings["max_tokens"] == self.max_tokens
+            self._stop("limit", "token_limit" if asked else "context_full")
         return text + self._detokenizer.flush() if self._ending else text
-
-
-def _with_logprobs(piece: Piece, row: HostRows, count: int) -> Piece:
-    top = row.top(max(count, 1), log_total=True)
-    assert top.log_total is not None
-    total = float(top.log_total[0])
-    best = zip(top.ids[0, :count].tolist(), (top.values[0, :count] - total).tolist(), strict=True)
-    logprob = float(row.values[0, piece.token]) - total
-    return attrs.evolve(piece, logprob=logprob, top_logprobs=tuple(best))

@@ -52,6 +52,22 @@ class Prompt:
         """RoPE position minus cache index, for the tokens that follow the prompt."""
         return int(self.coordinates.max(initial=-1)) + 1 - len(self)
 
+    def followed_by(self, tokens: Ints) -> Prompt:
+        if not len(tokens):
+            return self
+        positions = np.arange(len(tokens)) + (len(self) + self.shift)
+        return attrs.evolve(
+            self,
+            tokens=np.concatenate([self.tokens, tokens]),
+            keys=np.concatenate([self.keys, tokens]),
+            coordinates=np.concatenate([self.coordinates, text_coordinates(positions)]),
+        )
+
+    def without_last(self) -> Prompt:
+        return attrs.evolve(
+            self, tokens=self.tokens[:-1], keys=self.keys[:-1], coordinates=self.coordinates[:-1]
+        )
+
     def embeddings(self, start: int, stop: int) -> Floats | None:
         """The pictures' rows in a range. Only the picture in hand is kept encoded."""
         found = []

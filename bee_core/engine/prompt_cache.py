@@ -1,6 +1,12 @@
-"""Checkpoints: a copy of a sequence's rolling state, which shares its sealed pages."""
+"""Handing out slots and pages, starting each sequence from the most that can be reused.
+
+That is an idle slot whose sequence the prompt continues, or a checkpoint: a copy of a sequence's
+rolling state, which shares its sealed pages.
+"""
 
 from __future__ import annotations
+
+from collections.abc import Collection
 
 import attrs
 import numpy as np
@@ -8,10 +14,11 @@ import numpy as np
 from ..contracts.arrays import Ints
 from ..contracts.backend import Snapshot
 from .drafting import Drafting
-from .prompt import Keys, shared_length
+from .prompt import Keys, Prompt, shared_length
 from .target import Slot, Target
 
 WORTH_A_CHECKPOINT = 64  # Tokens that an optional checkpoint must save.
+_NOTHING: Keys = np.empty(0, np.int64)
 
 
 @attrs.frozen(eq=False)
@@ -26,64 +33,126 @@ class PromptCache:
     """At most `capacity` checkpoints. The least recently used go first, each slot's latest last."""
 
     def __init__(self, target: Target, drafting: Drafting, capacity: int) -> None:
+        self.checkpoints: list[Checkpoint] = []  # Least recently used first.
         self._target = target
         self._drafting = drafting
         self._capacity = capacity
-        self._checkpoints: list[Checkpoint] = []  # Least recently used first.
         self._latest: dict[int, Checkpoint] = {}
-
-    def __len__(self) -> int:
-        return len(self._checkpoints)
+        # An idle slot keeps its last sequence, which the next turn often continues. Oldest first.
+        self._idle: dict[Slot, Keys] = dict.fromkeys(target.slots, _NOTHING)
 
     @property
     def room(self) -> int:
         """Checkpoints that one prompt can leave without displacing another slot's latest."""
         return max(0, self._capacity - len(self._target.slots) + 1)
 
-    def best(self, keys: Keys) -> Checkpoint | None:
-        """The longest checkpoint from which `keys` goes on, with at least one token to run."""
-        usable = (each for each in self._checkpoints if continues(keys, each.keys))
-        return max(usable, key=lambda each: len(each.keys), default=None)
-
     def longest_shared(self, keys: Keys) -> int:
-        return max((shared_length(keys, each.keys) for each in self._checkpoints), default=0)
+        known = [*self._idle.values(), *(each.keys for each in self.checkpoints)]
+        return max((shared_length(keys, each) for each in known), default=0)
+
+    def reusable(self, keys: Keys) -> int:
+        """The tokens of a prompt that would need no prefill."""
+        source = self._best(keys)
+        return (
+            len(source.keys) if isinstance(source, Checkpoint) else source.length if source else 0
+        )
+
+    def fits(self, keys: Keys, reuse: bool, without: Collection[Slot] = ()) -> bool:
+        """Whether the pool would do, were all that is cached dropped, and the slots `without`."""
+        slots, source = self._target.slots, self._best(keys) if reuse else None
+        running = (slot for slot in slots if slot not in self._idle and slot not in without)
+        held = {page for slot in running for page in slot.pages.ids.tolist()}
+        own: list[int] = []
+        if source:
+            own = source.pages if isinstance(source, Checkpoint) else source.pages.ids.tolist()
+        fresh = max(0, slots[0].pages.needed(len(keys) - 1) - len(own))
+        return len(held.union(own)) + fresh <= self._target.pool.capacity
+
+    def acquire(self, prompt: Prompt, reuse: bool) -> Slot | None:
+        """An idle slot with pages for the prompt, or None while running sequences hold them."""
+        if not self.fits(prompt.keys, reuse):
+            return None
+        source = self._best(prompt.keys) if reuse else None
+        slot = source if isinstance(source, Slot) else self._least_missed(prompt.keys)
+        del self._idle[slot]
+        try:
+            if isinstance(source, Checkpoint):
+                self._restore(slot, source, prompt.tokens)
+            elif source is None:
+                slot.clear()
+        except BaseException:
+            self.release(slot, None)
+            raise
+        self.reserve(slot, len(prompt) - 1)
+        return slot
+
+    def release(self, slot: Slot, keys: Keys | None) -> None:
+        """Make a slot idle. With `keys`, its sequence stays for a later prompt to continue."""
+        if keys is None:
+            slot.clear()
+        self._idle[slot] = _NOTHING if keys is None else keys[: slot.length]
+
+    def reserve(self, slot: Slot, index: int, depth: int = 0) -> bool:
+        """Take the pages for a pass, giving up whatever is merely cached if need be."""
+        while slot.pages.missing(index, depth) > self._target.pool.free:
+            stale = next((idle for idle in self._idle if len(idle.pages.ids)), None)
+            if stale is not None:
+                self.release(stale, None)
+            elif self.checkpoints:
+                self._evict()
+            else:
+                return False
+        slot.pages.reserve(index, depth)
+        return True
 
     def save(self, slot: Slot, keys: Keys) -> None:
+        """Take a checkpoint of a slot, whose sequence is the beginning of `keys`."""
         keys = keys[: slot.length]
-        known = (each for each in self._checkpoints if np.array_equal(each.keys, keys))
+        known = (each for each in self.checkpoints if np.array_equal(each.keys, keys))
         checkpoint = next(known, None)
         if checkpoint is None:
             self._latest.pop(slot.number, None)
-            while len(self) >= self._capacity:  # Before the copy, so the plan holds at the peak.
-                self.evict()
+            while len(self.checkpoints) >= self._capacity:
+                self._evict()  # Before the copy, so the plan holds at the peak.
             state = self._target.runner.save(slot.number, slot.length)
             pages = slot.pages.settled(slot.length)
             checkpoint = Checkpoint(keys.copy(), pages, state, self._drafting.save(slot.number))
             self._target.pool.share(pages)
         self._use(slot, checkpoint)
 
-    def restore(self, slot: Slot, checkpoint: Checkpoint, tokens: Ints) -> None:
+    def _best(self, keys: Keys) -> Slot | Checkpoint | None:
+        """The longest sequence from which `keys` goes on, with at least one token to run."""
+        known: dict[Slot | Checkpoint, Keys] = {each: each.keys for each in self.checkpoints}
+        known.update((slot, held) for slot, held in self._idle.items() if len(held))
+        usable = (source for source, held in known.items() if continues(keys, held))
+        return max(usable, key=lambda source: len(known[source]), default=None)
+
+    def _least_missed(self, keys: Keys) -> Slot:
+        """An earlier turn of this very conversation, or an empty slot, or the longest idle."""
+
+        def superseded(slot: Slot) -> bool:
+            return 2 * shared_length(keys, self._idle[slot]) > slot.length
+
+        return min(self._idle, key=lambda slot: (not superseded(slot), slot.length > 0))
+
+    def _restore(self, slot: Slot, checkpoint: Checkpoint, tokens: Ints) -> None:
         slot.pages.reset(checkpoint.pages)
         slot.length = len(checkpoint.keys)
         self._target.runner.restore(slot.number, checkpoint.target)
         self._drafting.restore(slot.number, tokens[: slot.length], checkpoint.strategies)
         self._use(slot, checkpoint)
 
-    def evict(self) -> bool:
-        """Drop one checkpoint, if there is any."""
-        if not self._checkpoints:
-            return False
-        spare = (each for each in self._checkpoints if each not in self._latest.values())
-        checkpoint = next(spare, self._checkpoints[0])
-        self._checkpoints.remove(checkpoint)
+    def _evict(self) -> None:
+        spare = (each for each in self.checkpoints if each not in self._latest.values())
+        checkpoint = next(spare, self.checkpoints[0])
+        self.checkpoints.remove(checkpoint)
         self._latest = {n: each for n, each in self._latest.items() if each is not checkpoint}
         self._target.pool.release(checkpoint.pages)
-        return True
 
     def _use(self, slot: Slot, checkpoint: Checkpoint) -> None:
-        if checkpoint in self._checkpoints:
-            self._checkpoints.remove(checkpoint)
-        self._checkpoints.append(checkpoint)
+        if checkpoint in self.checkpoints:
+            self.checkpoints.remove(checkpoint)
+        self.checkpoints.append(checkpoint)
         self._latest[slot.number] = checkpoint
 
 

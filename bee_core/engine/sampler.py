@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import math
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..contracts.arrays import Floats, Ints
+from ..contracts.batch import Rows
 from ..contracts.errors import ModelError, RequestError
 from ..contracts.model import Vocabulary
 from ..contracts.steering import Constraint
@@ -38,6 +39,19 @@ class SampledDraft(NamedTuple):
     log_probabilities: Floats
 
 
+class Logits:
+    """The logits of one pass, and the largest of each row for the samplers that need no more."""
+
+    def __init__(self, rows: Rows | None, samplers: Sequence[Sampler]) -> None:
+        self._rows = rows
+        listed = max((sampler.shortlist for sampler in samplers), default=0)
+        self.top = rows.top(listed) if rows is not None and listed else None
+
+    def numpy(self, rows: Sequence[int]) -> Floats:
+        assert self._rows is not None
+        return self._rows.take(rows).numpy()
+
+
 class Sampler:
     def __init__(
         self,
@@ -45,7 +59,9 @@ class Sampler:
         vocabulary: Vocabulary,
         width: int,
         constraint: Constraint | None = None,
+        top_logprobs: int | None = None,
     ) -> None:
+        self._top_logprobs = top_logprobs
         self._settings = dict(settings)
         self._constraint = constraint
         random = settings["seed"] in (-1, 2**32 - 1)  # llama.cpp's two spellings.
@@ -95,9 +111,32 @@ class Sampler:
             raise RequestError("No token is allowed next. Loosen the grammar or the logit bias.")
         return Candidates(top.ids[0], top.values[0])
 
-    def choose(
-        self, candidates: Candidates, position: int, draft: SampledDraft | None = None
-    ) -> int:
+    def choose(self, logits: Logits, row: int, history: Ints, draft: SampledDraft | None) -> int:
+        if (top := logits.top) is not None and 0 < self.shortlist <= top.ids.shape[1]:
+            candidates = self.shortlisted(top.ids[row], top.values[row])
+        else:
+            candidates = self.candidates(logits.numpy([row])[0], history)
+        return self.draw(candidates, len(history), draft)
+
+    def advance(self, token: int) -> None:
+        if self._constraint:
+            self._constraint.advance(token)
+
+    def logprobs(
+        self, logits: Logits, row: int, token: int
+    ) -> tuple[float | None, tuple[tuple[int, float], ...]]:
+        if (count := self._top_logprobs) is None:
+            return None, ()
+        whole = HostRows(logits.numpy([row]))
+        top = whole.top(max(count, 1), log_total=True)
+        assert top.log_total is not None
+        total = float(top.log_total[0])
+        best = zip(
+            top.ids[0, :count].tolist(), (top.values[0, :count] - total).tolist(), strict=True
+        )
+        return float(whole.values[0, token]) - total, tuple(best)
+
+    def draw(self, candidates: Candidates, position: int, draft: SampledDraft | None = None) -> int:
         ids, logits = candidates
         if not math.isfinite(logits[0]):
             raise ModelError(

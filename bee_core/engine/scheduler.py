@@ -1,226 +1,270 @@
-"""Continuous batching: which request gets a slot and pages, and what runs in each step."""
+"""Continuous batching: which request gets a slot and pages, and what runs in each step.
+
+Older requests have priority. A younger one may overtake one that does not fit yet, but is
+pre-empted as soon as it is all that stands in the way. So a request's wait is bounded by the
+requests before it, and a slot is not left idle while one that fits is waiting.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import itertools
 import time
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 
-from ..contracts.arrays import Floats
-from ..contracts.strategy import Committed
+from ..contracts.backend import EXACT_PREFILL, SHARED_PREFILL
+from ..contracts.batch import SHARED_PROMPT_ROWS
 from ..logs import get_logger
+from ..planning.assembly import Assembly
+from . import step
 from .drafting import Drafting
 from .generation import Generation
-from .prompt import Prompt
-from .prompt_cache import checkpoint_places
-from .slots import Slots
-from .step import PLAIN, Job, decode
-from .target import Target
+from .prompt import Prompt, shared_length
+from .prompt_cache import WORTH_A_CHECKPOINT, PromptCache, checkpoint_places
+from .results import Usage
+from .step import PLAIN, Job
+from .target import Chunk, Role, Target
 
 log = get_logger("engine")
 
-# While other replies stream, a prompt advances by so many rows between two of their tokens.
-SHARED_PREFILL_ROWS = 64
+# Where prompts may be cut anywhere, they advance by so many tokens between two of a reply's.
+INTERLEAVED_TOKENS = 64
+# On a device with its own memory, a shorter prompt is prefilled sooner than its state is copied.
+SHORTEST_DEVICE_CHECKPOINT = 256
 
 
 class Scheduler:
-    """`waiting` takes requests from any thread. All else is for one thread at a time."""
+    """Any thread may append to `requests` and call `usage`. The rest is for one at a time."""
 
-    def __init__(
-        self,
-        target: Target,
-        drafting: Drafting,
-        slots: Slots,
-        end_tokens: frozenset[int],
-        exact_prefill: bool,
-    ) -> None:
-        self.waiting: deque[Generation] = deque()
-        self.jobs: list[Job] = []  # Oldest first.
+    def __init__(self, assembly: Assembly) -> None:
+        blueprint, plan = assembly.fitted.blueprint, assembly.fitted.plan
+        width = blueprint.sources.model.vocabulary_size
+        self.requests: list[Generation] = []  # Waiting or running, oldest first.
         self.closed = False
-        self._target = target
-        self._drafting = drafting
-        self._slots = slots
-        self._end_tokens = end_tokens
-        self._exact_prefill = exact_prefill
-
-    @property
-    def busy(self) -> bool:
-        return bool(self.jobs or self.waiting)
+        self.target = Target(blueprint.program, assembly.runner)
+        self._drafting = Drafting(
+            blueprint.strategies, assembly.strategies, width, assembly.runners
+        )
+        self.cache = PromptCache(self.target, self._drafting, plan.checkpoint_count)
+        self._jobs: dict[Generation, Job] = {}
+        self._refused: set[Generation] = set()  # Too large, until pages come free or are shared.
+        self._oldest_first = True
+        self._end_tokens = blueprint.sources.vocabulary.end_tokens
+        self._exact_prefill = EXACT_PREFILL in blueprint.features
+        self._shared_prefill = SHARED_PREFILL in blueprint.features
+        self._shortest_checkpoint = SHORTEST_DEVICE_CHECKPOINT if blueprint.backend.discrete else 0
+        self._cache_bytes = plan.kv_cache.total
+        self._page_bytes = blueprint.program.page_bytes()
 
     def step(self) -> None:
-        """Run at most one chunk of a prompt, and one decoding step of every other sequence."""
+        """Prefill at most one chunk of a long prompt, then run all replies and short prompts."""
         self._retire()
-        self._admit()
-        decoding = [job for job in self.jobs if not job.prefilling]
-        # The shortest first, so that a long prompt does not hold up a short one.
-        prefilling = (job for job in self.jobs if job.prefilling)
-        first = min(prefilling, key=lambda job: job.prefill_until - job.slot.length, default=None)
-        if first is not None:
-            with self._running([first]):
-                self._prefill(first, shared=bool(decoding))
-        if decoding := self._make_room(decoding):
-            with self._running(decoding):
-                decode(decoding, self._target, self._drafting)
+        if len(self.requests) > len(self._jobs):
+            self._admit()
+        replies = self._make_room([job for job in self._running() if not job.unread])
+        alone, sharing = self._plan_prefill(replies)
+        if alone:
+            self._run("prefill", [], alone)
+        if replies or sharing:
+            self._run("decode", replies, sharing)
 
-    def score(self, prompt: Prompt, logits: Floats) -> None:
-        """Fill in the logits of a prompt's last rows, as soon as a slot and pages come free."""
-        self._retire()
-        limits = self._target.limits
-        while len(self.jobs) == limits.slots or not (
-            slot := self._slots.acquire(prompt.keys, prompt.tokens, reuse=False)
-        ):
-            self.step()
-        first = len(prompt) - len(logits)
-        scored_rows = min(limits.wanted_rows, limits.prefill_rows)
-        edges = [*range(0, first, limits.prefill_rows), *range(first, len(prompt), scored_rows)]
-        try:
-            for start, stop in itertools.pairwise([*edges, len(prompt)]):
-                wanted = stop - start if start >= first else 0
-                rows = prompt.coordinates[start:stop], prompt.embeddings(start, stop)
-                result = self._target.prefill(slot, prompt.tokens[start:stop], wanted, *rows).result
-                if wanted and result is not None:
-                    logits[start - first : stop - first] = result.numpy()
-        finally:
-            self._slots.release(slot, None)
+    def usage(self) -> Usage:
+        pool, slots, jobs = self.target.pool, self.target.slots, list(self._jobs.values())
+        window = (self._cache_bytes - pool.capacity * self._page_bytes) // len(slots)
+        pages = (pool.capacity - pool.free) * self._page_bytes
+        return Usage(
+            running=len(jobs),
+            waiting=max(0, len(self.requests) - len(jobs)),
+            context_tokens=sum(job.slot.length for job in jobs),
+            cache_bytes=pages + window * sum(slot.length > 0 for slot in slots),
+            cache_capacity_bytes=self._cache_bytes,
+            checkpoints=len(self.cache.checkpoints),
+        )
 
     def close(self) -> None:
         self.closed = True  # First, so that a request which comes too late for this can tell.
-        for generation in [*self.waiting, *(job.generation for job in self.jobs)]:
+        for generation in self.requests.copy():
             generation.cancel()
         self._retire()
 
-    @contextlib.contextmanager
-    def _running(self, jobs: Sequence[Job]) -> Iterator[None]:
-        """A pass that fails or is interrupted leaves its slots unknown, so it ends their jobs."""
+    def _running(self) -> list[Job]:
+        """Oldest first."""
+        return [self._jobs[each] for each in self.requests.copy() if each in self._jobs]
+
+    def _plan_prefill(self, replies: Sequence[Job]) -> tuple[dict[Job, int], dict[Job, int]]:
+        """Where prompts stop: one in a pass of its own, and those that share the replies' pass."""
+        jobs, limits = [job for job in self._running() if job.unread], self.target.limits
+        if not jobs:
+            return {}, {}
+        # The shortest and the oldest go first by turns, so that neither holds up the other.
+        self._oldest_first = not self._oldest_first
+        if not self._oldest_first:
+            jobs.sort(key=lambda job: job.unread)
+        if self._exact_prefill:
+            room = INTERLEAVED_TOKENS
+            crowded = bool(replies) or (len(jobs) > 1 and jobs[0].unread < room)
+            may_share = jobs if crowded else []
+        else:  # The load on the engine must not choose a prompt's kernels.
+            room, may_share = SHARED_PROMPT_ROWS, [job for job in jobs if job.short]
+        may_share = [j for j in may_share if self._shared_prefill and j.generation.scores is None]
+
+        reply_rows = sum(1 + sum(job.budget) for job in replies)
+        room = min(room, limits.prefill_rows, limits.rows - reply_rows)
+        sharing = {}
+        for job in may_share:
+            if (count := min(room, job.pause - job.slot.length)) > 0:
+                sharing[job] = job.slot.length + count
+                room -= count
+        first = next((job for job in jobs if job not in may_share), None)
+        return {first: self._end_alone(first, bool(replies))} if first else {}, sharing
+
+    def _end_alone(self, job: Job, replying: bool) -> int:
+        start, rows = job.slot.length, self.target.limits.prefill_rows
+        if not self._exact_prefill:  # Fixed boundaries, for the same arithmetic under any load.
+            return min(job.pause, (start // rows + 1) * rows)
+        return min(job.pause, start + INTERLEAVED_TOKENS) if replying else job.pause
+
+    def _run(self, role: Role, replies: Sequence[Job], stops: Mapping[Job, int]) -> None:
+        began, jobs = time.perf_counter(), [*replies, *stops]
         try:
-            yield
+            chunks = self._chunks(stops)
+            if replies or chunks:
+                step.run(role, replies, chunks, self.target, self._drafting)
+            for job, chunk in chunks.items():
+                self._checkpoint(job)
+                job.generation.count_prefill(len(chunk.tokens), time.perf_counter() - began)
         except BaseException as fault:
+            # A pass that fails or is interrupted leaves its slots unknown, so it ends their jobs.
             for job in jobs:
-                job.generation.error = fault
+                job.generation.fail(fault)
             if not isinstance(fault, Exception):
                 raise
         finally:
             for job in jobs:
                 if job.generation.ending:
-                    self._release(job)
+                    self._finish(job.generation)
                 else:
-                    _notify(job.generation)
+                    job.generation.notify()
 
-    def _retire(self) -> None:
-        for job in [job for job in self.jobs if job.generation.cancelled or job.generation.ending]:
-            self._release(job)
-        for generation in [each for each in self.waiting.copy() if each.cancelled]:
-            self.waiting.remove(generation)
-            _conclude(generation)
+    def _chunks(self, stops: Mapping[Job, int]) -> dict[Job, Chunk]:
+        chunks = {}
+        for job, stop in stops.items():
+            first_wanted = job.generation.first_wanted
+            try:  # An image is encoded here, and may fail.
+                chunks[job] = self.target.next_chunk(job.slot, job.prompt, stop, first_wanted)
+            except Exception as fault:
+                job.generation.fail(fault)
+        return chunks
 
-    def _release(self, job: Job) -> None:
-        generation = job.generation
-        self.jobs.remove(job)
-        reusable = generation.error is None and generation.request.settings["cache_prompt"]
-        self._slots.release(job.slot, generation.keys() if reusable else None)
-        _conclude(generation)
+    def _checkpoint(self, job: Job) -> None:
+        if job.checkpoints[:1] != [job.slot.length] or job.generation.ending:
+            return
+        job.checkpoints.pop(0)
+        self._refused.clear()
+        try:
+            self.cache.save(job.slot, job.prompt.keys)
+        except Exception as fault:
+            job.generation.fail(fault)
 
     def _admit(self) -> None:
-        while self.waiting and len(self.jobs) < self._target.limits.slots:
-            generation = self.waiting[0]
-            try:
-                job = self._start(generation)
-            except Exception as fault:
-                generation.error = fault
-                _conclude(self.waiting.popleft())
-                continue
-            if job is None:
+        free = self.target.limits.slots - len(self._jobs)
+        waiting = [each for each in self.requests.copy() if each not in self._jobs]
+        for generation in waiting:
+            if not free:
                 return
-            self.jobs.append(job)
-            self.waiting.popleft()
-
-    def _start(self, generation: Generation) -> Job | None:
-        settings, keys = generation.request.settings, generation.keys()
-        reuse = settings["cache_prompt"]
-        shared = self._slots.longest_shared(keys) if reuse else 0
-        slot = self._slots.acquire(keys, generation.tokens, reuse)
-        if slot is None:
-            return None
-        generation.slot = slot.number
-        if generation.counters.predicted:  # It was set aside: rebuild all but the anchor.
-            return Job(generation, slot, [], generation.size - 1)
-        generation.counters.cached, generation.counters.evaluated = slot.length, 0
-        places = []
-        if reuse and (room := self._slots.checkpoints.room):
-            every = settings["checkpoint_every_n_tokens"]
-            ends = self._end_tokens
-            places = checkpoint_places(generation.tokens, slot.length, shared, ends, every)[-room:]
-        return Job(generation, slot, places, generation.size)
-
-    def _prefill(self, job: Job, shared: bool) -> None:
-        began = time.perf_counter()
-        generation, slot = job.generation, job.slot
-        start, rows = slot.length, self._target.limits.prefill_rows
-        pause = job.checkpoints[0] if job.checkpoints else job.prefill_until
-        if self._exact_prefill:
-            stop = min(pause, start + (min(rows, SHARED_PREFILL_ROWS) if shared else rows))
-        else:  # Fixed boundaries, so that the load on the engine cannot change the arithmetic.
-            stop = min(pause, (start // rows + 1) * rows)
-        tokens, last = generation.tokens[start:stop], stop == generation.size
-        embeddings = generation.request.prompt.embeddings(start, stop)
-        coordinates = generation.coordinates(start, stop)
-        logits, taps = self._target.prefill(slot, tokens, int(last), coordinates, embeddings)
-        self._drafting.observe([Committed(slot.number, start, tokens, pause - stop)], taps, True)
-        if job.checkpoints and stop == pause:
-            self._slots.checkpoints.save(slot, generation.request.prompt.keys)
-            job.checkpoints.pop(0)
-        if generation.counters.predicted:
-            return
-        if last and not generation.remaining:
-            generation.stop("limit", "token_limit")
-        elif last:
-            assert logits is not None
-            shortlist = generation.shortlist
-            generation.advance(logits, 0, logits.top(shortlist) if shortlist else None)
-        generation.counters.evaluated += len(tokens)
-        generation.counters.prompt_seconds += time.perf_counter() - began
-
-    def _make_room(self, decoding: list[Job]) -> list[Job]:
-        """Give each job its budget and pages. When the pool runs dry, the youngest waits."""
-        for job in decoding:
+            if generation in self._refused:
+                continue
             try:
-                job.choose_budget()
+                prompt = generation.to_prefill()
+                if self._follows_another(generation, prompt):
+                    free -= 1  # Its slot is kept for it.
+                    continue
+                if generation is waiting[0]:
+                    free += self._preempt_overtakers(generation, prompt)
+                if self._start(generation, prompt):
+                    free -= 1
+                else:
+                    self._refused.add(generation)
             except Exception as fault:
-                job.generation.error = fault
-                self._release(job)
-        for job in decoding:
-            slot = job.slot
-            while job in self.jobs and not self._slots.reserve(slot, slot.length, job.budget.depth):
+                generation.fail(fault)
+                self._finish(generation)
+
+    def _follows_another(self, generation: Generation, prompt: Prompt) -> bool:
+        """Whether a prompt in prefill is about to leave a checkpoint that this one can use."""
+        if not generation.settings["cache_prompt"]:
+            return False
+        coming = 0
+        for job in self._jobs.values():
+            if job.checkpoints:
+                shared = shared_length(prompt.keys[:-1], job.prompt.keys)
+                coming = max([coming, *(place for place in job.checkpoints if place <= shared)])
+        saved = coming and coming - self.cache.reusable(prompt.keys)
+        return saved >= min(WORTH_A_CHECKPOINT, len(prompt) / 2)
+
+    def _preempt_overtakers(self, generation: Generation, prompt: Prompt) -> int:
+        """Make room for the oldest waiting request, if only younger ones are in its way."""
+        later = self.requests[self.requests.index(generation) :]
+        younger = [self._jobs[each] for each in later if each in self._jobs]
+        reuse = generation.settings["cache_prompt"]
+        for count in range(len(younger) + 1 if younger else 0):
+            victims = younger[len(younger) - count :]
+            if self.cache.fits(prompt.keys, reuse, without=[job.slot for job in victims]):
+                for job in victims:
+                    self._preempt(job)
+                return count
+        return 0
+
+    def _start(self, generation: Generation, prompt: Prompt) -> bool:
+        settings, cache = generation.settings, self.cache
+        reuse = settings["cache_prompt"]
+        shared = cache.longest_shared(prompt.keys) if reuse else 0
+        slot = cache.acquire(prompt, reuse)
+        if slot is None:
+            return False
+        places = []
+        if generation.counters.predicted:
+            prompt = prompt.without_last()  # The anchor goes through decoding, as it would have.
+        elif reuse and cache.room:
+            every = settings["checkpoint_every_n_tokens"]
+            places = checkpoint_places(prompt.tokens, slot.length, shared, self._end_tokens, every)
+            places = [each for each in places if each >= self._shortest_checkpoint][-cache.room :]
+        short = len(prompt) - slot.length <= SHARED_PROMPT_ROWS
+        self._jobs[generation] = Job(generation, slot, prompt, places, short)
+        generation.enter_slot(slot.number, slot.length)
+        return True
+
+    def _make_room(self, replies: list[Job]) -> list[Job]:
+        """Give each reply its budget and pages. When the pool runs dry, the youngest waits."""
+        for job in replies:
+            generation, slot = job.generation, job.slot
+            try:
+                job.budget = generation.choose_budget(slot.pages.max_depth(slot.length))
+            except Exception as fault:
+                generation.fail(fault)
+                self._finish(generation)
+            while generation in self._jobs and slot.pages.missing(slot.length, job.budget.depth):
+                if self.cache.reserve(slot, slot.length, job.budget.depth):
+                    break
                 if job.budget.depth:  # A draft is not worth another request's pages.
                     job.budget = PLAIN
                 else:
-                    self._set_aside(self.jobs[-1])
-        return [job for job in decoding if job in self.jobs]
+                    self._preempt(self._running()[-1])
+        return [job for job in replies if job.generation in self._jobs]
 
-    def _set_aside(self, job: Job) -> None:
+    def _preempt(self, job: Job) -> None:
         log.info("The shared context is full, so a request waits for another to finish.")
-        self.jobs.remove(job)
-        self._slots.release(job.slot, None)
-        job.generation.slot = None
-        self.waiting.appendleft(job.generation)
+        del self._jobs[job.generation]
+        self.cache.release(job.slot, None)
+        self._refused.clear()
+        job.generation.leave_slot()
 
+    def _retire(self) -> None:
+        for generation in self.requests.copy():
+            if generation.cancelled or generation.ending:
+                self._finish(generation)
 
-def _conclude(generation: Generation) -> None:
-    if generation.error is None:
-        generation.stop("cancelled")  # Unless it already has an ending.
-        try:
-            generation.finish()
-        except Exception as fault:
-            generation.error = fault
-    _notify(generation)
-
-
-def _notify(generation: Generation) -> None:
-    if listener := generation.request.listener:
-        try:
-            listener(generation)
-        except Exception:
-            log.exception("A request's listener raised, so the request is cancelled.")
-            generation.cancel()
+    def _finish(self, generation: Generation) -> None:
+        if job := self._jobs.pop(generation, None):
+            reusable = generation.error is None and generation.settings["cache_prompt"]
+            self.cache.release(job.slot, generation.keys() if reusable else None)
+        self.requests.remove(generation)
+        self._refused.clear()
+        generation.finish()

@@ -1,48 +1,44 @@
-"""One step of decoding, for all running sequences: draft, verify, commit."""
+"""One pass over the weights: draft, verify and commit for replies, and prefill for prompts."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import attrs
 
-from ..contracts.batch import Rows, Top
+from ..contracts.batch import Rows
 from ..contracts.strategy import Budget, Committed, DraftRequest, StepReport
 from .drafting import Draft, Drafting
 from .generation import Generation
-from .target import Slot, Target, Verification
+from .prompt import Prompt
+from .sampler import Logits
+from .target import Chunk, Role, Slot, Target
 
 PLAIN = Budget(0)
 
 
 @attrs.define(eq=False)
 class Job:
-    """A generation that holds a slot."""
+    """A generation's stay in a slot. Only the scheduler changes it."""
 
     generation: Generation
     slot: Slot
+    prompt: Prompt  # What to prefill: after a pre-emption, the reply so far as well.
     checkpoints: list[int]  # Still to take, ascending.
-    prefill_until: int
+    short: bool  # Whether the part of the prompt that is not cached fits a decode batch.
     budget: Budget = PLAIN  # For the coming step.
 
     @property
-    def prefilling(self) -> bool:
-        return self.slot.length < self.prefill_until
+    def unread(self) -> int:
+        """Tokens still to prefill."""
+        return max(0, len(self.prompt.tokens) - self.slot.length)
 
-    def choose_budget(self) -> None:
-        """Ask the controller, within what the reply's length and the window allow."""
-        request, slot = self.generation.request, self.slot
-        limit = request.draft_limit
-        self.budget = PLAIN
-        if limit.depth:
-            wish = request.controller.budget(limit)
-            room = min(self.generation.remaining - 1, slot.pages.max_depth(slot.length))
-            # A draft shorter than the request's minimum would be made only to be dropped.
-            depth = max(wish.depth, request.settings["spec_draft_n_min"]) if wish.depth > 0 else 0
-            if (depth := min(depth, limit.depth, room)) > 0:
-                self.budget = Budget(depth, max(0, min(wish.branches, limit.branches)))
+    @property
+    def pause(self) -> int:
+        """Where prefill must next stop."""
+        return self.checkpoints[0] if self.checkpoints else len(self.prompt)
 
 
 class _Cost(NamedTuple):
@@ -51,39 +47,45 @@ class _Cost(NamedTuple):
     sequences: int
     rows: int
     seconds: tuple[float, float, float]  # Proposing, verifying and observing.
-    prepared: bool
+    unusual: bool  # The backend prepared a shape, or prompts shared the pass.
 
 
-def decode(jobs: Sequence[Job], target: Target, drafting: Drafting) -> None:
-    """Give each job at least one more token. A fault in a plugin fails its own job alone."""
+def run(
+    role: Role,
+    replies: Sequence[Job],
+    prompts: Mapping[Job, Chunk],
+    target: Target,
+    drafting: Drafting,
+) -> None:
+    """Give each reply at least one more token. A fault in a plugin fails its own job alone."""
     began, preparations = time.perf_counter(), drafting.preparations
-    shortest = [job.generation.request.settings["spec_draft_n_min"] for job in jobs]
-    drafts = drafting.propose([_draft_request(job) for job in jobs], shortest)
+    shortest = [job.generation.shortest_draft for job in replies]
+    drafts = drafting.propose([_draft_request(job) for job in replies], shortest)
     drafted = time.perf_counter()
 
-    starts = [job.slot.length for job in jobs]
     trees = [
-        Verification(job.slot, draft.tree, job.generation.shift)
-        for job, draft in zip(jobs, drafts, strict=True)
+        Chunk.of_tree(job.slot, draft.tree, job.generation.shift)
+        for job, draft in zip(replies, drafts, strict=True)
     ]
-    logits, taps = target.verify(trees)
-    assert logits is not None
-    shortlist = max(job.generation.shortlist for job in jobs)
-    top = logits.top(shortlist) if shortlist else None
+    result, taps = target.forward(role, [*trees, *prompts.values()])
+    sampling = [*replies, *(job for job, chunk in prompts.items() if chunk.wanted)]
+    logits = Logits(result, [job.generation.sampler for job in sampling])
     paths, kept_rows, rows = [], [], 0
-    for job, draft in zip(jobs, drafts, strict=True):
-        paths.append(_accept(job.generation, draft, drafting.names, logits, top, rows))
+    for job, draft in zip(replies, drafts, strict=True):
+        paths.append(_accept(job.generation, draft, drafting.names, logits, rows))
         kept_rows += [rows + node for node in paths[-1]]
         rows += draft.tree.size
     target.commit(trees, paths)
     verified = time.perf_counter()
 
-    if drafting.names:
-        _observe(jobs, starts, drafting, None if taps is None else taps.take(kept_rows))
+    if drafting.names and replies:
+        _observe(replies, trees, drafting, None if taps is None else taps.take(kept_rows))
     seconds = (drafted - began, verified - drafted, time.perf_counter() - verified)
-    cost = _Cost(len(jobs), rows, seconds, drafting.preparations != preparations)
-    for job, draft, path, start in zip(jobs, drafts, paths, starts, strict=True):
-        _report(job, draft, path, start, cost)
+    unusual = bool(prompts) or drafting.preparations != preparations
+    cost = _Cost(len(replies), rows, seconds, unusual)
+    for job, draft, path, tree in zip(replies, drafts, paths, trees, strict=True):
+        _report(job, draft, path, tree.start, cost)
+    _finish_chunks(prompts, drafting, logits, taps, rows)
 
 
 def _draft_request(job: Job) -> DraftRequest:
@@ -92,14 +94,14 @@ def _draft_request(job: Job) -> DraftRequest:
         slot=job.slot.number,
         tokens=generation.tokens,
         budget=job.budget,
-        min_probability=generation.request.settings["spec_draft_p_min"],
+        min_probability=generation.least_draft_probability,
         temperature=generation.sampler.temperature,
         seed=generation.seed,
     )
 
 
 def _accept(
-    generation: Generation, draft: Draft, names: list[str], logits: Rows, top: Top | None, row: int
+    generation: Generation, draft: Draft, names: list[str], logits: Logits, row: int
 ) -> list[int]:
     """Sample as plain decoding would, and go down the tree for as long as it holds the token."""
     tree, path = draft.tree, [0]
@@ -108,58 +110,70 @@ def _accept(
         child = tree.child(path[-1], token)
         return names[tree.source(child)] if child > 0 else ""
 
-    generation.error = draft.fault
     try:
+        if draft.fault:
+            raise draft.fault
         while not generation.ending:
             node = path[-1]
-            token = generation.advance(logits, row + node, top, source_of, draft.sampled.get(node))
+            token = generation.advance(logits, row + node, source_of, draft.sampled.get(node))
             if token is None or (child := tree.child(node, token)) < 0:
                 break
             path.append(child)
     except Exception as fault:
-        generation.error = fault
+        generation.fail(fault)
     return path
 
 
 def _observe(
-    jobs: Sequence[Job], starts: Sequence[int], drafting: Drafting, taps: Rows | None
+    jobs: Sequence[Job], trees: Sequence[Chunk], drafting: Drafting, taps: Rows | None
 ) -> None:
     committed = [
-        Committed(job.slot.number, start, job.generation.tokens[start : job.slot.length])
-        for job, start in zip(jobs, starts, strict=True)
+        Committed(job.slot.number, tree.start, job.generation.tokens[tree.start : job.slot.length])
+        for job, tree in zip(jobs, trees, strict=True)
     ]
     try:
         drafting.observe(committed, taps, False)
     except Exception:
-        if len(jobs) == 1:
-            raise
         # The strategies may have taken in any part of the step, so each sequence starts afresh.
         row = 0
-        for job, run in zip(jobs, committed, strict=True):
-            rows, row = range(row, row + len(run.tokens)), row + len(run.tokens)
+        for job, kept in zip(jobs, committed, strict=True):
+            rows, row = range(row, row + len(kept.tokens)), row + len(kept.tokens)
             try:
-                earlier = job.generation.tokens[: run.start]
-                drafting.restore(run.slot, earlier, [None] * len(drafting.names))
-                drafting.observe([run], None if taps is None else taps.take(rows), False)
+                earlier = job.generation.tokens[: kept.start]
+                drafting.restore(kept.slot, earlier, [None] * len(drafting.names))
+                drafting.observe([kept], None if taps is None else taps.take(rows), False)
             except Exception as fault:
-                job.generation.error = fault
+                job.generation.fail(fault)
 
 
 def _report(job: Job, draft: Draft, path: list[int], context: int, cost: _Cost) -> None:
     generation, tree = job.generation, draft.tree
-    counters = generation.counters
-    counters.steps += 1
-    counters.drafted += tree.size - 1
-    counters.accepted += len(path) - 1
-    counters.draft_depth = tree.depth
-    if not generation.request.draft_limit.depth or generation.ending:
+    generation.count_step(tree.size - 1, len(path) - 1, tree.depth)
+    if not generation.draft_limit.depth or generation.ending:
         return  # A last step is cut short, and would mislead the controller.
     off_path = sum(node > draft.main_path for node in path)
     report = StepReport(
         job.budget, tree.size - 1, tree.depth, len(path) - 1, off_path, context,
-        cost.sequences, cost.rows, *cost.seconds, prepared=cost.prepared,
+        cost.sequences, cost.rows, *cost.seconds, prepared=cost.unusual,
     )  # fmt: skip
     try:
-        generation.request.controller.observe(report)
+        generation.controller.observe(report)
     except Exception as fault:
-        generation.error = fault
+        generation.fail(fault)
+
+
+def _finish_chunks(
+    prompts: Mapping[Job, Chunk], drafting: Drafting, logits: Logits, taps: Rows | None, row: int
+) -> None:
+    """Hand out the taps and logits of prompts, which both begin at `row`."""
+    logit_row = row
+    for job, chunk in prompts.items():
+        rows = range(row, row + len(chunk.tokens))
+        logit_rows = range(logit_row, logit_row + chunk.wanted)
+        row, logit_row = rows.stop, logit_rows.stop
+        committed = Committed(job.slot.number, chunk.start, chunk.tokens, job.pause - chunk.stop)
+        try:
+            drafting.observe([committed], None if taps is None else taps.take(rows), True)
+            job.generation.take_prompt_logits(logits, logit_rows, chunk.stop)
+        except Exception as fault:
+            job.generation.fail(fault)

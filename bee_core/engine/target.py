@@ -1,19 +1,22 @@
-"""The target model's passes: it turns slots and token trees into batches."""
+"""The target model's passes: it turns each sequence's tokens into one batch."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import attrs
 import numpy as np
 
 from ..contracts.arrays import Floats, Ints
 from ..contracts.backend import Runner
-from ..contracts.batch import Batch, Output, Segment, text_coordinates
+from ..contracts.batch import Batch, Output, Segment
 from ..contracts.program import PagedCache, Program
 from ._tree import TokenTree
 from .pages import PagePool, PageTable
+from .prompt import Prompt
+
+Role = Literal["prefill", "decode"]
 
 
 @attrs.define(eq=False)
@@ -29,10 +32,26 @@ class Slot:
         self.length = 0
 
 
-class Verification(NamedTuple):
+class Chunk(NamedTuple):
+    """One sequence's tokens in a pass: part of a prompt, or an anchor with its drafts."""
+
     slot: Slot
-    tree: TokenTree
-    shift: int = 0  # RoPE position minus cache index.
+    start: int
+    tokens: Ints
+    coordinates: Ints
+    wanted: int  # So many of the last tokens get logits.
+    tree: TokenTree | None = None
+    embeddings: Floats | None = None
+
+    @classmethod
+    def of_tree(cls, slot: Slot, tree: TokenTree, shift: int = 0) -> Chunk:
+        """`shift` is the RoPE position minus the cache index."""
+        coordinates = tree.coordinates(slot.length + shift)
+        return cls(slot, slot.length, tree.tokens, coordinates, tree.size, tree)
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.tokens)
 
 
 class Target:
@@ -43,48 +62,54 @@ class Target:
         self.pool = PagePool(program.cache.pages)
         self.slots = [Slot(n, PageTable(program, self.pool)) for n in range(self.limits.slots)]
 
-    def prefill(
-        self,
-        slot: Slot,
-        tokens: Ints,
-        wanted: int = 0,
-        coordinates: Ints | None = None,
-        embeddings: Floats | None = None,
-    ) -> Output:
-        """Run and commit a chunk of prompt, with logits for its last `wanted` rows."""
-        start, count = slot.length, len(tokens)
-        if coordinates is None:
-            coordinates = text_coordinates(np.arange(start, start + count))
-        seal = slot.pages.seal(start + count - 1)
-        segment = Segment(slot.number, start, count, None, slot.pages.ids, seal)
-        rows = np.arange(count - wanted, count, dtype=np.int32)
-        batch = Batch("prefill", [segment], tokens, coordinates, rows, embeddings=embeddings)
+    def next_chunk(self, slot: Slot, prompt: Prompt, stop: int, first_wanted: int) -> Chunk:
+        """As much of a prompt, up to `stop`, as a pass can take. Logits begin at `first_wanted`."""
+        start, limits = slot.length, self.limits
+        first_wanted = max(start, first_wanted)
+        stop = min(stop, start + limits.prefill_rows, first_wanted + limits.wanted_rows)
+        tokens, coordinates = prompt.tokens[start:stop], prompt.coordinates[start:stop]
+        wanted = max(0, stop - first_wanted)
+        return Chunk(slot, start, tokens, coordinates, wanted, None, prompt.embeddings(start, stop))
+
+    def forward(self, role: Role, chunks: Sequence[Chunk]) -> Output:
+        """Run the chunks, trees first. Those of prompts commit; for trees, `commit` must follow."""
+        segments, wanted, rows = [], list[int](), 0
+        for chunk in chunks:
+            slot, tree, count = chunk.slot, chunk.tree, len(chunk.tokens)
+            if tree is None:
+                parents, seal = None, slot.pages.seal(chunk.stop - 1)
+            else:
+                # A lone anchor is certain to be kept, so it commits as it runs.
+                parents = tree.parents if count > 1 else None
+                seal = slot.pages.seal(chunk.start, tree.depth)
+            prompt = tree is None and role == "decode"
+            pages = slot.pages.ids
+            segments.append(
+                Segment(slot.number, chunk.start, count, parents, pages, seal, prompt=prompt)
+            )
+            rows += count
+            wanted += range(rows - chunk.wanted, rows)
+        images = [chunk.embeddings for chunk in chunks if chunk.embeddings is not None]
+        batch = Batch(
+            role,
+            segments,
+            np.concatenate([chunk.tokens for chunk in chunks]),
+            np.concatenate([chunk.coordinates for chunk in chunks]),
+            np.array(wanted, np.int32),
+            embeddings=np.concatenate(images) if images else None,
+        )
         output = self.runner.forward(batch)
-        slot.length += count
+        for chunk in chunks:
+            if chunk.tree is None:
+                chunk.slot.length = chunk.stop
         return output
 
-    def verify(self, trees: Sequence[Verification]) -> Output:
-        """Run one tree for each sequence, with logits for every node. `commit` must follow."""
-        segments, positions = [], []
-        for slot, tree, shift in trees:
-            seal = slot.pages.seal(slot.length, tree.depth)
-            # A lone anchor is certain to be kept, so it commits as it runs.
-            parents = tree.parents if tree.size > 1 else None
-            segments.append(
-                Segment(slot.number, slot.length, tree.size, parents, slot.pages.ids, seal)
-            )
-            positions.append(tree.depths + (slot.length + shift))
-        tokens = np.concatenate([each.tree.tokens for each in trees])
-        coordinates = text_coordinates(np.concatenate(positions))
-        wanted = np.arange(len(tokens), dtype=np.int32)
-        return self.runner.forward(Batch("decode", segments, tokens, coordinates, wanted))
-
-    def commit(self, trees: Sequence[Verification], paths: Sequence[Sequence[int]]) -> None:
+    def commit(self, trees: Sequence[Chunk], paths: Sequence[Sequence[int]]) -> None:
         """Keep one path of each tree, from its anchor down."""
-        drafted = {}
-        for (slot, tree, _), path in zip(trees, paths, strict=True):
-            slot.length += len(path)
-            if tree.size > 1:
-                drafted[slot.number] = path
+        drafted: dict[int, Sequence[int]] = {}
+        for chunk, path in zip(trees, paths, strict=True):
+            chunk.slot.length += len(path)
+            if len(chunk.tokens) > 1:
+                drafted[chunk.slot.number] = path
         if drafted:
             self.runner.commit(drafted)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import attrs
 
-from ..contracts.backend import EXACT_PREFILL, Backend
+from ..contracts.backend import Backend
 from ..contracts.errors import ConfigError
 from ..contracts.model import Model
 from ..contracts.ops import Graph, Op, StoreKeys, Tap, Value
@@ -93,8 +93,10 @@ class Blueprint:
         return combined_limit(self.strategies)
 
     @property
-    def exact_prefill(self) -> bool:
-        return EXACT_PREFILL in self.backend.features
+    def features(self) -> frozenset[str]:
+        """Those of every backend that runs a part of the target."""
+        first, *others = (part.backend.features for part in self.parts if part.role == "model")
+        return first.intersection(*others)
 
 
 def combined_limit(plans: Mapping[str, StrategyPlan]) -> Budget:

@@ -169,9 +169,9 @@ def test_threads_share_an_engine(load, prompt):
 def test_a_request_that_arrives_while_the_engine_closes_is_refused(load, monkeypatch):
     engine, make = load(), Generation.__init__
 
-    def closed_meanwhile(*arguments):
+    def closed_meanwhile(*arguments, **keywords):
         engine.close()
-        make(*arguments)
+        make(*arguments, **keywords)
 
     monkeypatch.setattr(Generation, "__init__", closed_meanwhile)
     with pytest.raises(BeeError, match="closed"):

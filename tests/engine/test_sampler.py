@@ -81,7 +81,7 @@ def test_draws_follow_the_distribution_over_positions_and_over_seeds():
     logits[[5, 6, 7, 8]] = np.log([0.5, 0.3, 0.15, 0.05])
     one = sampler(seed=1, **UNFILTERED | {"top_k": 3})
     candidates = one.candidates(logits, np.zeros(1, np.int32))
-    counts = np.bincount([one.choose(candidates, place) for place in range(8000)], minlength=9)
+    counts = np.bincount([one.draw(candidates, place) for place in range(8000)], minlength=9)
     np.testing.assert_allclose(counts[5:] / 8000, np.array([0.5, 0.3, 0.15, 0]) / 0.95, atol=0.015)
     over_seeds = np.histogram([_sampling.uniform(seed, 3) for seed in range(8000)], 4, (0, 1))[0]
     np.testing.assert_allclose(over_seeds / 8000, 0.25, atol=0.015)
@@ -131,7 +131,7 @@ def test_bans_need_only_a_longer_shortlist():
 def test_a_row_of_nan_is_an_error_not_a_token():
     one = sampler()
     with pytest.raises(ModelError, match="not finite"):
-        one.choose(one.candidates(np.full(128, np.nan, np.float32), np.zeros(1, np.int32)), 0)
+        one.draw(one.candidates(np.full(128, np.nan, np.float32), np.zeros(1, np.int32)), 0)
 
 
 @given(seed=st.integers(0, 99), width=st.integers(1, 3000), k=st.sampled_from([1, 40, 2000]))

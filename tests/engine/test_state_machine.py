@@ -17,7 +17,7 @@ from hypothesis.stateful import (
 from bee_core import Engine
 
 OPTIONS = {"backend": "cpu", "threads": 1, "ctx_size": 640, "cache_type_k": "q4_0"}
-EVENTS = {"accept", "reject", "cancel", "reuse", "share", "evict", "set aside"}
+EVENTS = {"accept", "reject", "cancel", "reuse", "share", "evict", "pre-empt"}
 
 
 class Requests(RuleBasedStateMachine):
@@ -28,8 +28,8 @@ class Requests(RuleBasedStateMachine):
         self.fresh, self.prompt, self.events = fresh, prompt, events
         self.texts, self.expected = [prompt(450)], {}
         self.engine = open_engine(self.texts)
-        self.target = self.engine._loaded.target
-        self.checkpoints = self.engine._loaded.slots.checkpoints._checkpoints
+        self.target = self.engine._loaded.scheduler.target
+        self.checkpoints = self.engine._loaded.scheduler.cache.checkpoints
 
     @rule(data=st.data(), added=st.integers(1, 150), tokens=st.integers(1, 80))
     def start(self, data, added, tokens):
@@ -44,7 +44,7 @@ class Requests(RuleBasedStateMachine):
         *_, latest = self.expected
         while not latest.done:
             self.step()
-        known = data.draw(st.sampled_from([latest.tokens, latest.request.prompt.tokens])).tolist()
+        known = data.draw(st.sampled_from([latest.tokens, latest.prompt.tokens])).tolist()
         self.submit((known + self.prompt(added, len(self.texts)))[:600], 20)
 
     @rule(length=st.integers(300, 315))
@@ -68,7 +68,7 @@ class Requests(RuleBasedStateMachine):
         busy = self.engine.step()
         self.events["evict"] += len(before.difference(self.checkpoints))
         begun = (each for each in self.unfinished() if each.counters.predicted)
-        self.events["set aside"] += any(each.slot is None for each in begun)
+        self.events["pre-empt"] += any(each.slot is None for each in begun)
         return busy
 
     def unfinished(self):

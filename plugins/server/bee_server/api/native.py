@@ -58,16 +58,16 @@ async def stream(reply: Reply) -> AsyncIterator[Event]:
 
 def _result(reply: Reply, choice: Choice, output: Json) -> Json:
     engine, task, result = reply.engine, reply.task, choice.result
-    request, counters = choice.generation.request, choice.generation.counters
-    settings = generation_settings(engine, task, request.settings) | {
-        "stop": request.settings["stop"],
+    generation, counters = choice.generation, choice.generation.counters
+    settings = generation_settings(engine, task, generation.settings) | {
+        "stop": generation.settings["stop"],
         "grammar": task.gbnf,
         "logit_bias": [
             {"token": token, "bias": bias if math.isfinite(bias) else None}
-            for token, bias in request.settings["logit_bias"]
+            for token, bias in generation.settings["logit_bias"]
         ],
     }
-    known = [token for token in request.prompt.tokens.tolist() if token < len(engine.vocabulary)]
+    known = [token for token in generation.prompt.tokens.tolist() if token < len(engine.vocabulary)]
     fields = {
         "index": choice.index,
         "tokens": [],

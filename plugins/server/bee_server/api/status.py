@@ -111,13 +111,13 @@ def _slot(service: Service, number: int) -> Json:
         return slot | {"is_processing": False}
     task_number, task, generation = service.latest[number]
     busy = not generation.done and generation.slot == number
-    request, written = generation.request, generation.counters.predicted
-    params = generation_settings(engine, task, request.settings)
+    written = generation.counters.predicted
+    params = generation_settings(engine, task, generation.settings)
     del params["dry_sequence_breakers"]
     progress = {
         "has_next_token": busy,
         "has_new_line": bool(generation.result and "\n" in generation.result.text),
-        "n_remain": request.max_tokens - written,
+        "n_remain": generation.max_tokens - written,
         "n_decoded": written,
     }
     return slot | {
