@@ -7,9 +7,10 @@ the hub's client.
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
@@ -18,7 +19,7 @@ from ..contracts.errors import BeeError, ConfigError, ModelError
 from ..files import cache_folder, replacing
 from ..logs import get_logger
 from .gguf_file import open_gguf, part_names
-from .hub_choice import choose_gguf, weight_files
+from .hub_choice import DRAFTER_KINDS, choose_companion, choose_drafter, choose_model, weight_files
 from .model_files import read_json
 from .safetensors_file import INDEX_NAME, open_safetensors, shard_names
 
@@ -46,7 +47,7 @@ def fetch_model(spec: str, file: str | None = None, registry: Registry | None = 
     def fetch(repository: Repository) -> Path:
         if file is not None:
             return _download_gguf(repository, file)
-        chosen = choose_gguf(repository, quant, drafter=False)
+        chosen = choose_model(repository, quant)
         if chosen:
             return _download_gguf(repository, chosen)
         return _converted(repository, quant, registry)
@@ -54,19 +55,38 @@ def fetch_model(spec: str, file: str | None = None, registry: Registry | None = 
     return _remembered(name, f"file-{file}" if file is not None else f"model-{quant}", fetch)
 
 
-def fetch_drafter(spec: str, registry: Registry | None = None) -> Path:
-    """As `fetch_model`, except that a drafter's safetensors stay as they are, in a folder."""
+def fetch_drafter(
+    spec: str, registry: Registry | None = None, strategies: Sequence[str] = ()
+) -> Path:
+    """As `fetch_model`, except that a drafter's safetensors stay as they are, in a folder.
+
+    Of several drafters, one that is named for any of the `strategies` is taken.
+    """
     name, quant = _parse(spec)
+    kind = next((kind for kind in strategies if kind in DRAFTER_KINDS), DRAFTER_KINDS[0])
+    request = "drafter" if kind == DRAFTER_KINDS[0] else f"drafter-{kind}"
 
     def fetch(repository: Repository) -> Path:
-        if chosen := choose_gguf(repository, quant, drafter=True):
+        if chosen := choose_drafter(repository, quant, kind):
             return _download_gguf(repository, chosen)
         config = read_json(repository.download(["config.json"])[0])
         if _is_language_model(config):
             return _converted(repository, quant, registry)
         return _download_weights(repository)
 
-    return _remembered(name, f"drafter-{quant}", fetch)
+    return _remembered(name, f"{request}-{quant}", fetch)
+
+
+def fetch_companion_drafter(spec: str, strategies: Sequence[str]) -> Path | None:
+    """The drafter beside the repository's model, for the first of the `strategies` with one."""
+
+    def fetch(kind: str, repository: Repository, folder: Path) -> Path | None:
+        chosen = choose_companion(repository, kind)
+        return _download_gguf(repository, chosen) if chosen else None
+
+    kinds = (kind for kind in strategies if kind in DRAFTER_KINDS)
+    found = (fetch_companion(spec, kind, functools.partial(fetch, kind)) for kind in kinds)
+    return next(filter(None, found), None)
 
 
 def fetch_checkpoint(spec: str) -> Path:
@@ -91,8 +111,7 @@ def fetch_companion(
     repository = _open(name)
     path = fetch(repository, _folder(name))
     path = path and _checked(path.absolute())
-    if path or not repository.offline:  # Offline, it may only be missing from the disk.
-        _remember(note, path)
+    _remember(repository, note, path)
     return path
 
 
@@ -133,8 +152,9 @@ def _remembered(name: str, request: str, fetch: Callable[[Repository], Path]) ->
     note = _note(name, request)
     with contextlib.suppress(*_FORGOTTEN):
         return _recall(note)
-    path = _checked(fetch(_open(name)).absolute())
-    _remember(note, path)
+    repository = _open(name)
+    path = _checked(fetch(repository).absolute())
+    _remember(repository, note, path)
     return path
 
 
@@ -146,7 +166,9 @@ def _recall(note: Path) -> Path:
     return _checked(Path(os.fsdecode(note.read_bytes())))
 
 
-def _remember(note: Path, path: Path | None) -> None:
+def _remember(repository: Repository, note: Path, path: Path | None) -> None:
+    if repository.offline:  # The choice was among the files on disk, and the hub may have a better.
+        return
     try:
         with replacing(note) as partial:
             partial.write_bytes(os.fsencode(path or ""))

@@ -6,21 +6,30 @@ Importing this module is slow, so a warm start does not.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download
+from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.utils.tqdm import tqdm
 
 from .. import progress
 from ..contracts.errors import ModelError
 from ..logs import get_logger
+from .hub_resume import fetch_blob, storage_folder
 
 log = get_logger("loading")
 
 _LISTING_SECONDS = 20
 _SMALLEST_SHOWN = 1 << 20
+_RATE_LIMITED = 429
+_RETRIES = 3
+_LONGEST_WAIT = 300  # The hub counts requests in windows of five minutes.
+
+T = TypeVar("T")
 
 
 class Repository:
@@ -32,7 +41,7 @@ class Repository:
         with self._explained():
             try:
                 # One revision throughout, so that parts and shards belong together.
-                info = HfApi().model_info(name, timeout=_LISTING_SECONDS)
+                info = _patiently(lambda: HfApi().model_info(name, timeout=_LISTING_SECONDS))
                 self._revision, files = info.sha, [file.rfilename for file in info.siblings or ()]
             except Exception as error:
                 self._offline = None if _status(error) in (401, 403, 404) else self._snapshot()
@@ -55,17 +64,18 @@ class Repository:
         if self._offline:
             return [self._offline / name for name in names]
         with self._explained():
-            return [self._download(name) for name in names]
+            return [_patiently(partial(self._download, name)) for name in names]
 
     def _download(self, name: str) -> Path:
         with contextlib.ExitStack() as stack:
             bar: Any = _bar_class(f"Downloading {PurePosixPath(name).name}", stack)
+            if not try_to_load_from_cache(self.name, name, revision=self._revision):
+                fetch_blob(self.name, name, self._revision, bar)
             path = hf_hub_download(self.name, name, revision=self._revision, tqdm_class=bar)
         return Path(path)
 
     def _snapshot(self) -> Path | None:
-        folder = Path(constants.HF_HUB_CACHE)
-        snapshots = folder.glob(f"models--{self.name.replace('/', '--')}/snapshots/*")
+        snapshots = storage_folder(self.name).glob("snapshots/*")
         return max(snapshots, key=lambda path: path.stat().st_mtime, default=None)
 
     @contextlib.contextmanager
@@ -86,6 +96,11 @@ class Repository:
                 f"{self.name} was not found on Hugging Face, or access was refused. Check the "
                 "name; for a private repository, run `hf auth login` or set HF_TOKEN."
             )
+        if _status(error) == _RATE_LIMITED:
+            return (
+                f"Cannot download {self.name}: Hugging Face's rate limit was reached. Try again in "
+                "a few minutes, or raise the limit with `hf auth login` or HF_TOKEN."
+            )
         if isinstance(error, errors.OfflineModeIsEnabled):
             return f"{self.name} is not on disk, and HF_HUB_OFFLINE is set. Unset it to download."
         if isinstance(error, OSError) and error.strerror and not isinstance(error, ConnectionError):
@@ -97,10 +112,37 @@ class Repository:
         )
 
 
-def _status(error: BaseException | None) -> int | None:
+def _patiently(ask: Callable[[], T]) -> T:
+    """Wait out a rate limit, for as long as the hub says that it lasts."""
+    for attempt in range(_RETRIES):
+        try:
+            return ask()
+        except Exception as error:
+            if _status(error) != _RATE_LIMITED:
+                raise
+            if (seconds := _advised_wait(_response(error).headers) or 2**attempt) > _LONGEST_WAIT:
+                raise
+        log.warning(f"Hugging Face's rate limit was reached. Trying again in {seconds} s.")
+        time.sleep(seconds)
+    return ask()
+
+
+def _advised_wait(headers: Mapping[str, str]) -> int | None:
+    """From `Retry-After: 55`, or the hub's `RateLimit: "api";r=0;t=55`."""
+    plain = re.fullmatch(r"(\d{1,9})", headers.get("retry-after", ""))
+    found = plain or re.search(r"\bt=(\d{1,9})", headers.get("ratelimit", ""))
+    return int(found[1]) if found else None
+
+
+def _response(error: BaseException | None) -> Any:
     if isinstance(error, errors.HfHubHTTPError):
-        return int(error.response.status_code)
-    return _status(error.__cause__) if error else None
+        return error.response
+    return _response(error.__cause__) if error else None
+
+
+def _status(error: BaseException) -> int | None:
+    response = _response(error)
+    return None if response is None else int(response.status_code)
 
 
 def _stays_inside(name: str) -> bool:

@@ -89,8 +89,15 @@ def _fetched(registry: Registry, settings: Settings) -> Settings:
         )
     if not settings["model"]:
         raise ConfigError("No model was named. Give a GGUF file with -m, or a repository with -hf.")
-    if settings["spec_draft_hf"]:
-        settings = settings.replace(
-            spec_draft_model=str(hub.fetch_drafter(settings["spec_draft_hf"], registry))
-        )
+    if drafter := _fetch_drafter(registry, settings):
+        settings = settings.replace(spec_draft_model=str(drafter))
     return settings
+
+
+def _fetch_drafter(registry: Registry, settings: Settings) -> Path | None:
+    strategies = [kind.name for kind in negotiation.named_strategies(registry, settings)]
+    if settings["spec_draft_hf"]:
+        return hub.fetch_drafter(settings["spec_draft_hf"], registry, strategies)
+    if settings["hf_repo"] and not settings["spec_draft_model"]:
+        return hub.fetch_companion_drafter(settings["hf_repo"], strategies)
+    return None

@@ -1,11 +1,14 @@
 """The real hub client, against a stand-in for Hugging Face on the loopback interface."""
 
+import contextlib
 import hashlib
 import http.server
 import json
+import os
 import subprocess
 import sys
 import threading
+import time
 import urllib.parse
 
 import numpy as np
@@ -14,7 +17,10 @@ from huggingface_hub import constants, file_download
 
 from bee_core import ConfigError, ModelError, progress
 from bee_core.loading.gguf_file import open_gguf
-from bee_core.loading.hub import fetch_drafter, fetch_model
+from bee_core.loading.hub import fetch_companion_drafter, fetch_drafter, fetch_model
+from bee_core.planning.sources import Sources
+from bee_core.plugins.registry import Registry
+from bee_core.testing.tiny_models import write_tiny_model
 
 REPO, COMMIT = "owner/tiny", "c" * 40
 
@@ -24,13 +30,21 @@ class Handler(http.server.BaseHTTPRequestHandler):
         hub, path = self.server, urllib.parse.unquote(self.path)
         name = path.partition(f"/resolve/{COMMIT}/")[2]
         status, headers = hub.refusal or (200, {})
+        if hub.limited:
+            hub.limited -= 1
+            status, headers = 429, {"Retry-After": hub.retry_after}
         if name:
             body = hub.files[name]
         else:
             siblings = [{"rfilename": file} for file in hub.files]
             body = json.dumps({"id": REPO, "sha": COMMIT, "siblings": siblings}).encode()
-        headers |= {"Content-Length": len(body), "X-Repo-Commit": COMMIT}
-        headers |= {"ETag": hashlib.sha256(body).hexdigest()}
+        headers = headers | {"ETag": hashlib.sha256(body).hexdigest(), "X-Repo-Commit": COMMIT}
+        if wanted := self.headers.get("Range"):
+            first = int(wanted.removeprefix("bytes=").rstrip("-"))
+            headers["Content-Range"] = f"bytes {first}-{len(body) - 1}/{len(body)}"
+            status, body = 206, body[first:]
+            hub.resumed_at.append(first)
+        headers["Content-Length"] = len(body)
         self.send_response(status)
         for key, value in headers.items():
             self.send_header(key, value)
@@ -49,6 +63,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.files, server.served, server.refusal, server.hangs_up = {}, [], None, False
+    server.limited, server.retry_after, server.resumed_at = 0, 2, []
     endpoint = f"http://127.0.0.1:{server.server_port}"
     for name, value in {
         "ENDPOINT": endpoint,
@@ -195,3 +210,76 @@ def test_malformed_names_never_reach_the_network(hub, spec):
     with pytest.raises(ConfigError, match="OWNER/NAME"):
         fetch_model(spec)
     assert not hub.served
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    waits = []
+    monkeypatch.setattr(time, "sleep", waits.append)
+    return waits
+
+
+def test_a_rate_limit_is_waited_out_or_named(hub, model, waits):
+    hub.files, hub.limited, hub.retry_after = {"m.gguf": model}, 1, 3600
+    with pytest.raises(ModelError, match=r"rate limit.*HF_TOKEN"):
+        fetch_model(REPO)
+    hub.limited, hub.retry_after = 2, 7
+    assert fetch_model(REPO).read_bytes() == model
+    assert waits == [7, 7]
+
+
+def test_a_choice_made_offline_is_not_kept(hub, model, waits):
+    hub.files = dict.fromkeys(["m-IQ2_XXS.gguf", "m-Q4_K_M.gguf", "mtp-m-Q8_0.gguf"], model)
+    fetch_drafter(REPO)
+    hub.limited = 99
+    with pytest.raises(ModelError, match="Only a drafter"):
+        fetch_model(REPO)
+    hub.limited = 0
+    fetch_model(f"{REPO}:IQ2_XXS")
+    hub.limited = 99
+    assert fetch_model(REPO).name == "m-IQ2_XXS.gguf"
+    hub.limited = 0
+    assert fetch_model(REPO).name == "m-Q4_K_M.gguf"
+
+
+def test_an_interrupted_download_goes_on_and_leaves_no_orphans(hub, model, tmp_path, monkeypatch):
+    def interrupt(amount):
+        if amount and any(part.stat().st_size for part in tmp_path.rglob("*.incomplete")):
+            raise KeyboardInterrupt
+
+    hub.files = {"m.gguf": model}
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1 << 18)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(progress, "bar", lambda *_, **__: contextlib.nullcontext(interrupt))
+        fetch_model(REPO)
+    [part] = tmp_path.rglob("*.incomplete")
+    names = [f"{part.name.split('.')[0]}.1234.incomplete", "old.incomplete", "new.incomplete"]
+    for name in names:
+        part.with_name(name).write_bytes(bytes(1 << 19))
+    os.utime(part.with_name("old.incomplete"), (0, 0))
+    assert fetch_model(REPO).read_bytes() == model
+    assert hub.resumed_at == [1 << 18]
+    assert [part.name for part in tmp_path.rglob("*.incomplete")] == ["new.incomplete"]
+
+
+def test_drafters_are_chosen_by_their_kind(hub, model):
+    names = ["M-Q4_K_M.gguf", "dflash-M-BF16.gguf", "mtp-M-F16.gguf", "mtp-M-Q8_0.gguf"]
+    hub.files = dict.fromkeys(names, model)
+    assert fetch_drafter(REPO).name == "dflash-M-BF16.gguf"
+    assert fetch_drafter(REPO, strategies=["copyspec", "mtp"]).name == "mtp-M-Q8_0.gguf"
+    assert fetch_drafter(f"{REPO}:F16").name == "mtp-M-F16.gguf"
+    assert fetch_companion_drafter(f"{REPO}:Q4_K_M", ["mtp", "dflash"]).name == "mtp-M-Q8_0.gguf"
+    del hub.files["dflash-M-BF16.gguf"]
+    assert fetch_companion_drafter(REPO, ["dflash", "mtp"]).name == "mtp-M-Q8_0.gguf"
+    hub.served.clear()
+    assert fetch_companion_drafter(REPO, ["copyspec", "dflash"]) is None
+    assert not hub.served
+
+
+def test_a_named_strategy_brings_its_companion(hub, tmp_path):
+    drafter = write_tiny_model(tmp_path / "tiny.gguf").read_bytes()
+    hub.files = dict.fromkeys(["M-Q8_0.gguf", "dflash-M-Q8_0.gguf"], drafter)
+    registry = Registry.discover()
+    assert Sources.open(registry, registry.settings(hf_repo=REPO)).draft_file is None
+    sources = Sources.open(registry, registry.settings(hf_repo=REPO, spec_type="dflash"))
+    assert sources.draft_file.path.name == "dflash-M-Q8_0.gguf"
