@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
 import attrs
 
 from .batch import Batch, Output
+from .ops import Graph, Op
 from .options import Settings
 from .program import Program
 
@@ -16,6 +17,7 @@ TAPS = "taps"
 EXACT_PREFILL = "exact-prefill"  # Prefill has decoding's arithmetic, so any chunking is the same.
 SHARED_PREFILL = "shared-prefill"  # Prompts may join a decode batch: see Segment.prompt.
 REFERENCE_CODECS = "reference-codecs"  # A codec without kernels runs through NumPy.
+CACHE_GROUPS = "cache-groups"  # Layers may differ in head shape, codecs and reach.
 
 
 class Snapshot(Protocol):
@@ -121,7 +123,7 @@ class Backend:
     priority: int  # --backend auto takes the highest that is available.
     ops: frozenset[str]  # Each op's `kind`.
     weight_types: frozenset[str]
-    features: frozenset[str]
+    features: frozenset[str]  # Those above, and each name of `Op.needs` that it meets.
     probe: Callable[[Settings], Probe]
     # One footprint for each program, were they loaded on one device in this order: a weight
     # that they share counts for the first. Allocates nothing and needs no device. Raises
@@ -132,3 +134,7 @@ class Backend:
     discrete: bool = attrs.field(default=False, kw_only=True)
     # How much of a memory of so many bytes a model may take.
     usable_bytes: Callable[[int], int] = attrs.field(default=lambda total: total, kw_only=True)
+    # The MatMul, FeedForward and Experts ops of a model that core should place on the host.
+    leaves_to_host: Callable[[Graph, Settings], Collection[Op]] = attrs.field(
+        default=lambda graph, settings: (), kw_only=True
+    )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 import attrs
@@ -87,6 +87,10 @@ class Batch:
     graph: str = "main"
     embeddings: Floats | None = None  # One row for each token of -1, in order.
     inputs: Mapping[str, Rows] = attrs.field(factory=dict)  # Maybe from another device.
+    # Runs the stage that an Offload op names. What it returns is valid until it is called again.
+    offload: Callable[[str, Sequence[Floats]], Sequence[Floats]] | None = attrs.field(
+        default=None, kw_only=True
+    )
 
 
 def text_coordinates(positions: ArrayLike) -> Ints:

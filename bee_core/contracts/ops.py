@@ -13,8 +13,19 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrays import Floats
+from .arrays import Floats, Ints
 from .weights import Weight
+
+# Every name that `Op.needs` gives in contract 2. A backend that meets them all declares this set,
+# which never grows: a later contract will have a set of its own.
+NEEDS_OF_CONTRACT_2 = frozenset(
+    {
+        *("Weight.stride", "Embed.placeholder", "Norm.residual", "Mlp.clamped_swiglu"),
+        *("Experts.router_x", "Experts.router_bias", "Experts.sigmoid", "Experts.expert_scales"),
+        *("Experts.biases", "StoreKeys.value_norm", "Attention.store", "Attention.sink_logits"),
+        "Attention.position_scale",
+    }
+)
 
 
 @attrs.frozen(eq=False)
@@ -39,6 +50,17 @@ class Op:
 
     def weights(self) -> list[Weight]:
         return list(_parts(self, Weight))
+
+    def needs(self) -> set[str]:
+        """What this op uses beyond contract 1, by the names that `Backend.features` must hold.
+
+        A backend that was written before a field existed thus refuses it, and cannot ignore it.
+        """
+        return _in_use({"Weight.stride": any(weight.stride for weight in self.weights())})
+
+
+def _in_use(capabilities: Mapping[str, object]) -> set[str]:
+    return {name for name, used in capabilities.items() if used}
 
 
 def _parts(whole: Any, kind: type[Any]) -> Iterator[Any]:
@@ -84,21 +106,74 @@ class Input(Op):
 
 @attrs.frozen(eq=False, kw_only=True)
 class Embed(Op):
-    """Each row's token looked up in `table`. Rows whose token is -1 take `Batch.embeddings`."""
+    """Each row's token looked up in `table`. Rows whose token is -1 take `Batch.embeddings`.
+
+    Any further table of a graph has a `placeholder`: the token that such rows look up instead.
+    """
 
     table: Weight
     out: Value
+    placeholder: int | None = None
+
+    def needs(self) -> set[str]:
+        return _in_use({"Embed.placeholder": self.placeholder is not None})
 
 
 @attrs.frozen(eq=False, kw_only=True)
 class Norm(Op):
-    """RMS norm times `weight`, plus `bias`. With `centred`, layer norm."""
+    """RMS norm times `weight`, plus `bias`, plus `residual`. With `centred`, layer norm."""
 
     x: Value
     weight: Weight
     epsilon: float
     bias: Weight | None = None
     centred: bool = False
+    residual: Value | None = None
+    out: Value
+
+    def needs(self) -> set[str]:
+        return _in_use({"Norm.residual": self.residual})
+
+
+Function = Literal[
+    "add", "multiply", "minimum", "maximum", "soft_cap",
+    "silu", "gelu", "gelu_tanh", "slice", "concatenate",
+]  # fmt: skip
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class Elementwise(Op):
+    """Arithmetic on single elements, which a backend may fuse with its neighbours.
+
+        add, multiply, minimum, maximum   of x and y
+        soft_cap                          y * tanh(x / y)
+        silu, gelu, gelu_tanh             activation(x) * y
+        slice                             the columns of x from `start` on, as many as `out` has
+        concatenate                       the columns of x, then those of the value y
+
+    `y` is a value as wide as `x`, a vector of that length or of length 1, or a number.
+    """
+
+    function: Function
+    x: Value
+    y: Value | Weight | float = 1.0
+    start: int = 0
+    out: Value
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class HadamardTransform(Op):
+    """signs_after * H(signs_before * x[order]), for weights that are stored in a rotated basis.
+
+    H is Sylvester's matrix over sqrt(size), applied to each run of `size` columns. `size` is a
+    power of two. The three arrays are as long as `x` is wide.
+    """
+
+    x: Value
+    size: int
+    signs_before: Floats
+    signs_after: Floats
+    order: Ints | None = None
     out: Value
 
 
@@ -114,12 +189,19 @@ class MatMul(Op):
 
 @attrs.frozen(eq=False)
 class Mlp:
-    """down(activation(gate(x)) * up(x)), or down(activation(up(x))) without a gate."""
+    """down(activation(gate(x)) * up(x)), or down(activation(up(x))) without a gate.
+
+    `clamped_swiglu` is down(g * sigmoid(1.702 * g) * (u + 1)), where g is gate(x) capped at 7
+    and u is up(x) held within -7 and 7.
+    """
 
     gate: Linear | None
     up: Linear
     down: Linear
-    activation: Literal["silu", "gelu", "gelu_tanh"] = "silu"
+    activation: Literal["silu", "gelu", "gelu_tanh", "clamped_swiglu"] = "silu"
+
+    def needs(self) -> set[str]:
+        return _in_use({"Mlp.clamped_swiglu": self.activation == "clamped_swiglu"})
 
 
 @attrs.frozen(eq=False, kw_only=True)
@@ -129,10 +211,17 @@ class FeedForward(Op):
     residual: Value | None = None
     out: Value
 
+    def needs(self) -> set[str]:
+        return self.mlp.needs()
+
 
 @attrs.frozen(eq=False, kw_only=True)
 class Experts(Op):
     """Routed experts: softmax over the router's `top_k` largest logits weighs their outputs.
+
+    With `sigmoid`, the scores are the logits' sigmoids. The largest after adding `selection_bias`
+    are chosen, and each weighs its score, without that bias, over the sum of the chosen scores.
+    Either way, a weight is then multiplied by its expert's entry in `expert_scales`.
 
     Ties go to the lower expert. A row sums its experts in order of rank, then adds
     sigmoid(shared_gate(x)) * shared(x), then the residual.
@@ -140,12 +229,29 @@ class Experts(Op):
 
     x: Value
     router: Weight  # (experts, width)
-    experts: Mlp  # Gated, without biases; each weight has a leading axis of experts.
+    experts: Mlp  # Gated. Each weight and each bias has a leading axis of experts.
     top_k: int
     shared: Mlp | None = None
     shared_gate: Weight | None = None  # (1, width)
     residual: Value | None = None
     out: Value
+    router_x: Value | None = None  # What the router reads, if not `x`.
+    router_bias: Weight | None = None  # (experts,), like the next two.
+    selection_bias: Weight | None = None
+    expert_scales: Weight | None = None
+    sigmoid: bool = False
+
+    def needs(self) -> set[str]:
+        linears = (self.experts.gate, self.experts.up, self.experts.down)
+        own = {
+            "Experts.router_x": self.router_x,
+            "Experts.router_bias": self.router_bias,
+            "Experts.sigmoid": self.sigmoid,
+            "Experts.expert_scales": self.expert_scales,
+            "Experts.biases": any(linear and linear.bias for linear in linears),
+        }
+        shared = self.shared.needs() if self.shared else set()
+        return super().needs() | self.experts.needs() | shared | _in_use(own)
 
 
 @attrs.frozen(eq=False, kw_only=True)
@@ -153,8 +259,8 @@ class StoreKeys(Op):
     """Put each row's key and value into cache layer `layer`.
 
     Per head, a key gets `key_norm` (RMS), `rope`, the cache's key scales and the K codec's basis,
-    in that order; a value gets the V codec's basis. Both are then rounded to float16, with
-    overflow clamped and NaN stored as zero.
+    in that order; a value gets `value_norm` and the V codec's basis. Both are then rounded to
+    float16, with overflow clamped and NaN stored as zero.
     """
 
     k: Value
@@ -165,6 +271,18 @@ class StoreKeys(Op):
     rope: Rope | None = None
     key_norm: Weight | None = None  # (head_dim,)
     epsilon: float = 1e-6
+    value_norm: bool = False  # An RMS norm without a weight.
+
+    def needs(self) -> set[str]:
+        return _in_use({"StoreKeys.value_norm": self.value_norm})
+
+
+@attrs.frozen
+class PositionScale:
+    """The factor 1 + strength * ln(1 + floor(time / interval)), for a row's time coordinate."""
+
+    strength: float
+    interval: int
 
 
 @attrs.frozen(eq=False, kw_only=True)
@@ -177,6 +295,9 @@ class Attention(StoreKeys):
     A row sees its sequence's committed tokens, its ancestors in the segment and itself; without
     `causal`, every row of the segment. `window` hides keys at cache index k from a query at q
     unless q - k < window.
+
+    Without `store`, the op shares a layer: an earlier op of the graph has stored this `k` and `v`
+    there, and this one only attends.
     """
 
     q: Value
@@ -187,6 +308,21 @@ class Attention(StoreKeys):
     window: int | None = None
     gated: bool = False  # `q` holds [query, gate] per head; the output is times sigmoid(gate).
     out: Value
+    store: bool = True
+    # (heads,): one more score for each head, unscaled, which joins the softmax and has no value.
+    sink_logits: Weight | None = None
+    position_scale: PositionScale | None = None  # Multiplies `scale`.
+
+    def reads(self) -> list[Value]:
+        return super().reads() if self.store else [self.q]
+
+    def needs(self) -> set[str]:
+        own = {
+            "Attention.store": not self.store,
+            "Attention.sink_logits": self.sink_logits,
+            "Attention.position_scale": self.position_scale,
+        }
+        return super().needs() | _in_use(own)
 
 
 @attrs.frozen(eq=False, kw_only=True)
@@ -245,6 +381,19 @@ class Custom(Op):
     reference: Callable[..., Floats]
     kernels: Mapping[str, object] = attrs.field(factory=dict)
     out: Value
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class Offload(Op):
+    """A stage that core has placed on the host, in the midst of a device's graph.
+
+    The backend brings `inputs` to the host, calls `Batch.offload(name, inputs)`, and goes on with
+    the rows that it returns. Core writes this op; a model never does.
+    """
+
+    name: str
+    inputs: tuple[Value, ...]
+    out: tuple[Value, ...]
 
 
 @attrs.frozen(eq=False)

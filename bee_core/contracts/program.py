@@ -21,6 +21,22 @@ class Encoding:
     kernels: object | None = None  # None: run the reference, where the backend can.
 
 
+@attrs.frozen(eq=False, kw_only=True)
+class CacheGroup:
+    """Cache layers with one head shape, one pair of codecs and one reach.
+
+    With `sliding`, no query looks further back than so many tokens. The group then takes nothing
+    from the pool: each slot has a ring of pages, in which a new page replaces one that has fallen
+    behind. Those pages are rolling state, and a snapshot holds them.
+    """
+
+    layers: tuple[int, ...]
+    keys: Encoding
+    values: Encoding
+    sliding: int | None = None
+    key_scales: Floats | None = None  # As in `PagedCache`, for these layers.
+
+
 @attrs.frozen(eq=False)
 class PagedCache:
     """Sealed pages from one pool, plus an exact float16 window for each slot.
@@ -28,6 +44,9 @@ class PagedCache:
     A page id stands for PAGE_TOKENS tokens of every cache layer and KV head. A query at cache
     index q reads key k from the window if k < SINK_TOKENS or k >= PAGE_TOKENS * paged(q), and
     from its page otherwise: in prefill too, so batching never changes what a row sees.
+
+    `groups`, if there are any, take the place of `keys`, `values` and `key_scales`. Only a backend
+    with `CACHE_GROUPS` is given them.
     """
 
     keys: Encoding
@@ -36,6 +55,7 @@ class PagedCache:
     tail: int = 128
     # [cache layers, kv_heads, head_dim]: keys are multiplied by these, and queries divided.
     key_scales: Floats | None = None
+    groups: tuple[CacheGroup, ...] = attrs.field(default=(), kw_only=True)
 
     def paged(self, index: int) -> int:
         """How many pages the query at cache index `index` reads."""
@@ -71,7 +91,7 @@ class Limits:
 
 @attrs.frozen(eq=False)
 class Program:
-    """Graphs that share one cache. All its attention layers have the same KV head shape."""
+    """Graphs that share one cache."""
 
     graphs: Mapping[str, Graph]
     cache: PagedCache | RecentCache
@@ -84,17 +104,30 @@ class Program:
         return list(dict.fromkeys(weight for op in self.ops() for weight in op.weights()))
 
     def cache_layers(self) -> list[StoreKeys]:
-        """One op for each cache layer, by layer number."""
-        layers = {op.layer: op for op in self.ops() if isinstance(op, StoreKeys)}
+        """The first op on each cache layer, by layer number."""
+        layers = {op.layer: op for op in reversed(self.ops()) if isinstance(op, StoreKeys)}
         return [layers[number] for number in range(len(layers))]
 
     def recurrent_layers(self) -> list[DeltaRule]:
         layers = {op.layer: op for op in self.ops() if isinstance(op, DeltaRule)}
         return [layers[number] for number in range(len(layers))]
 
+    def cache_groups(self) -> tuple[CacheGroup, ...]:
+        """Of a paged cache. One that names no groups is a single group."""
+        cache, layers = self.cache, tuple(range(len(self.cache_layers())))
+        if isinstance(cache, RecentCache) or not layers:
+            return ()
+        whole = CacheGroup(
+            layers=layers, keys=cache.keys, values=cache.values, key_scales=cache.key_scales
+        )
+        return cache.groups or (whole,)
+
     def page_bytes(self) -> int:
         """The bytes behind one page id."""
-        if isinstance(self.cache, RecentCache):
-            return 0
-        head_bytes = self.cache.keys.format.nbytes + self.cache.values.format.nbytes
-        return head_bytes * sum(layer.kv_heads for layer in self.cache_layers())
+        layers = self.cache_layers()
+        return sum(
+            layers[layer].kv_heads * (group.keys.format.nbytes + group.values.format.nbytes)
+            for group in self.cache_groups()
+            for layer in group.layers
+            if not group.sliding
+        )

@@ -54,6 +54,8 @@ class Weight:
     nbytes: int
     storage: Storage = attrs.field(repr=False)
     offset: int = 0
+    # Bytes from one expert's matrix to the next, where others lie between them; otherwise 0.
+    stride: int = attrs.field(default=0, kw_only=True)
 
     @classmethod
     def from_array(cls, name: str, values: np.ndarray) -> Weight:
@@ -71,9 +73,20 @@ class Weight:
     def columns(self) -> int:
         return self.shape[-1]
 
+    @property
+    def extent(self) -> int:
+        """Bytes of the storage from `offset` to the last of this weight's."""
+        if not self.stride:
+            return self.nbytes
+        return self.stride * (self.shape[0] - 1) + self.nbytes // self.shape[0]
+
     def bytes(self) -> Bytes:
-        """The stored bytes, as [rows, bytes per row]."""
-        return self.storage.view(self.offset, self.nbytes).reshape(self.rows, -1)
+        """The stored bytes, as [rows, bytes per row]. With a `stride`, a copy of them."""
+        stored = self.storage.view(self.offset, self.extent)
+        if self.stride:
+            shape = self.shape[0], self.nbytes // self.shape[0]
+            stored = np.lib.stride_tricks.as_strided(stored, shape, (self.stride, 1))
+        return stored.reshape(self.rows, -1)
 
     def floats(self) -> Floats:
         """Every value as float32. For small tensors and references, not for inference."""
@@ -95,9 +108,21 @@ class Weight:
             offset=self.offset + start * row_bytes,
         )
 
+    def slice_expert_rows(self, start: int, stop: int) -> Weight:
+        """Rows `start` to `stop` of every expert's matrix, sharing the storage."""
+        experts, row_bytes = self.shape[0], self.nbytes // self.rows
+        return attrs.evolve(
+            self,
+            name=f"{self.name}[:, {start}:{stop}]",
+            shape=(experts, stop - start, self.columns),
+            nbytes=experts * (stop - start) * row_bytes,
+            offset=self.offset + start * row_bytes,
+            stride=self.stride or self.nbytes // experts,
+        )
+
     def evict(self) -> None:
         """Give the mapped pages back, once a backend holds its own copy."""
-        self.storage.evict(self.offset, self.nbytes)
+        self.storage.evict(self.offset, self.extent)
 
 
 @attrs.frozen(eq=False)

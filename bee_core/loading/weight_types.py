@@ -55,6 +55,8 @@ WEIGHT_TYPES = {
         WeightType("Q1_0", 41, 128, 18),
         WeightType("Q2_0", 42, 64, 18),
         WeightType("F8_E4M3", 43, 1, 1),
+        WeightType("PQ2_0", 142, 128, 34),  # These two are PrismML's.
+        WeightType("PTQ1_0", 143, 128, 28),
     )
 }
 

@@ -27,13 +27,16 @@ class AttentionBlock:
 
     query: Linear
     key: Linear
-    value: Linear
+    value: Linear  # If it is `key` itself, the one projection serves as both.
     output: Linear
     head_dim: int
     query_norm: Weight | None = None
     key_norm: Weight | None = None
     gated: bool = False  # `query` gives [query, gate] for each head.
     scale: float | None = None  # Of the scores; by default 1 / sqrt(head_dim).
+    value_norm: bool = False
+    sink_logits: Weight | None = None
+    position_scale: ops.PositionScale | None = None
 
     @property
     def heads(self) -> int:
@@ -53,6 +56,10 @@ class ExpertsBlock:
     top_k: int
     shared: Mlp | None = None
     shared_gate: Weight | None = None
+    router_bias: Weight | None = None
+    selection_bias: Weight | None = None
+    expert_scales: Weight | None = None
+    sigmoid: bool = False
 
 
 @attrs.frozen(eq=False, kw_only=True)
@@ -89,8 +96,8 @@ class GraphBuilder:
     def input(self, name: str, width: int) -> Value:
         return self.emit(ops.Input, width, name=name)
 
-    def embed(self, table: Weight) -> Value:
-        return self.emit(ops.Embed, table.columns, table=table)
+    def embed(self, table: Weight, *, placeholder: int | None = None) -> Value:
+        return self.emit(ops.Embed, table.columns, table=table, placeholder=placeholder)
 
     def tap(self, x: Value) -> None:
         self.add(ops.Tap(x=x))
@@ -99,11 +106,28 @@ class GraphBuilder:
         return self.emit(ops.Select, x.width, x=x)
 
     def norm(
-        self, x: Value, weight: Weight, bias: Weight | None = None, *, centred: bool = False
+        self,
+        x: Value,
+        weight: Weight,
+        bias: Weight | None = None,
+        *,
+        centred: bool = False,
+        residual: Value | None = None,
     ) -> Value:
-        return self.emit(
-            ops.Norm, x.width, x=x, weight=weight, bias=bias, centred=centred, epsilon=self.epsilon
-        )
+        fields = {"weight": weight, "bias": bias, "centred": centred, "residual": residual}
+        return self.emit(ops.Norm, x.width, x=x, epsilon=self.epsilon, **fields)
+
+    def elementwise(
+        self, function: ops.Function, x: Value, y: Value | Weight | float = 1.0
+    ) -> Value:
+        """Any function of the `Elementwise` op that keeps the width."""
+        return self.emit(ops.Elementwise, x.width, function=function, x=x, y=y)
+
+    def slice(self, x: Value, start: int, stop: int) -> Value:
+        return self.emit(ops.Elementwise, stop - start, function="slice", x=x, start=start)
+
+    def concatenate(self, x: Value, y: Value) -> Value:
+        return self.emit(ops.Elementwise, x.width + y.width, function="concatenate", x=x, y=y)
 
     def project(self, x: Value, *linears: Linear) -> tuple[Value, ...]:
         """Several projections of one input, in one op."""
@@ -117,12 +141,17 @@ class GraphBuilder:
         return out
 
     def feed_forward(
-        self, x: Value, mlp: Mlp | ExpertsBlock, residual: Value | None = None
+        self,
+        x: Value,
+        mlp: Mlp | ExpertsBlock,
+        residual: Value | None = None,
+        *,
+        router_x: Value | None = None,
     ) -> Value:
         if isinstance(mlp, Mlp):
             return self.emit(ops.FeedForward, mlp.down.weight.rows, x=x, mlp=mlp, residual=residual)
         fields = attrs.asdict(mlp, recurse=False)
-        return self.emit(ops.Experts, x.width, x=x, residual=residual, **fields)
+        return self.emit(ops.Experts, x.width, x=x, residual=residual, router_x=router_x, **fields)
 
     def store_keys(self, x: Value, block: AttentionBlock, *, layer: int, rope: Rope | None) -> None:
         """Cache the keys and values of `x` without attending, as a drafter does its context."""
@@ -141,7 +170,11 @@ class GraphBuilder:
         window: int | None = None,
     ) -> Value:
         """Project, attend over cache layer `layer`, and project back."""
-        q, k, v = self.project(x, block.query, block.key, block.value)
+        if block.value is block.key:
+            q, k = self.project(x, block.query, block.key)
+            v = k
+        else:
+            q, k, v = self.project(x, block.query, block.key, block.value)
         attended = self.emit(
             ops.Attention,
             block.heads * block.head_dim,
@@ -154,9 +187,29 @@ class GraphBuilder:
             gated=block.gated,
             causal=causal,
             window=window,
+            sink_logits=block.sink_logits,
+            position_scale=block.position_scale,
             **self._cache_fields(block, layer, rope),
         )
         return self.linear(attended, block.output, residual)
+
+    def shared_attention(
+        self,
+        x: Value,
+        query: Linear,
+        output: Linear,
+        *,
+        layer: int,
+        query_norm: Weight | None = None,
+        residual: Value | None = None,
+    ) -> Value:
+        """Attend with new queries, and otherwise as the earlier op on cache layer `layer` does."""
+        earlier = next(
+            op for op in self._ops if isinstance(op, ops.Attention) and op.layer == layer
+        )
+        q, out = self.linear(x, query), Value(earlier.out.width)
+        self.add(attrs.evolve(earlier, q=q, query_norm=query_norm, store=False, out=out))
+        return self.linear(out, output, residual)
 
     def decoder_layer(
         self,
@@ -192,5 +245,6 @@ class GraphBuilder:
             "head_dim": block.head_dim,
             "rope": rope,
             "key_norm": block.key_norm,
+            "value_norm": block.value_norm,
             "epsilon": self.epsilon,
         }

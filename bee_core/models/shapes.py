@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from typing import cast, get_args
+
+import numpy as np
+
 from ..contracts import ops
 from ..contracts.errors import ModelError
 from ..contracts.weights import Weight
@@ -26,10 +30,16 @@ def _check(op: ops.Op) -> None:
     match op:
         case ops.Embed():
             _shape(op.table, op.table.rows, op.out.width)
+            _need(0 <= (op.placeholder or 0) < op.table.rows, "its placeholder is no token")
         case ops.Norm():
             _shape(op.weight, op.x.width)
             _shape(op.bias, op.x.width)
+            _width(op.residual, op.x.width)
             _width(op.out, op.x.width)
+        case ops.Elementwise():
+            _elementwise(op)
+        case ops.HadamardTransform():
+            _hadamard(op)
         case ops.MatMul():
             _need(len(op.linears) == len(op.out) > 0, "it needs one output for each projection")
             _need(op.residual is None or len(op.out) == 1, "only one projection takes a residual")
@@ -52,10 +62,40 @@ def _check(op: ops.Op) -> None:
             _width(op.out, op.x.width)
 
 
+def _elementwise(op: ops.Elementwise) -> None:
+    _need(op.function in get_args(ops.Function), f"it has no function {op.function!r}")
+    width = op.x.width
+    if op.function == "slice":
+        _need(0 <= op.start < op.start + op.out.width <= width, "its slice is out of range")
+    elif op.function == "concatenate":
+        _need(isinstance(op.y, ops.Value), "it joins two values")
+        _width(cast(ops.Value, op.y), op.out.width - width)
+    else:
+        _width(op.out, width)
+        if isinstance(op.y, ops.Value):
+            _width(op.y, width)
+        elif isinstance(op.y, Weight) and op.y.shape != (1,):
+            _shape(op.y, width)
+
+
+def _hadamard(op: ops.HadamardTransform) -> None:
+    width = op.x.width
+    whole_runs = op.size > 0 and op.size.bit_count() == 1 and width % op.size == 0
+    _need(whole_runs, f"it cannot rotate {width} columns in runs of {op.size}")
+    _need(len(op.signs_before) == len(op.signs_after) == width, f"it needs {width} signs")
+    is_permutation = op.order is None or np.array_equal(np.sort(op.order), np.arange(width))
+    _need(is_permutation, "its order must name each column once")
+    _width(op.out, width)
+
+
 def _experts(op: ops.Experts) -> None:
     count, width = op.router.rows, op.x.width
     _need(1 <= op.top_k <= count, f"it picks {op.top_k} of {count} experts")
     _shape(op.router, count, width)
+    _width(op.router_x, width)
+    for vector in (op.router_bias, op.selection_bias, op.expert_scales):
+        _shape(vector, count)
+    _need(op.sigmoid or not op.selection_bias, "only sigmoid routing takes a selection bias")
     _mlp(op.experts, width, width, count)
     if op.shared:
         _mlp(op.shared, width, width)
@@ -83,6 +123,8 @@ def _attention(op: ops.Attention) -> None:
     _width(op.q, op.heads * op.head_dim * (2 if op.gated else 1))
     _width(op.out, op.heads * op.head_dim)
     _shape(op.query_norm, op.head_dim)
+    _shape(op.sink_logits, op.heads)
+    _need(not op.position_scale or op.position_scale.interval > 0, "its scale has no interval")
 
 
 def _delta_rule(op: ops.DeltaRule) -> None:
@@ -103,6 +145,7 @@ def _delta_rule(op: ops.DeltaRule) -> None:
 
 def _mlp(mlp: ops.Mlp, inputs: int, outputs: int, *experts: int) -> None:
     hidden = mlp.down.weight.columns
+    _need(bool(mlp.gate) or mlp.activation != "clamped_swiglu", "clamped_swiglu needs a gate")
     if mlp.gate:
         _linear(mlp.gate, *experts, hidden, inputs)
     _linear(mlp.up, *experts, hidden, inputs)
@@ -111,7 +154,7 @@ def _mlp(mlp: ops.Mlp, inputs: int, outputs: int, *experts: int) -> None:
 
 def _linear(linear: ops.Linear, *shape: int) -> None:
     _shape(linear.weight, *shape)
-    _shape(linear.bias, shape[-2])
+    _shape(linear.bias, *shape[:-1])
 
 
 def _shape(weight: Weight | None, *shape: int) -> None:

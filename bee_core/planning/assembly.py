@@ -6,19 +6,20 @@ import contextlib
 
 import attrs
 
-from ..contracts.arrays import Floats
 from ..contracts.backend import Backend, Device, Runner
 from ..contracts.errors import DeviceError
 from ..contracts.media import MediaEncoder
+from ..contracts.ops import Graph
 from ..contracts.options import Settings
-from ..contracts.program import PagedCache, Program
+from ..contracts.program import Limits, Program
 from ..contracts.strategy import Strategy
 from ..logs import get_logger
 from ..plugins import negotiation
 from ..plugins.registry import Registry
-from . import split
-from .blueprint import Blueprint, Part
+from . import staged_runner
+from .blueprint import Blueprint, cache_maker
 from .fitting import Fitted, Fitter
+from .grouping import with_key_scales
 from .key_scales import measure_key_scales
 from .memory_plan import Room, size_text
 from .sources import Sources
@@ -60,7 +61,9 @@ class Assembly:
             loader = _Loader(blueprint, resources)
             runner = loader.target()
             others = {
-                (p.role, p.strategy): loader.load(p) for p in blueprint.parts if p.role != "model"
+                (p.role, p.strategy): loader.load(p.backend, p.program)
+                for p in blueprint.parts
+                if p.role != "model"
             }
             plans = blueprint.strategies
             strategies = [plan.open(others.get(("drafter", name))) for name, plan in plans.items()]
@@ -81,36 +84,33 @@ class _Loader:
         self._blueprint = blueprint
         self._resources = resources
 
-    def load(self, part: Part, program: Program | None = None) -> Runner:
-        runner = self._device(part.backend).load(program or part.program)
+    def load(self, backend: Backend, program: Program) -> Runner:
+        runner = self._device(backend).load(program)
         self._resources.callback(runner.close)
         self.runners.append(runner)
         return runner
 
     def target(self) -> Runner:
-        blueprint = self._blueprint
-        parts = [part for part in blueprint.parts if part.role == "model"]
-        programs = [part.program for part in parts]
-        codec = blueprint.sources.registry.codecs[blueprint.settings["cache_type_k"]]
-        if codec.balance_keys and blueprint.program.cache_layers():
-            programs = split.share_key_scales(programs, self._key_scales(parts))
-        runners = [self.load(part, program) for part, program in zip(parts, programs, strict=True)]
-        return runners[0] if len(runners) == 1 else split.SplitRunner(programs, runners)
+        blueprint, sources = self._blueprint, self._blueprint.sources
+        programs = [stage.program for stage in blueprint.stages]
+        codecs = [sources.registry.codecs[g.keys.codec] for g in blueprint.program.cache_groups()]
+        if any(codec.balance_keys for codec in codecs):
+            scales = measure_key_scales(self._load_exact, sources.model, sources.vocabulary)
+            programs = [
+                with_key_scales(stage.program, [scales[layer] for layer in stage.layers])
+                for stage in blueprint.stages
+            ]
+        runners = map(self.load, (stage.backend for stage in blueprint.stages), programs)
+        return staged_runner.join(blueprint.stages, list(runners))
 
-    def _key_scales(self, parts: list[Part]) -> Floats:
-        sources = self._blueprint.sources
-        cache = self._blueprint.program.cache
-        assert isinstance(cache, PagedCache)
-        exact = [
-            sources.registry.encoding("f16", cache.keys.format.head_dim, p.backend.name)
-            for p in parts
-        ]
-        device = self._device(parts[0].backend)
-        if len(parts) > 1:
-            cut = parts[0].program.graphs["main"].result
-            assert cut is not None
-            device = split.SplitDevice([self._device(part.backend) for part in parts], exact, cut)
-        return measure_key_scales(device, sources.model, sources.vocabulary, exact[0])
+    def _load_exact(self, graph: Graph, limits: Limits) -> Runner:
+        """A short-lived runner with an f16 cache, placed as the model is."""
+        blueprint = self._blueprint
+        exact = blueprint.settings.replace(cache_type_k="f16", cache_type_v="f16")
+        cache = cache_maker(blueprint.sources, exact, limits)
+        stages = blueprint.placement.stages(graph, limits, cache)
+        runners = [self._device(stage.backend).load(stage.program) for stage in stages]
+        return staged_runner.join(stages, runners)
 
     def _device(self, backend: Backend) -> Device:
         if backend not in self.devices:
@@ -120,9 +120,9 @@ class _Loader:
 
 
 def _warn_of_risks(blueprint: Blueprint) -> None:
-    sources, cache = blueprint.sources, blueprint.program.cache
-    assert isinstance(cache, PagedCache)
-    for encoding in {each.codec: each for each in (cache.keys, cache.values)}.values():
+    sources, groups = blueprint.sources, blueprint.program.cache_groups()
+    used = {side.codec: side for group in groups for side in (group.keys, group.values)}
+    for encoding in used.values():
         if caution := sources.registry.codecs[encoding.codec].caution:
             log.warning(f"{encoding.codec}: {caution}")
         if encoding.kernels is None:

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import attrs
 
 from ..contracts.backend import Backend
+from ..contracts.codec import PAGE_TOKENS
 from ..contracts.errors import ConfigError
 from ..contracts.model import Model
-from ..contracts.ops import Graph, Op, StoreKeys, Tap, Value
+from ..contracts.ops import Graph, Op, Tap, Value
 from ..contracts.options import Settings
 from ..contracts.program import Limits, PagedCache, Program
 from ..contracts.strategy import Budget, StrategyContext, StrategyPlan
 from ..contracts.weights import ModelFile
 from ..plugins import hints, negotiation
-from . import split
+from .grouping import paged_cache
+from .placement import CacheMaker, Placement, Stage
 from .sources import Sources
 
 # Rows of a prompt, and rows of logits, in one pass. A GPU needs more of both to be busy.
@@ -39,7 +42,9 @@ class Blueprint:
     backend: Backend
     program: Program  # The whole target, even when its parts run on two backends.
     strategies: Mapping[str, StrategyPlan]
-    parts: tuple[Part, ...]
+    placement: Placement
+    stages: tuple[Stage, ...]  # Of the target.
+    parts: tuple[Part, ...]  # Every program: the stages', and then the others.
     rows: int  # As given to `draw`.
 
     @classmethod
@@ -57,19 +62,12 @@ class Blueprint:
         taps = [model.layer_outputs[layer] for layer in tapped_layers(strategies)]
         graph = _with_taps(model.graph, taps)
 
-        def program(graph: Graph, on: Backend) -> Program:
-            return Program(
-                {"main": graph}, _paged_cache(sources, settings, on, limits.context), limits
-            )
-
-        whole = program(graph, backend)
-        parts = [Part("model", backend, whole)]
         host = registry.backends.get(negotiation.HOST, backend)
-        if kept := _layers_on_host(model, settings, backend):
-            lower, upper = split.cut(graph, model.layer_outputs[kept - 1])
-            parts = [
-                Part("model", on, program(g, on)) for g, on in ((lower, host), (upper, backend))
-            ]
+        placement = Placement.choose(model, settings, backend, host)
+        cache = cache_maker(sources, settings, limits)
+        (whole,) = Placement(backend, host).stages(graph, limits, cache)
+        stages = tuple(placement.stages(graph, limits, cache))
+        parts = [Part("model", stage.backend, stage.program) for stage in stages]
         for name, plan in strategies.items():
             if plan.program:
                 on = host if settings["spec_draft_ngl"] == 0 else backend
@@ -78,7 +76,17 @@ class Blueprint:
             parts.append(Part("vision", host if media.on_host else backend, media.program))
         for part in parts:
             negotiation.check_program(registry, part.backend, part.program, part.role)
-        return cls(sources, settings, backend, whole, strategies, tuple(parts), rows)
+        return cls(
+            sources,
+            settings,
+            backend,
+            whole.program,
+            strategies,
+            placement,
+            stages,
+            tuple(parts),
+            rows,
+        )
 
     def redraw(self, **changes: Any) -> Blueprint:
         """The same run with other sizes, cache types or placement."""
@@ -118,17 +126,21 @@ def _with_taps(graph: Graph, values: Sequence[Value]) -> Graph:
     return Graph(tuple(ops), graph.result)
 
 
-def _paged_cache(
-    sources: Sources, settings: Settings, backend: Backend, context: int
-) -> PagedCache:
-    layers = (op for op in sources.model.graph.ops if isinstance(op, StoreKeys))
-    head_dim = next((op.head_dim for op in layers), 128)
-    keys, values = (
-        sources.registry.encoding(settings[f"cache_type_{side}"], head_dim, backend.name)
-        for side in "kv"
-    )
-    cache = PagedCache(keys, values, pages=0, tail=settings["kv_tail_tokens"])
-    return attrs.evolve(cache, pages=cache.paged(context - 1))
+def cache_maker(sources: Sources, settings: Settings, limits: Limits) -> CacheMaker:
+    types, tail = (settings["cache_type_k"], settings["cache_type_v"]), settings["kv_tail_tokens"]
+
+    def make(ops: Sequence[Op], backend: Backend, layers: Sequence[int]) -> PagedCache:
+        return paged_cache(
+            ops,
+            backend,
+            limits,
+            codecs=lambda layer: types,
+            encoding=functools.partial(sources.registry.encoding, backend=backend.name),
+            pages=max(0, (limits.context - 1 - tail) // PAGE_TOKENS),  # What the last token reads.
+            tail=tail,
+        )
+
+    return make
 
 
 def _limits(model: Model, settings: Settings, backend: Backend) -> Limits:
@@ -165,10 +177,3 @@ def _strategies(sources: Sources, settings: Settings, limits: Limits) -> dict[st
             + (advice or f"A draft model is a GGUF file whose architecture is one of {models}.")
         )
     return plans
-
-
-def _layers_on_host(model: Model, settings: Settings, backend: Backend) -> int:
-    count = settings["gpu_layers"]
-    if backend.name == negotiation.HOST or not isinstance(count, int) or count < 0:
-        return 0
-    return max(0, len(model.layer_outputs) - count)

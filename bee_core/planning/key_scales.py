@@ -10,19 +10,21 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
+from collections.abc import Callable
 from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
 
 from ..contracts.arrays import Floats
-from ..contracts.backend import Device
+from ..contracts.backend import Runner
 from ..contracts.batch import Batch, Segment, text_coordinates
 from ..contracts.codec import PAGE_TOKENS, SINK_TOKENS
 from ..contracts.errors import BeeError
 from ..contracts.model import Model, Vocabulary
-from ..contracts.ops import Attention, Graph, Op, Rope, Tap
-from ..contracts.program import Encoding, Limits, PagedCache, Program
+from ..contracts.ops import Attention, Graph, Op, Rope, Select, Tap
+from ..contracts.program import Limits
 from ..contracts.weights import Weight
 from ..files import cache_folder, read_checked, write_checked
 from ..logs import get_logger
@@ -38,21 +40,23 @@ OCTAVES = 7
 
 
 def measure_key_scales(
-    device: Device, model: Model, vocabulary: Vocabulary, f16_encoding: Encoding
-) -> Floats:
-    """[cache layers, kv_heads, head_dim], for `PagedCache.key_scales`. Cached on disk."""
-    layers = [op for op in model.graph.ops if isinstance(op, Attention)]
+    load: Callable[[Graph, Limits], Runner], model: Model, vocabulary: Vocabulary
+) -> list[Floats]:
+    """Each cache layer's [kv_heads, head_dim]. `load` gives a graph an f16 cache. Kept on disk."""
+    layers = [op for op in model.graph.ops if isinstance(op, Attention) and op.store]
     text = (files(__package__) / "key_scales.txt").read_text(encoding="utf-8")
     tokens = np.resize(np.array(vocabulary.encode(text), np.int32), PAGE_TOKENS)
     path = _cache_path(model, layers[0].rope, tokens.tobytes())
-    steps = _read(path, (len(layers), layers[0].kv_heads, layers[0].head_dim))
-    if steps is None:
+    ends = np.cumsum([op.k.width for op in layers])
+    steps = np.frombuffer(read_checked(path) if path else b"", np.int8)
+    if steps.size != ends[-1]:
         with np.errstate(all="ignore"):  # A damaged model's channels are left unscaled.
             moments = [_Moments(op) for op in layers]
-            _run(device, model, f16_encoding, tokens, moments)
-            steps = np.stack([each.steps() for each in moments])
+            _run(load, model, tokens, moments)
+            steps = np.concatenate([each.steps().ravel() for each in moments])
         _write(path, steps)
-    return np.exp2(steps.astype(np.float32) / STEPS)
+    scales = np.split(np.exp2(steps.astype(np.float32) / STEPS), ends[:-1])
+    return [each.reshape(op.kv_heads, -1) for op, each in zip(layers, scales, strict=True)]
 
 
 class _Moments:
@@ -111,18 +115,21 @@ def _pairs(rope: Rope) -> tuple[slice, slice]:
 
 
 def _run(
-    device: Device, model: Model, f16: Encoding, tokens: np.ndarray, moments: list[_Moments]
+    load: Callable[[Graph, Limits], Runner],
+    model: Model,
+    tokens: np.ndarray,
+    moments: list[_Moments],
 ) -> None:
+    measured = {each.op for each in moments}
     ops: list[Op] = []
-    for op in model.graph.ops:
-        ops += [Tap(x=op.q), Tap(x=op.k), op] if isinstance(op, Attention) else [op]
-        if op is moments[-1].op:
-            break
+    for op in itertools.takewhile(lambda op: not isinstance(op, Select), model.graph.ops):
+        if isinstance(op, Attention) and op in measured:
+            ops += [Tap(x=op.q), Tap(x=op.k)]
+        ops.append(op)
     limits = Limits(slots=1, context=PAGE_TOKENS, prefill_rows=ROWS, draft_rows=1, wanted_rows=1)
-    program = Program({"main": Graph(tuple(ops))}, PagedCache(f16, f16, pages=1), limits)
     edges = np.cumsum([op.x.width for op in ops if isinstance(op, Tap)])[:-1]
     nothing = np.zeros(0, np.int32)
-    with contextlib.closing(device.load(program)) as runner:
+    with contextlib.closing(load(Graph(tuple(ops)), limits)) as runner:
         for start in range(0, PAGE_TOKENS, ROWS):
             positions = np.arange(start, start + ROWS, dtype=np.int32)
             segment = Segment(slot=0, start=start, count=ROWS, pages=nothing)
@@ -146,11 +153,6 @@ def _cache_path(model: Model, rope: Rope | None, sample: bytes) -> Path | None:
     frequencies = rope.frequencies.tobytes() if rope else b""
     digest = hashlib.sha256(repr(identity).encode() + frequencies + sample).hexdigest()
     return cache_folder() / "key-scales" / digest[:32]
-
-
-def _read(path: Path | None, shape: tuple[int, ...]) -> np.ndarray | None:
-    steps = np.frombuffer(read_checked(path) if path else b"", np.int8)
-    return steps.reshape(shape) if steps.size == np.prod(shape) else None
 
 
 def _write(path: Path | None, steps: np.ndarray) -> None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ..contracts.backend import TAPS, TREES, Backend, Probe
+from ..contracts.backend import CACHE_GROUPS, TAPS, TREES, Backend, Probe
 from ..contracts.errors import ConfigError, ModelError
 from ..contracts.model import Model
 from ..contracts.ops import Custom
@@ -128,12 +128,23 @@ def check_program(registry: Registry, backend: Backend, program: Program, what: 
         )
 
 
+def program_needs(program: Program) -> set[str]:
+    """The features that a backend must declare to run it."""
+    needs = {need for op in program.ops() for need in op.needs()}
+    shapes = {(op.kv_heads, op.head_dim) for op in program.cache_layers()}
+    if len(shapes) > 1 or len(program.cache_groups()) > 1:
+        needs.add(CACHE_GROUPS)
+    return needs
+
+
 def _unsupported(backend: Backend, program: Program) -> str:
     for op in program.ops():
         if op.kind not in backend.ops:
             return f"the op {op.kind}"
         if isinstance(op, Custom) and backend.name != HOST and backend.name not in op.kernels:
             return f"the op {op.name}"
+    if missing := program_needs(program) - backend.features:
+        return f"a need of {' and '.join(sorted(missing))}"
     for weight in program.weights():
         if weight.type not in backend.weight_types:
             return f"{weight.name} in the weight type {weight.type}"

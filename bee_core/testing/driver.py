@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import attrs
@@ -24,6 +24,7 @@ from ..contracts.ops import Graph, StoreKeys
 from ..contracts.options import Settings
 from ..contracts.program import Encoding, Limits, PagedCache, Program, RecentCache
 from ..host_rows import HostRows
+from ..planning.grouping import paged_cache, with_key_scales
 from ..plugins.registry import Registry
 from .reference_rules import depths
 
@@ -42,7 +43,7 @@ def make_program(
     keys: str | Encoding = "f16",
     values: str | Encoding = "f16",
     tail: int = 128,
-    key_scales: Floats | None = None,
+    key_scales: Floats | Sequence[Floats] | None = None,
     recent: int | None = None,
     slots: int = 1,
     context: int = 1024,
@@ -57,14 +58,24 @@ def make_program(
     if recent is not None or not layers:
         return Program(graphs, RecentCache(recent or 0), limits)
 
-    def encoding(codec: str | Encoding) -> Encoding:
-        if isinstance(codec, Encoding):
-            return codec
-        return (registry or installed()).encoding(codec, layers[0].head_dim, backend.name)
+    sides = {"keys": keys, "values": values}
 
-    pages = (slots + 1) * -(-context // PAGE_TOKENS)  # One sequence more, for checkpoints.
-    cache = PagedCache(encoding(keys), encoding(values), pages, tail, key_scales)
-    return Program(graphs, cache, limits)
+    def encoding(side: str, head_dim: int) -> Encoding:
+        if isinstance(codec := sides[side], Encoding):
+            return codec
+        return (registry or installed()).encoding(codec, head_dim, backend.name)
+
+    cache = paged_cache(
+        layers,
+        backend,
+        limits,
+        codecs=lambda layer: ("keys", "values"),
+        encoding=encoding,
+        pages=(slots + 1) * -(-context // PAGE_TOKENS),  # One sequence more, for checkpoints.
+        tail=tail,
+    )
+    program = Program(graphs, cache, limits)
+    return program if key_scales is None else with_key_scales(program, key_scales)
 
 
 @contextlib.contextmanager
@@ -187,6 +198,7 @@ class Driver:
         wanted: Tokens | None = None,
         embeddings: Floats | None = None,
         inputs: Mapping[str, Floats | Rows] | None = None,
+        offload: Callable[[str, Sequence[Floats]], Sequence[Floats]] | None = None,
     ) -> Batch:
         """Build the next batch, which the caller must then run. All rows are wanted by default."""
         segments = [self._segment(feed) for feed in feeds]
@@ -205,6 +217,7 @@ class Driver:
             wanted=np.array(range(len(tokens)) if wanted is None else wanted, np.int32),
             graph=graph,
             embeddings=embeddings,
+            offload=offload,
             inputs={
                 name: HostRows(np.ascontiguousarray(rows, np.float32))
                 if isinstance(rows, np.ndarray)

@@ -8,8 +8,10 @@ import math
 import gguf
 import numpy as np
 
-from ..contracts.arrays import Bytes
+from ..contracts.arrays import Bytes, Floats
 from ..contracts.weights import ArrayStorage, Weight
+from ..loading import weight_types
+from . import ternary
 
 # Where a block keeps its float16 scale. Every other byte may hold any value.
 _SCALE_OFFSETS = {
@@ -17,6 +19,7 @@ _SCALE_OFFSETS = {
     **{"Q2_K": 80, "Q3_K": 108, "Q4_K": 0, "Q5_K": 0, "Q6_K": 208},
     **dict.fromkeys(["IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"], 0),
     **{"IQ4_NL": 0, "IQ4_XS": 0, "TQ1_0": 52, "TQ2_0": 64},
+    **ternary.SCALE_OFFSETS,
 }
 # A minimum follows these scales. This multiple of the scale centres the values on zero.
 _MINIMUMS = {"Q4_1": -7.5, "Q5_1": -15.5, "Q2_K": 1.5, "Q4_K": 7.5, "Q5_K": 15.5}
@@ -28,7 +31,15 @@ WEIGHT_TYPES = (*FLOAT_TYPES, *_SCALE_OFFSETS, "IQ1_M", "MXFP4", "NVFP4")
 
 def block_size(type: str) -> int:
     """A row's length must be a multiple of this."""
-    return int(gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]][0])
+    return weight_types.WEIGHT_TYPES[type].block_values
+
+
+def decoded(weight: Weight) -> Floats:
+    """As `Weight.floats`, for the ternary types too."""
+    if weight.type not in ternary.SCALE_OFFSETS:
+        return weight.floats()
+    blocks = weight.bytes().reshape(-1, weight_types.WEIGHT_TYPES[weight.type].block_bytes)
+    return ternary.decode(weight.type, blocks).reshape(weight.shape)
 
 
 def random_weight(
@@ -55,14 +66,15 @@ def random_weight(
 @functools.cache
 def _unit_deviation(type: str) -> float:
     blocks = _blocks(type, 64, 1.0, np.random.default_rng(0))
-    return float(gguf.dequantize(blocks, gguf.GGMLQuantizationType[type]).std())
+    sample = Weight(type, type, (64, block_size(type)), blocks.nbytes, ArrayStorage(blocks.ravel()))
+    return float(decoded(sample).std())
 
 
 def _blocks(type: str, count: int, scale: float, rng: np.random.Generator) -> Bytes:
     def halves(values: np.ndarray) -> Bytes:
         return values.astype(np.float16).view(np.uint8)
 
-    nbytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]][1]
+    nbytes = weight_types.WEIGHT_TYPES[type].block_bytes
     blocks = rng.integers(0, 256, (count, nbytes), np.uint8)
     scales = scale * rng.uniform(0.5, 1.5, (count, 4 if type == "NVFP4" else 1))
     if type == "MXFP4":  # A power of two.
@@ -76,6 +88,8 @@ def _blocks(type: str, count: int, scale: float, rng: np.random.Generator) -> By
     else:
         if type == "Q8_0":
             blocks[blocks == 128] = 0  # No quantiser writes -128.
+        elif type == "PQ2_0":
+            blocks &= ~(blocks >> 1 & 0x55)  # Nor the code 3.
         # As in real files, a sub-block's minimum is near its scale, or it would be off centre.
         elif type in ("Q4_K", "Q5_K"):
             blocks[:, 8:12] = blocks[:, 4:8] ^ (blocks[:, 8:12] & 7)

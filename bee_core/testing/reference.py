@@ -15,6 +15,7 @@ import numpy as np
 from ..contracts import ops
 from ..contracts.arrays import Floats
 from ..contracts.backend import (
+    CACHE_GROUPS,
     EXACT_PREFILL,
     REFERENCE_CODECS,
     TAPS,
@@ -28,17 +29,17 @@ from ..contracts.backend import (
 from ..contracts.batch import Batch, Output, Segment
 from ..contracts.codec import PAGE_TOKENS, SINK_TOKENS
 from ..contracts.options import Settings
-from ..contracts.program import PagedCache, Program, RecentCache
+from ..contracts.program import CacheGroup, PagedCache, Program, RecentCache
 from ..contracts.weights import Weight
 from ..hookspecs import hookimpl
 from ..host_rows import HostRows
 from . import reference_ops as arithmetic
-from .random_weights import WEIGHT_TYPES
+from .random_weights import WEIGHT_TYPES, decoded
 from .reference_cache import Cache, Draft, SlotState
 from .reference_ops import Values
 from .reference_rules import check_batch, check_path, check_program, check_slot, require
 
-BEE_CONTRACT = 1
+BEE_CONTRACT = 2
 
 
 class ReferenceRunner:
@@ -144,10 +145,20 @@ class _Pass:
             case ops.Input():
                 return [np.array(self.batch.inputs[op.name].numpy(), np.float32)]
             case ops.Embed():
-                rows = values(op.table)[self.batch.tokens]
-                if self.batch.embeddings is not None:
-                    rows[self.batch.tokens == -1] = self.batch.embeddings
+                rows, pictured = values(op.table)[self.batch.tokens], self.batch.tokens == -1
+                if op.placeholder is not None:
+                    rows[pictured] = values(op.table)[op.placeholder]
+                elif self.batch.embeddings is not None:
+                    rows[pictured] = self.batch.embeddings
                 return [rows]
+            case ops.Elementwise():
+                return [arithmetic.elementwise(op, get[op.x], self._operand(op.y))]
+            case ops.HadamardTransform():
+                return [arithmetic.hadamard(op, get[op.x])]
+            case ops.Offload():
+                assert self.batch.offload
+                outputs = self.batch.offload(op.name, [get[value] for value in op.inputs])
+                return [np.array(rows) for rows in outputs]
             case ops.Norm():
                 return [arithmetic.norm(op, get[op.x], values)]
             case ops.MatMul():
@@ -155,9 +166,10 @@ class _Pass:
             case ops.FeedForward():
                 return [arithmetic.mlp(op.mlp, get[op.x], values)]
             case ops.Experts():
-                return [arithmetic.experts(op, get[op.x], values)]
+                return [arithmetic.experts(op, get[op.x], get[op.router_x or op.x], values)]
             case ops.Attention():
-                self._store_keys(op)
+                if op.store:
+                    self._store_keys(op)
                 return [self._attention(op)]
             case ops.StoreKeys():
                 self._store_keys(op)
@@ -171,6 +183,11 @@ class _Pass:
             case ops.Custom():
                 return [arithmetic.floats(op.reference(*(get[value] for value in op.inputs)))]
         raise NotImplementedError(op.kind)
+
+    def _operand(self, operand: ops.Value | Weight | float) -> Floats:
+        if isinstance(operand, ops.Value):
+            return self.computed[operand]
+        return arithmetic.floats(self.values(operand) if isinstance(operand, Weight) else operand)
 
     def _segments(self) -> Iterator[tuple[Draft, slice]]:
         first = 0
@@ -189,11 +206,12 @@ class _Pass:
     def _store_keys(self, op: ops.StoreKeys) -> None:
         keys = self._position(op, self._heads(op.k, op.head_dim), op.key_norm)
         values = self._heads(op.v, op.head_dim)
-        if isinstance(cache := self.program.cache, PagedCache):
-            if cache.key_scales is not None:
-                keys = keys * cache.key_scales[op.layer]
-            keys = arithmetic.change_basis(cache.keys.format.basis, keys)
-            values = arithmetic.change_basis(cache.values.format.basis, values)
+        if op.value_norm:
+            values = arithmetic.rms_norm(values, np.ones(op.head_dim, np.float32), op.epsilon)
+        if group := self.cache.groups.get(op.layer):
+            keys = keys * _key_scales(group, op)
+            keys = arithmetic.change_basis(group.keys.format.basis, keys)
+            values = arithmetic.change_basis(group.values.format.basis, values)
         entries = arithmetic.to_half(np.stack([keys, values], axis=1))
         for draft, rows in self._segments():
             self.cache.store(draft, op.layer, entries[rows])
@@ -201,19 +219,22 @@ class _Pass:
     def _attention(self, op: ops.Attention) -> Floats:
         both = self._heads(op.q, op.q.width // op.heads)
         queries = self._position(op, both[..., : op.head_dim], op.query_norm)
-        if isinstance(cache := self.program.cache, PagedCache):
-            if cache.key_scales is not None:
-                queries = queries / cache.key_scales[op.layer].repeat(op.heads // op.kv_heads, 0)
-            queries = arithmetic.change_basis(cache.keys.format.basis, queries)
+        if factor := op.position_scale:
+            intervals = self.batch.coordinates[:, :1, None] // factor.interval
+            queries = queries * arithmetic.floats(1 + factor.strength * np.log1p(intervals))
+        if group := self.cache.groups.get(op.layer):
+            queries = queries / _key_scales(group, op).repeat(op.heads // op.kv_heads, 0)
+            queries = arithmetic.change_basis(group.keys.format.basis, queries)
+        sinks = self.values(op.sink_logits) if op.sink_logits else None
         visible = (entries for draft in self.drafts for entries in self.cache.visible(draft, op))
         out = np.stack(
             [
-                arithmetic.attend(query, entries[:, 0], entries[:, 1], op.scale)
+                arithmetic.attend(query, entries[:, 0], entries[:, 1], op.scale, sinks)
                 for query, entries in zip(queries, visible, strict=True)
             ]
         )
-        if isinstance(cache, PagedCache):
-            out = arithmetic.change_basis(cache.values.format.basis, out, back=True)
+        if group:
+            out = arithmetic.change_basis(group.values.format.basis, out, back=True)
         if op.gated:
             out = out * arithmetic.sigmoid(both[..., op.head_dim :])
         return out.reshape(len(out), -1)
@@ -240,11 +261,17 @@ class _Pass:
         return normed.reshape(len(normed), -1) * arithmetic.silu(self.computed[op.z])
 
 
+def _key_scales(group: CacheGroup, op: ops.StoreKeys) -> Floats:
+    if group.key_scales is None:
+        return np.ones((op.kv_heads, op.head_dim), np.float32)
+    return arithmetic.floats(group.key_scales[group.layers.index(op.layer)])
+
+
 class ReferenceDevice:
     description = "NumPy reference"
 
     def __init__(self) -> None:
-        self._values = functools.cache(Weight.floats)
+        self._values = functools.cache(decoded)
 
     def load(self, program: Program) -> ReferenceRunner:
         return ReferenceRunner(program, self._values)
@@ -293,7 +320,9 @@ REFERENCE = Backend(
     priority=-100,
     ops=frozenset(kind.__name__ for kind in (*ops.Op.__subclasses__(), ops.Attention)),
     weight_types=frozenset(WEIGHT_TYPES),
-    features=frozenset({TREES, TAPS, REFERENCE_CODECS, EXACT_PREFILL}),
+    features=frozenset(
+        {TREES, TAPS, REFERENCE_CODECS, CACHE_GROUPS, *ops.NEEDS_OF_CONTRACT_2, EXACT_PREFILL}
+    ),
     probe=lambda settings: Probe(ReferenceDevice.description, available=True),
     size=_size,
     open=lambda settings: ReferenceDevice(),

@@ -2,6 +2,7 @@
 
 A slot keeps all of its exact keys, where a real backend keeps only a window. The window rule is
 applied by index, and the rest serves to notice a page that holds some other sequence's tokens.
+A sliding group keeps every page too, under the pool's ids, where a real backend has a ring.
 """
 
 from __future__ import annotations
@@ -75,6 +76,7 @@ class Cache:
         self._cache = program.cache
         self._layers = len(program.cache_layers())
         self._pages: dict[tuple[int, int], _Page] = {}
+        self.groups = {layer: group for group in program.cache_groups() for layer in group.layers}
 
     def store(self, draft: Draft, layer: int, entries: Floats) -> None:
         """Note a segment's keys and values, and seal the pages that it asks for."""
@@ -91,11 +93,13 @@ class Cache:
             require(len(exact) == PAGE_TOKENS, f"page {number} is sealed before it is committed")
             in_window = number >= self._cache.paged(segment.start - 1)
             require(in_window, f"page {number} is sealed after it has left the window")
-            skip = SINK_TOKENS if number == 0 else 0
-            keys = round_trip(self._cache.keys.format, exact[:, 0], skip)
-            values = round_trip(self._cache.values.format, exact[:, 1], skip)
-            page = _Page(exact, np.stack([keys, values], axis=1))
+            page = _Page(exact, self._decoded(layer, number, exact))
             self._pages[self._page_id(segment, number), layer] = page
+
+    def _decoded(self, layer: int, number: int, exact: Floats) -> Floats:
+        group, skip = self.groups[layer], SINK_TOKENS if number == 0 else 0
+        keys = round_trip(group.keys.format, exact[:, 0], skip)
+        return np.stack([keys, round_trip(group.values.format, exact[:, 1], skip)], axis=1)
 
     def visible(self, draft: Draft, op: Attention) -> Iterator[Floats]:
         """For each row of the segment, the entries that it attends to, in order."""

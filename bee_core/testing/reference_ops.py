@@ -52,6 +52,30 @@ def gelu_tanh(x: Floats) -> Floats:
 ACTIVATIONS = {"silu": silu, "gelu": gelu, "gelu_tanh": gelu_tanh}
 
 
+def clamped_swiglu(gate: Floats, up: Floats) -> Floats:
+    gate = np.minimum(gate, 7)
+    return floats(gate * sigmoid(1.702 * gate) * (np.clip(up, -7, 7) + 1))
+
+
+def elementwise(op: ops.Elementwise, x: Floats, y: Floats) -> Floats:
+    match op.function:
+        case "slice":
+            return x[:, op.start : op.start + op.out.width]
+        case "concatenate":
+            return np.hstack([x, y])
+        case "soft_cap":
+            return floats(y * np.tanh(x / y))
+        case "add" | "multiply" | "minimum" | "maximum":
+            return floats(getattr(np, op.function)(x, y))
+    return ACTIVATIONS[op.function](x) * y
+
+
+def hadamard(op: ops.HadamardTransform, x: Floats) -> Floats:
+    ones = np.ones(op.size, np.float32)
+    ordered = x if op.order is None else x[:, op.order]
+    return change_basis(Hadamard(ones, ones), ordered * op.signs_before) * op.signs_after
+
+
 def softmax(x: Floats) -> Floats:
     powers = np.exp(x - x.max(axis=-1, keepdims=True))
     return floats(powers / powers.sum(axis=-1, keepdims=True))
@@ -74,19 +98,35 @@ def linear(layer: ops.Linear, x: Floats, values: Values) -> Floats:
 
 
 def mlp(layer: ops.Mlp, x: Floats, values: Values) -> Floats:
-    activate, up = ACTIVATIONS[layer.activation], linear(layer.up, x, values)
-    hidden = activate(linear(layer.gate, x, values)) * up if layer.gate else activate(up)
+    up = linear(layer.up, x, values)
+    if not layer.gate:
+        hidden = ACTIVATIONS[layer.activation](up)
+    elif layer.activation == "clamped_swiglu":
+        hidden = clamped_swiglu(linear(layer.gate, x, values), up)
+    else:
+        hidden = ACTIVATIONS[layer.activation](linear(layer.gate, x, values)) * up
     return linear(layer.down, hidden, values)
 
 
-def experts(op: ops.Experts, x: Floats, values: Values) -> Floats:
+def route(op: ops.Experts, x: Floats, values: Values) -> tuple[Ints, Floats]:
+    """Each row's experts in order of rank, and their weights."""
+    # In float64, so that equal rows of the router tie whatever order BLAS sums them in.
+    logits = multiply(x, values(op.router).astype(np.float64))
+    if op.router_bias:
+        logits = logits + values(op.router_bias)
+    scores = sigmoid(logits) if op.sigmoid else logits
+    ranked = scores + values(op.selection_bias) if op.selection_bias else scores
+    chosen = np.argsort(-ranked, axis=1, kind="stable")[:, : op.top_k].astype(np.int32)
+    best = np.take_along_axis(scores, chosen, axis=1)
+    shares = best / best.sum(axis=1, keepdims=True) if op.sigmoid else softmax(best)
+    return chosen, shares * values(op.expert_scales)[chosen] if op.expert_scales else shares
+
+
+def experts(op: ops.Experts, x: Floats, router_x: Floats, values: Values) -> Floats:
     def values_of(expert: int) -> Values:
         return lambda bank: values(bank)[expert]
 
-    # In float64, so that equal rows of the router tie whatever order BLAS sums them in.
-    logits = multiply(x, values(op.router).astype(np.float64))
-    chosen = np.argsort(-logits, axis=1, kind="stable")[:, : op.top_k]
-    shares = softmax(np.take_along_axis(logits, chosen, axis=1))
+    chosen, shares = route(op, router_x, values)
     outputs = np.zeros((*chosen.shape, op.out.width), np.float32)
     for expert in np.unique(chosen):
         rows, ranks = np.nonzero(chosen == expert)
@@ -122,11 +162,16 @@ def change_basis(basis: Hadamard | None, heads: Floats, *, back: bool = False) -
     return multiply(runs, matrix.T if back else matrix).reshape(heads.shape)
 
 
-def attend(queries: Floats, keys: Floats, values: Floats, scale: float) -> Floats:
+def attend(
+    queries: Floats, keys: Floats, values: Floats, scale: float, sinks: Floats | None = None
+) -> Floats:
     """One row's [heads, head_dim] queries over [tokens, kv_heads, head_dim] keys and values."""
     _, kv_heads, head_dim = keys.shape
     grouped = queries.reshape(kv_heads, -1, head_dim)
-    weights = softmax(grouped @ keys.transpose(1, 2, 0) * scale)
+    scores = grouped @ keys.transpose(1, 2, 0) * scale
+    if sinks is not None:
+        scores = np.concatenate([scores, sinks.reshape(kv_heads, -1, 1)], axis=2)
+    weights = softmax(scores)[..., : len(keys)]
     return (weights @ values.transpose(1, 0, 2)).reshape(queries.shape)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..contracts import ops
 from ..contracts.batch import SHARED_PROMPT_ROWS, Batch, Segment
-from ..contracts.program import Limits, PagedCache, Program
+from ..contracts.program import CacheGroup, Limits, Program
 from ..models.shapes import check_op
 
 
@@ -36,21 +36,33 @@ def check_program(program: Program) -> None:
     for kind in (ops.StoreKeys, ops.DeltaRule):
         layers = {op.layer for op in program.ops() if isinstance(op, kind)}
         require(layers == set(range(len(layers))), f"layers {sorted(layers)} must count from 0")
-    shapes = {(op.kv_heads, op.head_dim) for op in program.ops() if isinstance(op, ops.StoreKeys)}
-    require(len(shapes) <= 1, f"cache layers differ in their KV heads: {shapes}")
-    cache = program.cache
-    if shapes and isinstance(cache, PagedCache):
-        kv_heads, head_dim = shapes.pop()
-        for encoding in (cache.keys, cache.values):
-            require(encoding.format.head_dim == head_dim, f"{encoding.codec} has another head size")
-        if cache.key_scales is not None:
-            needed = (len(program.cache_layers()), kv_heads, head_dim)
-            require(cache.key_scales.shape == needed, f"key scales must be {needed}")
+    groups, layers = program.cache_groups(), program.cache_layers()
+    grouped = sorted(layer for group in groups for layer in group.layers)
+    require(not groups or grouped == list(range(len(layers))), "each layer needs one cache group")
+    for group in groups:
+        _check_group(group, [op for op in program.ops() if isinstance(op, ops.StoreKeys)])
+
+
+def _check_group(group: CacheGroup, cache_ops: Sequence[ops.StoreKeys]) -> None:
+    own = [op for op in cache_ops if op.layer in group.layers]
+    shapes = {(op.kv_heads, op.head_dim) for op in own}
+    require(len(shapes) == 1, f"cache layers differ in their KV heads: {shapes}")
+    kv_heads, head_dim = shapes.pop()
+    for encoding in (group.keys, group.values):
+        require(encoding.format.head_dim == head_dim, f"{encoding.codec} has another head size")
+    if group.key_scales is not None:
+        needed = (len(group.layers), kv_heads, head_dim)
+        require(group.key_scales.shape == needed, f"key scales must be {needed}")
+    if group.sliding:
+        windows = [op.window for op in own if isinstance(op, ops.Attention)]
+        within = all(window and window <= group.sliding for window in windows)
+        require(within, f"windows of {windows} look beyond a group that keeps {group.sliding}")
 
 
 def _check_graph(name: str, graph: ops.Graph) -> None:
     written: set[ops.Value] = set()
     visible: set[ops.Value] = set()
+    stored: set[int] = set()
     selected = False
     for op in graph.ops:
         check_op(op)
@@ -59,6 +71,10 @@ def _check_graph(name: str, graph: ops.Graph) -> None:
         require(written.isdisjoint(op.writes()), f"{where} writes a value a second time")
         needs_all_rows = ops.StoreKeys | ops.DeltaRule | ops.Tap | ops.Select | ops.Embed
         require(not (selected and isinstance(op, needs_all_rows)), f"{where} follows Select")
+        if isinstance(op, ops.Attention) and not op.store:
+            require(op.layer in stored, f"{where} shares a layer that is not yet stored")
+        elif isinstance(op, ops.StoreKeys):
+            stored.add(op.layer)
         if isinstance(op, ops.Select):
             selected, visible = True, set()
         written.update(op.writes())
@@ -132,6 +148,8 @@ def _check_tokens(batch: Batch, op: ops.Embed, rows: int) -> None:
     tokens = batch.tokens
     _check_ints("tokens", tokens, rows)
     require(((tokens >= -1) & (tokens < op.table.rows)).all(), "a token is out of range")
+    if op.placeholder is not None:
+        return
     needed = (int((tokens == -1).sum()), op.out.width)
     given = (0, op.out.width) if batch.embeddings is None else batch.embeddings.shape
     require(given == needed, f"embeddings have shape {given} where the tokens need {needed}")

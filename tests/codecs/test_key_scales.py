@@ -2,11 +2,10 @@ import numpy as np
 import pytest
 
 from bee_core import Engine
-from bee_core.builtin.codecs.f16 import F16Format
 from bee_core.contracts.options import Settings
-from bee_core.contracts.program import Encoding
 from bee_core.loading.gguf_file import open_gguf
 from bee_core.planning.key_scales import measure_key_scales
+from bee_core.testing.driver import make_program
 from bee_core.testing.reference import REFERENCE
 from bee_core.testing.tiny_models import describe, tiny_file, write_tiny_model
 from bee_core.text.tokenizer import Tokenizer
@@ -18,9 +17,9 @@ class CountingDevice:
     def __init__(self):
         self.loads = 0
 
-    def load(self, program):
+    def load(self, graph, limits):
         self.loads += 1
-        return REFERENCE.open(Settings({})).load(program)
+        return REFERENCE.open(Settings({})).load(make_program(REFERENCE, graph))
 
 
 @pytest.fixture(autouse=True)
@@ -30,8 +29,8 @@ def cache(tmp_path, monkeypatch):
 
 
 def measure(path, device=None):
-    file, f16 = open_gguf(path), Encoding("f16", F16Format(64))
-    return measure_key_scales(device or CountingDevice(), describe(file), Tokenizer(file), f16)
+    file, load = open_gguf(path), (device or CountingDevice()).load
+    return np.stack(measure_key_scales(load, describe(file), Tokenizer(file)))
 
 
 def with_outliers(architecture, channels):

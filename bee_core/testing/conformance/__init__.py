@@ -19,7 +19,15 @@ from ...contracts.backend import Backend
 from ...contracts.codec import Codec
 from ...plugins.registry import Registry
 from ..driver import installed
-from . import format_checks, golden, kernel_checks, model_checks, op_checks, state_checks
+from . import (
+    format_checks,
+    golden,
+    kernel_checks,
+    model_checks,
+    needs_checks,
+    op_checks,
+    state_checks,
+)
 from .check import Check, Outcome, as_test, select
 from .subject import Subject
 
@@ -39,7 +47,7 @@ def backend_checks(
 ) -> list[Check]:
     """Every op, weight type and cache rule, and the kernels of each codec that it has any for."""
     subject = _subject(backend, _registry(plugins), settings)
-    groups = (op_checks, state_checks, model_checks)
+    groups = (op_checks, state_checks, needs_checks, model_checks)
     checks = _bind(subject, (check for group in groups for check in group.checks(subject)))
     for codec, name in subject.registry.kernels:
         if name == subject.backend.name:

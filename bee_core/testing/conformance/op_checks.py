@@ -19,7 +19,7 @@ from ...host_rows import HostRows
 from ...models.builder import ExpertsBlock, GraphBuilder
 from ...plugins.negotiation import HOST
 from ..driver import Driver, Feed
-from ..random_weights import FLOAT_TYPES, WEIGHT_TYPES, block_size, random_weight
+from ..random_weights import FLOAT_TYPES, WEIGHT_TYPES, block_size, decoded, random_weight
 from .check import NotApplicableError, may_refuse
 from .graphs import uniform
 from .subject import Script, Subject, blank, normal
@@ -30,14 +30,14 @@ ROW_COUNTS = (1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 33, 65, 160)
 LIMITS = {"prefill_rows": 160, "draft_rows": 160}
 
 
-def _linear(
+def random_linear(
     rng: np.random.Generator, type: str, *shape: int, bias: bool = False, gain: float = 1.0
 ) -> Linear:
     weight = random_weight(type, shape, rng, deviation=gain * shape[-1] ** -0.5)
     return Linear(weight, uniform(rng, -1, 1, shape[-2]) if bias else None)
 
 
-def _row_wise(x: Floats, counts: tuple[int, ...] = (1, 5, 37), **others: Floats) -> Script:
+def row_wise(x: Floats, counts: tuple[int, ...] = (1, 5, 37), **others: Floats) -> Script:
     """Run some rows as a decode batch and all as a prefill. The decode batches must agree."""
 
     def script(driver: Driver, rng: np.random.Generator) -> Mapping[str, Floats]:
@@ -61,26 +61,26 @@ def weight_type(subject: Subject, type: str) -> None:
         raise NotApplicableError(f"the gguf package has no reference for {type}")
     rng, graph = np.random.default_rng(0), GraphBuilder()
     width = 768 if block_size(type) > 64 else 576
-    linear = _linear(rng, type, 83, width)
+    linear = random_linear(rng, type, 83, width)
     x = normal(rng, 160, width) * np.float32(10) ** rng.integers(-1, 3, (160, 1))
     x[-2] = 0
     product = graph.finish(graph.linear(graph.input("x", width), linear))
     tolerance = HALF if type in FLOAT_TYPES else INT8
-    subject.compare(product, _row_wise(x.astype(np.float32), ROW_COUNTS), tolerance, **LIMITS)
+    subject.compare(product, row_wise(x.astype(np.float32), ROW_COUNTS), tolerance, **LIMITS)
 
     graph = GraphBuilder()
     with subject.drive(graph.finish(graph.embed(linear.weight))) as driver:
         tokens = [82, 0, 17, 17, 64]
-        expect_close(driver.prefill(tokens), linear.weight.floats()[tokens], HALF, "embedding")
+        expect_close(driver.prefill(tokens), decoded(linear.weight)[tokens], HALF, "embedding")
 
 
 def odd_shapes(subject: Subject, type: str, outputs: int, width: int) -> None:
     rng, graph = np.random.default_rng(0), GraphBuilder()
     x = graph.input("x", width)
-    out = graph.linear(x, _linear(rng, type, outputs, width), graph.input("offset", outputs))
+    out = graph.linear(x, random_linear(rng, type, outputs, width), graph.input("offset", outputs))
     # A few numbers may all be near zero, where a relative error means nothing.
     offset = np.full((40, outputs), 6 if outputs < 16 else 0, np.float32)
-    script = _row_wise(normal(rng, 40, width), offset=offset)
+    script = row_wise(normal(rng, 40, width), offset=offset)
     with may_refuse():
         subject.compare(graph.finish(out), script, HALF if type in FLOAT_TYPES else INT8, **LIMITS)
 
@@ -90,16 +90,16 @@ def projections(subject: Subject) -> None:
     subject.need(TAPS)
     rng, graph = np.random.default_rng(0), GraphBuilder()
     x = graph.input("x", 256)
-    stacked = _linear(rng, "Q8_0", 100, 256).weight
+    stacked = random_linear(rng, "Q8_0", 100, 256).weight
     linears = (
-        _linear(rng, "Q4_K", 96, 256, bias=True),
-        _linear(rng, "F16", 6, 256, bias=True),
+        random_linear(rng, "Q4_K", 96, 256, bias=True),
+        random_linear(rng, "F16", 6, 256, bias=True),
         Linear(stacked.slice_rows(6, 70)),
-        _linear(rng, "Q6_K", 48, 256),
+        random_linear(rng, "Q6_K", 48, 256),
     )
     for out in graph.project(x, *linears):
         graph.tap(out)
-    out = graph.linear(x, _linear(rng, "Q8_0", 256, 256, bias=True), residual=x)
+    out = graph.linear(x, random_linear(rng, "Q8_0", 256, 256, bias=True), residual=x)
     graph.tap(x)  # The residual must survive its use.
 
     def script(driver: Driver, rng: np.random.Generator) -> Mapping[str, Floats]:
@@ -114,7 +114,7 @@ def norm(subject: Subject, centred: bool) -> None:
     out = graph.norm(graph.input("x", 200), uniform(rng, 0.5, 1.5, 200), bias, centred=centred)
     # Small rows show the epsilon, and the squares of large ones overflow a float16.
     x = (normal(rng, 40, 200) + 0.7) * np.geomspace(1e-3, 1e4, 40, dtype=np.float32)[:, None]
-    subject.compare(graph.finish(out), _row_wise(x), HALF, **LIMITS)
+    subject.compare(graph.finish(out), row_wise(x), HALF, **LIMITS)
 
 
 def feed_forward(
@@ -123,15 +123,15 @@ def feed_forward(
     rng, graph = np.random.default_rng(0), GraphBuilder()
     hidden = 512 if block_size(type) > 32 else 160
     mlp = Mlp(
-        gate=_linear(rng, type, hidden, 256, gain=2) if gated else None,
-        up=_linear(rng, type, hidden, 256, bias=not gated, gain=2),
-        down=_linear(rng, type, 256, hidden, bias=not gated),
+        gate=random_linear(rng, type, hidden, 256, gain=2) if gated else None,
+        up=random_linear(rng, type, hidden, 256, bias=not gated, gain=2),
+        down=random_linear(rng, type, 256, hidden, bias=not gated),
         activation=activation,
     )
     x = graph.input("x", 256)
     out = graph.feed_forward(x, mlp, residual=x if gated else None)
     tolerance = HALF if type in FLOAT_TYPES else INT8_TWICE
-    subject.compare(graph.finish(out), _row_wise(normal(rng, 40, 256)), tolerance, **LIMITS)
+    subject.compare(graph.finish(out), row_wise(normal(rng, 40, 256)), tolerance, **LIMITS)
 
 
 def experts(subject: Subject, type: str, count: int, top_k: int, shared: bool) -> None:
@@ -139,8 +139,8 @@ def experts(subject: Subject, type: str, count: int, top_k: int, shared: bool) -
     hidden = max(block_size(type), 32)
 
     def mlp(*bank: int) -> Mlp:
-        gate, up = (_linear(rng, type, *bank, hidden, 256) for _ in range(2))
-        return Mlp(gate, up, _linear(rng, type, *bank, 256, hidden, gain=4))
+        gate, up = (random_linear(rng, type, *bank, hidden, 256) for _ in range(2))
+        return Mlp(gate, up, random_linear(rng, type, *bank, 256, hidden, gain=4))
 
     router = normal(rng, count, 256) / 16
     router[-1] = router[1]  # A tie, which goes to the lower expert.
@@ -148,7 +148,9 @@ def experts(subject: Subject, type: str, count: int, top_k: int, shared: bool) -
         router=Weight.from_array("router", router), experts=mlp(count), top_k=top_k
     )
     if shared:
-        block = attrs.evolve(block, shared=mlp(), shared_gate=_linear(rng, "F32", 1, 256).weight)
+        block = attrs.evolve(
+            block, shared=mlp(), shared_gate=random_linear(rng, "F32", 1, 256).weight
+        )
     stream = graph.input("x", 256)
     out = graph.feed_forward(stream, block, residual=stream if shared else None)
 
@@ -158,7 +160,7 @@ def experts(subject: Subject, type: str, count: int, top_k: int, shared: bool) -
     margins = ranked[:, top_k - 1] - ranked[:, top_k]
     x = x[(margins > 0.02) | (margins == 0)][:100]
     tolerance = HALF if type in FLOAT_TYPES else INT8_TWICE
-    subject.compare(graph.finish(out), _row_wise(x, (1, 2, 8, 37)), tolerance, **LIMITS)
+    subject.compare(graph.finish(out), row_wise(x, (1, 2, 8, 37)), tolerance, **LIMITS)
 
 
 def embeddings_and_select(subject: Subject) -> None:
@@ -240,7 +242,7 @@ def custom(subject: Subject) -> None:
     normed = graph.norm(x, uniform(rng, 0.5, 1.5, 64))
     out = graph.emit(ops.Custom, 64, name="maximum", inputs=(x, normed), reference=np.maximum)
     out = graph.norm(out, uniform(rng, 0.5, 1.5, 64))
-    subject.compare(graph.finish(out), _row_wise(normal(rng, 40, 64)), HALF, **LIMITS)
+    subject.compare(graph.finish(out), row_wise(normal(rng, 40, 64)), HALF, **LIMITS)
 
 
 def checks(subject: Subject) -> Iterator[tuple[str, Callable[[Subject], None]]]:

@@ -14,6 +14,7 @@ from ...contracts.backend import Backend, Device
 from ...contracts.ops import Graph
 from ...contracts.options import Settings
 from ...contracts.program import Program
+from ...plugins.negotiation import program_needs
 from ...plugins.registry import Registry
 from ..driver import Driver, Feed, Tokens, drive, make_program
 from ..reference import REFERENCE
@@ -43,6 +44,7 @@ class Subject:
         program = make_program(self.backend, graphs, registry=self.registry, **options)
         lacking = {op.kind for op in program.ops()} - self.backend.ops
         lacking |= {weight.type for weight in program.weights()} - self.backend.weight_types
+        lacking |= program_needs(program) - self.backend.features
         if lacking:
             raise NotApplicableError(f"{self.backend.name} lacks {', '.join(sorted(lacking))}")
         return program

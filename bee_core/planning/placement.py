@@ -1,0 +1,198 @@
+"""Which ops run on the host rather than the device, and the stages that this cuts a graph into.
+
+The host may run the first layers whole, with their cache: that stage feeds the device's inputs.
+It may also run matmuls further on, which the device's graph then reaches through Offload ops.
+Any number of values cross between stages. A host stage gives its values out as taps.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
+
+import attrs
+
+from ..contracts.backend import Backend
+from ..contracts.model import Model
+from ..contracts.ops import (
+    Attention,
+    DeltaRule,
+    Experts,
+    FeedForward,
+    Graph,
+    Input,
+    MatMul,
+    Offload,
+    Op,
+    StoreKeys,
+    Tap,
+    Value,
+)
+from ..contracts.options import Option, Settings, integer, switch
+from ..contracts.program import Limits, PagedCache, Program, RecentCache
+
+Role = Literal["first", "main", "offloaded"]
+# The cache for some ops on a backend, given the model's number for each of their cache layers.
+CacheMaker = Callable[[Sequence[Op], Backend, Sequence[int]], PagedCache]
+
+
+def _overrides(value: object) -> tuple[tuple[str, str], ...]:
+    rules = [rule.strip().rpartition("=")[::2] for rule in str(value).split(",")]
+    for pattern, place in rules:
+        if not pattern or not re.fullmatch(r"CPU|GPU|CUDA0|Metal|MTL0", place):
+            raise ValueError("expected PATTERN=CPU or PATTERN=GPU, such as ffn_.*_exps=CPU")
+        try:
+            re.compile(pattern)
+        except re.error as fault:
+            raise ValueError(f"expected a regular expression before the = ({fault})") from None
+    return tuple(rules)
+
+
+# fmt: off
+OPTIONS = (
+    Option(("--cpu-moe", "-cmoe"), switch, False, "run every layer's experts on the CPU",
+           group="compute"),
+    Option(("--n-cpu-moe", "-ncmoe"), integer(0), 0, "run the first N layers' experts on the CPU",
+           group="compute"),
+    Option(("--override-tensor", "-ot"), _overrides, (),
+           "PATTERN=CPU or PATTERN=GPU: where to multiply by the matrices whose names match",
+           group="compute", repeatable=True),
+)
+# fmt: on
+
+
+@attrs.frozen(eq=False)
+class Stage:
+    role: Role
+    backend: Backend
+    program: Program
+    layers: tuple[int, ...] = ()  # The model's number for each of the program's cache layers.
+    handed_over: tuple[Value, ...] = ()  # By the first stage, as its last taps.
+
+
+@attrs.frozen(eq=False)
+class Placement:
+    device: Backend
+    host: Backend
+    last_of_first: Op | None = None  # The host runs everything up to this op.
+    offloaded: frozenset[Op] = frozenset()
+
+    @classmethod
+    def choose(cls, model: Model, settings: Settings, device: Backend, host: Backend) -> Placement:
+        if device is host:
+            return cls(device, host)
+        layers, count = model.layer_outputs, settings["gpu_layers"]
+        on_host = len(layers) - count if isinstance(count, int) and count >= 0 else 0
+        ends = [op for op in model.graph.ops if any(value in layers for value in op.writes())]
+        offloaded = frozenset(_offloaded(model, settings, device))
+        return cls(device, host, ends[on_host - 1] if on_host > 0 else None, offloaded)
+
+    def stages(self, graph: Graph, limits: Limits, cache: CacheMaker) -> list[Stage]:
+        """The device's stage is the last."""
+
+        def stage(role: Role, on: Backend, ops: Sequence[Op], result: Value | None) -> Stage:
+            layers = tuple(sorted({op.layer for op in ops if isinstance(op, StoreKeys)}))
+            own = Graph(_renumbered(ops), result)
+            return Stage(
+                role, on, Program({"main": own}, cache(own.ops, on, layers), limits), layers
+            )
+
+        cut = graph.ops.index(self.last_of_first) + 1 if self.last_of_first else 0
+        first, rest = graph.ops[:cut], _storing_their_own(graph.ops[cut:])
+        stages = []
+        if first:
+            crossing = _crossing(first, rest, graph.result)
+            lower = stage("first", self.host, [*first, *_taps(crossing)], None)
+            stages.append(attrs.evolve(lower, handed_over=crossing))
+            rest = [*_inputs(crossing), *rest]
+        main, offloaded = self._offload(rest, graph.result)
+        if offloaded:
+            # These ops are row-wise, so one segment serves for all the sequences of a batch.
+            rows = Limits(1, limits.rows, limits.rows, limits.rows, limits.rows)
+            stages.append(Stage("offloaded", self.host, Program(offloaded, RecentCache(0), rows)))
+        return [*stages, stage("main", self.device, main, graph.result)]
+
+    def _offload(
+        self, ops: Sequence[Op], result: Value | None
+    ) -> tuple[list[Op], dict[str, Graph]]:
+        main: list[Op] = []
+        graphs: dict[str, Graph] = {}
+        done = 0
+        for on_host, neighbours in itertools.groupby(ops, self.offloaded.__contains__):
+            run = list(neighbours)
+            done += len(run)
+            if not on_host:
+                main += run
+                continue
+            inputs, outputs = (
+                _crossing(ops[: done - len(run)], run),
+                _crossing(run, ops[done:], result),
+            )
+            name = f"stage {len(graphs)}"
+            graphs[name] = Graph((*_inputs(inputs), *run, *_taps(outputs)))
+            main.append(Offload(name=name, inputs=inputs, out=outputs))
+        return main, graphs
+
+
+def _offloaded(model: Model, settings: Settings, device: Backend) -> Iterator[Op]:
+    expert_layers = len(model.layer_outputs) if settings["cpu_moe"] else settings["n_cpu_moe"]
+    left = device.leaves_to_host(model.graph, settings)
+    layer = 0
+    for op in model.graph.ops:
+        if isinstance(op, MatMul | FeedForward | Experts):
+            by_default = op in left or (isinstance(op, Experts) and layer < expert_layers)
+            override = _override(op, settings["override_tensor"])
+            if by_default if override is None else override == "CPU":
+                yield op
+        layer += any(value in model.layer_outputs for value in op.writes())
+
+
+def _override(op: Op, rules: Sequence[Sequence[tuple[str, str]]]) -> str | None:
+    """Where the first pattern found in the name of one of its matrices sends an op."""
+    names = [weight.name for weight in op.weights() if len(weight.shape) > 1]
+    for pattern, place in itertools.chain.from_iterable(rules):
+        if any(re.search(pattern, name) for name in names):
+            return place
+    return None
+
+
+def _crossing(
+    earlier: Sequence[Op], later: Sequence[Op], result: Value | None = None
+) -> tuple[Value, ...]:
+    read = {result, *(value for op in later for value in op.reads())}
+    return tuple(value for op in earlier for value in op.writes() if value in read)
+
+
+def _inputs(values: Sequence[Value]) -> list[Op]:
+    return [Input(name=str(number), out=value) for number, value in enumerate(values)]
+
+
+def _taps(values: Sequence[Value]) -> list[Op]:
+    return [Tap(x=value) for value in values]
+
+
+def _storing_their_own(ops: Sequence[Op]) -> list[Op]:
+    """A layer that is shared across the cut is stored on both sides of it."""
+    stored, own = set(), []
+    for op in ops:
+        if isinstance(op, Attention) and not op.store and op.layer not in stored:
+            op = attrs.evolve(op, store=True)
+        if isinstance(op, StoreKeys):
+            stored.add(op.layer)
+        own.append(op)
+    return own
+
+
+def _renumbered(ops: Sequence[Op]) -> tuple[Op, ...]:
+    cached = sorted({op.layer for op in ops if isinstance(op, StoreKeys)})
+    recurrent = sorted({op.layer for op in ops if isinstance(op, DeltaRule)})
+
+    def renumber(op: Op) -> Op:
+        if not isinstance(op, StoreKeys | DeltaRule):
+            return op
+        layer = (cached if isinstance(op, StoreKeys) else recurrent).index(op.layer)
+        return op if layer == op.layer else attrs.evolve(op, layer=layer)
+
+    return tuple(map(renumber, ops))
