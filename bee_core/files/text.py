@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import contextlib
 import os
 import re
 import sys
@@ -15,14 +15,8 @@ log = get_logger("loading")
 
 MAX_BYTES = 256 << 20  # Far beyond any context. It stops a model or a device given by mistake.
 
-_MARKS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-_CONTROLS = re.compile(r"[\x00-\x06\x0e-\x19\x1c-\x1f]")
+_MARKED = ["utf_16", "utf_32"]
+_WITH_NULS = ["utf_8", "utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -48,56 +42,26 @@ def decode_text(data: bytes, name: str) -> str:
 
 
 def _decode(data: bytes, name: str) -> str:
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data and not _has_stray_nuls(data):
-        encoding = _wide_encoding(data)
-        if encoding is None:
-            raise _not_text(name)
-    try:
-        return data.decode(encoding or "utf-8")
-    except UnicodeDecodeError as error:
-        if encoding is None and _has_controls(data):
-            raise _not_text(name) from None
-        if encoding is None and _looks_western(data):
-            log.warning(f"{name} is not UTF-8, so it was read as Windows-1252.")
-            return data.decode("cp1252")
-        line = data[: error.start].decode(error.encoding).count("\n") + 1
-        raise RequestError(
-            f"{name} is not valid {error.encoding.upper()} on line {line}. Save it as UTF-8."
-        ) from None
+    has_nuls = b"\0" in data
+    if not has_nuls:  # Valid UTF-8 is not left to a guess, which takes a short "»" for "Â»".
+        with contextlib.suppress(UnicodeDecodeError):
+            return data.decode()
+    import charset_normalizer  # Late: most runs read only UTF-8.
+
+    # Other code pages are left out, since short texts in them cannot be told apart.
+    encodings, most_noise = (_WITH_NULS, 1.0) if has_nuls else (["cp1252"], 0.5)
+    found = charset_normalizer.from_bytes(
+        data, threshold=most_noise, cp_isolation=_MARKED + encodings
+    )
+    readings = [reading for reading in found if reading.bom or reading.chaos < most_noise]
+    if not readings:
+        raise RequestError(f"{name} is binary, damaged or in another encoding. Save it as UTF-8.")
+    best = max(readings, key=lambda reading: _plainness(str(reading)))
+    if best.encoding == "cp1252":
+        log.warning(f"{name} is not UTF-8, so it was read as Windows-1252.")
+    return str(best)
 
 
-def _has_controls(data: bytes) -> bool:
-    return _CONTROLS.search(data[:4096].decode("latin-1")) is not None
-
-
-def _has_stray_nuls(data: bytes) -> bool:
-    """A crash or a terminal can leave a few in a log that is otherwise clean UTF-8."""
-    rest = data.replace(b"\0", b"")
-    clean = not _has_controls(rest) and "\ufffd" not in rest.decode(errors="replace")
-    return clean and data.count(0) * 10 < len(data)
-
-
-def _not_text(name: str) -> RequestError:
-    return RequestError(f"{name} holds binary data. Pass a plain text file.")
-
-
-def _wide_encoding(data: bytes) -> str | None:
-    """Unmarked UTF-16 or UTF-32: the clean reading with the most white space, then ASCII."""
-    scores = {}
-    for _, encoding in _MARKS[:-1]:
-        try:
-            text = data.decode(encoding)[:4096]
-        except UnicodeDecodeError:
-            continue
-        if not _CONTROLS.search(text):
-            plain = text.encode("ascii", "ignore")
-            scores[encoding] = (sum(map(plain.count, b" \r\n")), len(plain))
-    best = max(scores, key=scores.__getitem__, default=None)
-    return best if best and scores[best][1] else None
-
-
-def _looks_western(data: bytes) -> bool:
-    """Accents stand alone or in pairs; other scripts' code pages and damaged UTF-8 do not."""
-    has_utf8 = not data.decode(errors="ignore").isascii()
-    return not has_utf8 and not re.search(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]", data)
+def _plainness(text: str) -> tuple[int, int]:
+    """In the wrong width or byte order, white space and ASCII turn into other scripts."""
+    return sum(map(text.count, " \r\n")), len(text.encode("ascii", "ignore"))

@@ -31,6 +31,14 @@ def test_a_stray_nul_is_not_taken_for_utf_16(read, text):
     assert read(text.encode()) == text
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_short_and_odd_texts_are_not_misread(read, encoding):
+    chance = random.Random(0)
+    for _ in range(100):
+        text = "".join(chance.choices("ae \n£€é«»—😀一Ж±\x1b", k=chance.randint(1, 12)))
+        assert read(text.encode(encoding)) == text
+
+
 def test_windows_1252_is_read_and_announced(read, caplog):
     with caplog.at_level(logging.WARNING, "bee"):
         assert read("“Größe”: 5 €".encode("cp1252")) == "“Größe”: 5 €"
@@ -38,19 +46,19 @@ def test_windows_1252_is_read_and_announced(read, caplog):
 
 
 @pytest.mark.parametrize(
-    ("data", "cause"),
+    "data",
     [
-        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary"),
-        (bytes(64), "binary"),
-        (random.Random(0).randbytes(4096), "binary"),
-        ("one\nПривет".encode("cp1251"), "UTF-8 on line 2"),
-        ("é\n\n".encode() + b"\xe9", "UTF-8 on line 3"),
-        ("cut".encode("utf-16")[:-1], "UTF-16"),
+        bytes(64),
+        b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR",
+        random.Random(0).randbytes(4096),
+        "one\nПривет".encode("cp1251"),
+        "é\n\n".encode() + b"\xe9",
+        "cut".encode("utf-16")[:-1],
     ],
     ids=range(6),
 )
-def test_what_cannot_be_read_is_named(read, data, cause):
-    with pytest.raises(RequestError, match=f"prompt.txt.*{cause}"):
+def test_what_cannot_be_read_is_named(read, data):
+    with pytest.raises(RequestError, match=r"prompt.txt.*binary.*Save it as UTF-8"):
         read(data)
 
 
