@@ -1,7 +1,7 @@
 # Needs Python 3.11 or later, make and a C compiler. Everything is installed into .venv.
 
 IS_RECENT := import sys; sys.exit(sys.version_info < (3, 11))
-PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11; do \
+PYTHON ?= $(shell for name in python3 python3.15 python3.14 python3.13 python3.12 python3.11; do \
 	$$name -c '$(IS_RECENT)' 2>/dev/null && echo $$name && break; done)
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
@@ -28,7 +28,9 @@ run: install  ## Edit a piece of code with a turbo3 cache, CopySpec and a DFlash
 		--cache-type-k turbo3 --cache-type-v turbo3 \
 		--spec-type copyspec,dflash --spec-draft-model $(DEMO_DRAFTER)
 
+# In an iCloud folder, .venv gains the hidden flag, and Python then skips its .pth files.
 install: .venv/installed  ## Core and every plugin.
+	@test "$$(uname)" != Darwin || chflags -R nohidden .venv
 
 dist: | python  ## An sdist of core and of each plugin, and from it a wheel for PYTHON, in dist/.
 	rm -rf dist
@@ -90,6 +92,6 @@ python:
 	$(BIN)/python -m compileall -q bee_core $(PACKAGES)
 	touch $@
 
-.venv/developing: .venv/installed requirements-dev.txt
+.venv/developing: .venv/installed requirements-dev.txt | install
 	$(PIP) --requirement requirements-dev.txt
 	touch $@
