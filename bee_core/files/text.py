@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
+import math
 import os
 import re
 import sys
@@ -15,7 +17,7 @@ log = get_logger("loading")
 
 MAX_BYTES = 256 << 20  # Far beyond any context. It stops a model or a device given by mistake.
 
-_MARKED = ["utf_16", "utf_32"]
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _WITH_NULS = ["utf_8", "utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 
 
@@ -48,12 +50,12 @@ def _decode(data: bytes, name: str) -> str:
             return data.decode()
     import charset_normalizer  # Late: most runs read only UTF-8.
 
-    # Other code pages are left out, since short texts in them cannot be told apart.
-    encodings, most_noise = (_WITH_NULS, 1.0) if has_nuls else (["cp1252"], 0.5)
-    found = charset_normalizer.from_bytes(
-        data, threshold=most_noise, cp_isolation=_MARKED + encodings
-    )
-    readings = [reading for reading in found if reading.bom or reading.chaos < most_noise]
+    if data.startswith(_MARKS):
+        encodings, most_noise = ["utf_8", "utf_16", "utf_32"], math.inf
+    else:  # Other code pages are left out, since short texts in them cannot be told apart.
+        encodings, most_noise = (_WITH_NULS, 1.0) if has_nuls else (["cp1252"], 0.5)
+    found = charset_normalizer.from_bytes(data, threshold=most_noise, cp_isolation=encodings)
+    readings = [reading for reading in found if reading.chaos < most_noise]
     if not readings:
         raise RequestError(f"{name} is binary, damaged or in another encoding. Save it as UTF-8.")
     best = max(readings, key=lambda reading: _plainness(str(reading)))
