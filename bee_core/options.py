@@ -68,6 +68,13 @@ def _context_size(value: Any) -> int:
     return int(integer(0, 2**26)(int(match[1]) * 1024 if match else value))
 
 
+def memory_size(value: Any) -> int:
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)\s*([MGT])(?:I?B)?", str(value).strip().upper())
+    if not match or not float(match[1]):
+        raise ValueError("expected a size such as 16G or 512M")
+    return int(float(match[1]) * 1024 ** ("MGT".index(match[2]) + 2))
+
+
 _layers = _or_word(integer(-1), "auto", "all")
 _threads = integer(-1, 1024)
 
@@ -106,6 +113,8 @@ CACHE = (
     _cache(("--kv-tail-tokens",), integer(0, 65536), 128, "recent tokens that stay exact"),
     _cache(("--fit", "-fit"), switch, True, "shrink unstated sizes to fit, refuse stated ones",
            negations=("--no-fit",)),
+    _cache(("--max-memory",), memory_size, None, "plan within so much of the host's, as in 8G"),
+    _cache(("--max-device-memory",), memory_size, None, "and within so much of the GPU's"),
     _cache(("--cache-prompt",), switch, True, "reuse what earlier prompts share with this one",
            negations=("--no-cache-prompt",), per_request=True),
     _cache(("--cache-ram", "-cram"), integer(-1), -1,

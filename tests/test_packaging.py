@@ -28,12 +28,15 @@ FEATURES = {
     "control_adaptive": f"{RUN} -md model.gguf --spec-dm-controller fringe",
     "guard_reasoning": f"{RUN} --reasoning-loop-guard stop",
     "kvquant_turbo": f"{RUN} -ctk turbo3 -ctv turbo3_tcq",
+    "library": "models list",
+    "router": "plan -m model.gguf --models-max 1",
     "server": "serve --help",
     "spec_copyspec": f"{RUN} --spec-type copyspec",
     "spec_ddtree": f"{RUN} -md model.gguf --spec-branch-budget 4",
     "spec_dflash": f"{RUN} -md dflash.gguf --spec-type dflash",
     "vision": "mmproj --help",
 }
+EXTEND_THE_SERVER = ("ollama", "router")
 # Heavy libraries are imported late, so only this shows that a package declares them all.
 IMPORT_EVERY_MODULE = """
 import importlib, pkgutil, sys
@@ -139,9 +142,13 @@ def test_core_runs_alone_and_each_plugin_comes_and_goes(origin, clean, repositor
     for plugin in PLUGINS:
         distribution = f"bee-{plugin.replace('_', '-')}"
         install(plugin)
+        if plugin in EXTEND_THE_SERVER:
+            install("server")
         clean.run(f"bee {FEATURES[plugin]}")
         clean.run(f"pip uninstall --yes {distribution}")
         assert distribution in clean.run(f"bee {FEATURES[plugin]}", status=2).stderr
+        if plugin in EXTEND_THE_SERVER:
+            clean.run("pip uninstall --yes bee-server")
 
 
 def test_the_readmes_line_installs_every_plugin(clean, repository, tmp_path):

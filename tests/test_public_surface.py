@@ -34,6 +34,8 @@ WHOLE_MODULES = (
 )
 SINGLE_NAMES = {
     ".loading.gguf_file": ["open_gguf"],
+    ".loading.model_folders": ["models_in"],
+    ".planning.download": ["download"],
     ".models.rope": ["make_rope"],
     ".plugins.registry": ["Registry"],
     ".testing.driver": ["Driver", "Feed", "drive"],

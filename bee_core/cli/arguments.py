@@ -21,6 +21,7 @@ from .llama_flags import FOREIGN, RESPELT
 
 VARIABLE_PREFIX = "LLAMA_ARG_"
 HELP_FLAGS = ("-h", "--help", "--usage")
+SERVING = "serving"  # The group under which `bee plan` takes the flags of `bee serve`.
 MODEL_OPTIONS = ("model", "hf_repo", "hf_file")
 _REPOSITORY = re.compile(r"((https://)?(huggingface|hf)\.co/)?\w[\w.-]*/[\w.:-]+(?<!\.gguf)")
 
@@ -53,14 +54,13 @@ class Arguments:
         """Like argparse, it prints the help and raises SystemExit if that is asked for."""
         uses, loose = self._from_words(words)
         typed = _by_name([*uses, *self._by_place(loose, uses)])
-        saved: dict[str, list[_Use]] = {}
+        stated = typed
         if self._command.loads_engine:
-            typed = _by_name(list(self._from_environment(environment))) | typed
-            saved = self._from_file(typed)
-        stated = saved | typed
+            stated = _by_name(list(self._from_environment(environment))) | typed
+            stated = self._from_file(stated) | stated
         settings = _checked(self._options, stated)
         spelt = {name: sum((use.words for use in uses), ()) for name, uses in stated.items()}
-        return attrs.evolve(settings, words=spelt, saved=frozenset(saved.keys() - typed.keys()))
+        return attrs.evolve(settings, words=spelt, implied=frozenset(stated.keys() - typed))
 
     def _from_words(self, words: Sequence[str]) -> tuple[list[_Use], list[str]]:
         """The options, and the words that follow no flag."""
@@ -107,13 +107,15 @@ class Arguments:
         stated = {use.option.name for use in flagged}
         if self._command.name == "plan":  # It takes a whole line, as it was pasted.
             while words and re.fullmatch(r"(.*/)?(bee|run|serve|llama-server|llama-cli)", words[0]):
-                if "serve" in words.pop(0).rpartition("/")[2]:
-                    yield _Use(self._by_flag["--serve"], True, ())
+                stated.add(words.pop(0).rpartition("/")[2])
+            of_a_server = any(use.option.group == SERVING for use in flagged)
+            if of_a_server or stated & {"serve", "llama-server"}:
+                yield _Use(self._by_flag["--serve"], True, ())
         if words and self._command.loads_engine and not stated.intersection(MODEL_OPTIONS):
             flag = "-hf" if self._is_repository(words[0]) else "-m"
             yield _Use(self._by_flag[flag], words[0], (flag, words[0]))
             words = words[1:]
-        if words and self._command.name == "run" and "prompt" not in stated:
+        if words and self._command.name in ("run", "plan") and "prompt" not in stated:
             yield _Use(self._by_flag["-p"], " ".join(words), ("-p", " ".join(words)))
         elif words:
             model = words[0].endswith(".gguf") and "-m" in self._by_flag
@@ -213,9 +215,10 @@ def _own_options(registry: Registry, command: Command) -> list[Option]:
     own = list(command.options)
     if command.name == "serve":
         own += [option for each in registry.extensions.values() for option in each.options]
-    if command.name == "plan" and "serve" in registry.commands:
-        serving = _without_flags_of(own, _own_options(registry, registry.commands["serve"]))
-        own += [attrs.evolve(option, group="serving") for option in serving]
+    for name, group in (("serve", SERVING), ("run", "running")):
+        if command.name == "plan" and name in registry.commands:
+            theirs = _without_flags_of(own, _own_options(registry, registry.commands[name]))
+            own += [attrs.evolve(option, group=group) for option in theirs]
     return own
 
 

@@ -57,7 +57,6 @@ _FOREIGN = (
     _idle("--slot-prompt-similarity -sps", "a request always gets the longest cached prefix"),
     _refused("--embedding --embeddings --rerank --reranking --pooling", _TEXT_ONLY, 0),
     _refused("--slot-save-path", "Prompts are kept in memory. Size that with --cache-ram"),
-    _refused("--models-dir --models-preset", "Serve one model, named with -m or -hf"),
     _refused("--split-mode -sm", _ONE_CARD, unless="none layer"),
     _refused("--tensor-split -ts", _ONE_CARD, unless="1"),
     _refused("--main-gpu -mg", _ONE_CARD, unless="0"),

@@ -1,15 +1,16 @@
-"""`bee plan`: the memory that a run would take, from the files' headers alone."""
+"""`bee plan`: the memory that a run would take and what to run, from the files' headers alone."""
 
 from __future__ import annotations
 
 import math
-import re
+import shlex
 from typing import Any
 
 from ..contracts.backend import Backend
 from ..contracts.commands import Command
 from ..contracts.errors import ConfigError
 from ..contracts.options import Option, Settings, switch
+from ..options import memory_size
 from ..planning import host_memory
 from ..planning.blueprint import Blueprint
 from ..planning.fitting import Fitted, Fitter
@@ -17,8 +18,9 @@ from ..planning.memory_plan import Room, size_text
 from ..planning.sources import Sources
 from ..plugins import negotiation
 from ..plugins.registry import Registry
-from . import terminal
+from . import plan_advice, terminal
 
+SERVER_SLOTS = 4
 LABELS = {
     "kv_cache": "KV cache",
     "recurrent_state": "recurrent state",
@@ -27,17 +29,29 @@ LABELS = {
 
 
 def run(settings: Settings) -> int:
+    if settings["serve"] and settings["parallel"] == -1:
+        settings = settings.replace(parallel=SERVER_SLOTS)
     registry = Registry.discover()
     backend = negotiation.choose_backend(registry, settings)
     sources = Sources.open(registry, settings)
-    fitter = Fitter(Blueprint.draw(sources, sources.settings, backend), _room(backend, settings))
+    room = _room(backend, settings).capped(settings)
+    fitter = Fitter(Blueprint.draw(sources, sources.settings, backend), room)
     fitted = fitter.fit()
+    choices, command = [], []
+    if settings["advice"]:
+        choices = plan_advice.choices(fitter, settings["ctx_size"])
+        command = plan_advice.command(settings, fitter, fitted, choices)
     if settings["json"]:
-        terminal.print_json(
-            _as_json(fitted, [] if fitted.plan.fits else list(fitter.remedies(fitted)))
-        )
-    else:
-        _print(fitted, "" if fitted.plan.fits else fitter.advice(fitted))
+        advice = {"cache_types": [each._asdict() for each in choices], "command": command}
+        terminal.print_json(_as_json(fitter, fitted) | advice)
+        return 0
+    _print(fitted, _refusal(fitter, fitted))
+    if any(context for _, context in choices):
+        print()
+        rows = [[name, str(context or "none")] for name, context in choices]
+        terminal.print_table(["cache type", "tokens that fit"], rows, numbers=1)
+    if command:
+        print(f"\n{shlex.join(command)}")
     return 0
 
 
@@ -54,8 +68,9 @@ def _room(backend: Backend, settings: Settings) -> Room:
     )
 
 
-def _as_json(fitted: Fitted, remedies: list[str]) -> dict[str, Any]:
+def _as_json(fitter: Fitter, fitted: Fitted) -> dict[str, Any]:
     plan = fitted.plan
+    room = {"host": plan.room.host, "device": plan.room.device if plan.total.device else math.inf}
     items = plan.items() | {"total": plan.total}
     return {
         **{name: memory.total for name, memory in items.items()},
@@ -65,12 +80,15 @@ def _as_json(fitted: Fitted, remedies: list[str]) -> dict[str, Any]:
         "pageable": plan.pageable,
         "backend": fitted.blueprint.backend.name,
         "ctx_size": fitted.blueprint.limits.context,
-        "notes": fitted.notes,
-        "remedies": remedies,
+        "notes": _notes(fitted),
+        "remedies": [] if plan.fits else list(fitter.remedies(fitted)),
+        "refusal": _refusal(fitter, fitted),
+        "needs": {"host": plan.host_bytes, "device": plan.total.device},
+        "room": {place: int(size) for place, size in room.items() if size < math.inf},
     }
 
 
-def _print(fitted: Fitted, advice: str) -> None:
+def _print(fitted: Fitted, refusal: str) -> None:
     plan, blueprint = fitted.plan, fitted.blueprint
     settings, limits = blueprint.settings, blueprint.limits
     print(
@@ -96,30 +114,48 @@ def _print(fitted: Fitted, advice: str) -> None:
         print("The device shares the host's memory, so both columns count against the host's.")
     if plan.pageable:
         print(f"{size_text(plan.pageable)} of the weights is read in place, and may be paged out.")
-    print(
-        *fitted.notes,
-        "It fits." if plan.fits else f"It does not fit. {plan.shortfall()} {advice}",
-        sep="\n",
+    verdict = f"It does not fit. {refusal}" if refusal else "It fits."
+    if not refusal and (excess := plan.host_bytes - plan.room.host) > 0:
+        verdict = (
+            f"It runs, but {size_text(excess)} of weights will page from disk, which is slower."
+        )
+    print(*_notes(fitted), verdict, sep="\n")
+
+
+def _notes(fitted: Fitted) -> tuple[str, ...]:
+    context, model = fitted.blueprint.limits.context, fitted.blueprint.sources.model
+    if context <= model.trained_context:
+        return fitted.notes
+    beyond = (
+        f"The model was trained for {model.trained_context} tokens. Expect worse answers beyond."
     )
+    return (*fitted.notes, beyond)
 
 
-def _memory(value: Any) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([MGT])(?:I?B)?", str(value).strip().upper())
-    if not match or not float(match[1]):
-        raise ValueError("expected a size such as 16G or 512M")
-    return int(float(match[1]) * 1024 ** ("MGT".index(match[2]) + 2))
+def _refusal(fitter: Fitter, fitted: Fitted) -> str:
+    return "" if fitted.plan.fits else f"{fitted.plan.shortfall()} {fitter.advice(fitted)}"
 
 
 COMMAND = Command(
     "plan",
-    "Show the memory that a run would take, and whether it fits",
+    "Show the memory that a run would take, and what to run",
     run,
     options=(
-        Option(
-            ("--memory",), _memory, None, "plan for a machine or a card with so much, as in 16G"
-        ),
+        Option(("--memory",), memory_size, None, "plan for a machine or a card with so much"),
         Option(("--serve",), switch, False, "plan a server; so does any flag of `bee serve`"),
+        Option(
+            ("--advice",),
+            switch,
+            True,
+            "compare cache types, and print a command",
+            negations=("--no-advice",),
+        ),
         terminal.JSON,
     ),
     loads_engine=True,
+    examples=(
+        "bee plan -hf OWNER/REPO:Q4_K_M",
+        "bee plan -m model.gguf --backend metal --memory 16G",
+        "bee plan serve -m model.gguf -c 64k --port 8080",
+    ),
 )

@@ -52,8 +52,8 @@ class Settings(Mapping[str, Any]):
     stated: frozenset[str] = frozenset()
     # For settings from a command line: each stated option as words that would state it again.
     words: Mapping[str, tuple[str, ...]] = attrs.field(factory=dict, kw_only=True)
-    # Those that only the settings file stated.
-    saved: frozenset[str] = attrs.field(default=frozenset(), kw_only=True)
+    # Those that a variable or the settings file stated, rather than the line itself.
+    implied: frozenset[str] = attrs.field(default=frozenset(), kw_only=True)
 
     def __getitem__(self, name: str) -> Any:
         return self._values[name]

@@ -16,7 +16,9 @@ class StoredModel:
     source: str  # The name of its store.
     # Shorter names, such as the repository without its quant.
     aliases: tuple[str, ...] = attrs.field(default=(), kw_only=True)
+    parts: tuple[Path, ...] = attrs.field(default=(), kw_only=True)
     projector: Path | None = attrs.field(default=None, kw_only=True)
+    drafter: Path | None = attrs.field(default=None, kw_only=True)
 
 
 @attrs.frozen

@@ -76,10 +76,10 @@ def _of_kind(names: list[str], kind: str) -> list[str]:
 
 
 def _gguf_models(repository: Repository) -> list[str]:
-    return list(filter(_is_gguf_model, repository.files))
+    return list(filter(is_gguf_model, repository.files))
 
 
-def _is_gguf_model(name: str) -> bool:
+def is_gguf_model(name: str) -> bool:
     file = PurePosixPath(name).name.lower()
     companion = "mmproj" in file or file.startswith("imatrix") or file.endswith("imatrix.gguf")
     return file.endswith(".gguf") and not companion and part_names(name)[0] == name

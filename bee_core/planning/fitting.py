@@ -10,8 +10,9 @@ import attrs
 
 from ..contracts.errors import ConfigError
 from ..logs import get_logger
+from ..plugins import hints
 from .blueprint import Blueprint
-from .memory_plan import MemoryPlan, Room
+from .memory_plan import MemoryPlan, Room, size_text
 from .sources import Sources
 
 log = get_logger("memory")
@@ -52,13 +53,13 @@ class Fitter:
             changes["ubatch_size"] = SMALL_BATCH
             notes.append(f"Prompts are read {SMALL_BATCH} tokens at a time, to fit memory.")
         if not self._try(**changes).plan.fits:
-            return asked
+            return self._try(**changes)  # So that the shortfall is not that of an unasked context.
         if not settings["ctx_size"]:
             changes["ctx_size"] = self._longest_context(**changes) or changes["ctx_size"]
         if changes.get("ctx_size", context) < context:
             notes.append(
                 f"The context is {changes['ctx_size']} tokens, not the trained {context}, to fit "
-                "memory. A smaller cache type gives more."
+                "memory. `bee plan` shows what other cache types allow."
             )
         return attrs.evolve(self._try(**changes), shrunk=tuple(notes))
 
@@ -75,14 +76,15 @@ class Fitter:
     def advice(self, fitted: Fitted) -> str:
         if remedies := list(self.remedies(fitted)):
             return f"It would fit with {', or with '.join(remedies)}."
-        return "Use a smaller model or quantisation, or close other programs."
+        weights = f"Its weights alone take {size_text(fitted.plan.weights.total)}"
+        return f"{weights}, and no context fits beside them. Use a smaller model or quantisation."
 
     def remedies(self, fitted: Fitted) -> Iterator[str]:
         """Flags that were each tried, and fit."""
         settings, limits = fitted.blueprint.settings, fitted.blueprint.limits
         if context := self._longest_context():
             yield f"--ctx-size {context}"
-        for name in self._cache_types_by_size(fitted):
+        for name in self.recommended_cache_types():
             if self._fits(cache_type_k=name, cache_type_v=name):
                 yield f"--cache-type-k {name} --cache-type-v {name}"
                 break
@@ -111,16 +113,21 @@ class Fitter:
         contexts = [*range(CONTEXT_STEP, asked, CONTEXT_STEP), asked]
         return _last(contexts, lambda context: self._fits(**{**changes, "ctx_size": context}))
 
-    def _cache_types_by_size(self, fitted: Fitted) -> list[str]:
-        """Largest first: the first that fits loses least."""
-        sizes = {}
-        for layer in fitted.blueprint.program.cache_layers()[:1]:
-            for name, codec in self._sources.registry.codecs.items():
-                try:
-                    sizes[name] = codec.format(layer.head_dim).nbytes
-                except ConfigError:
-                    continue
-        return sorted(sizes, key=sizes.__getitem__, reverse=True)
+    def recommended_cache_types(self) -> list[str]:
+        """Those that run here, best first: the first that fits loses least."""
+
+        def runs(name: str) -> bool:
+            try:
+                self._try(cache_type_k=name, cache_type_v=name)
+            except ConfigError:
+                return False
+            return True
+
+        firsts = (next(filter(runs, row), None) for row in hints.RECOMMENDED_CACHES)
+        return [name for name in firsts if name]
+
+    def varied(self, **changes: Any) -> Fitter:
+        return Fitter(self._asked.redraw(**changes), self._room)
 
     def _fits(self, **changes: Any) -> bool:
         try:

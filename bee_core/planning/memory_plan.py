@@ -37,14 +37,19 @@ class Room:
         probe = negotiation.require_available(backend, settings)
         host = host_memory.available_bytes()
         if backend.discrete:
-            return cls(host, probe.free_bytes)
-        return cls(host, probe.free_bytes or backend.usable_bytes(host_memory.total_bytes()))
+            return cls(host, probe.free_bytes).capped(settings)
+        device = probe.free_bytes or backend.usable_bytes(host_memory.total_bytes())
+        return cls(host, device).capped(settings)
 
     @classmethod
     def elsewhere(cls, backend: Backend, total: int) -> Room:
         """On a machine, or a card, with `total` bytes."""
         host = math.inf if backend.discrete else host_memory.beside_the_system(total)
         return cls(host, backend.usable_bytes(total))
+
+    def capped(self, settings: Settings) -> Room:
+        host, device = (settings[name] or math.inf for name in ("max_memory", "max_device_memory"))
+        return Room(min(self.host, host), min(self.device, device))
 
 
 @attrs.frozen

@@ -8,6 +8,9 @@ SAFETENSORS_DRAFTER = "safetensors-drafter"
 NO_NGRAMS = "Bee has no n-gram strategies. Use --spec-type copyspec"
 _NGRAM_STRATEGIES = ("ngram-", "suffix", "recycle")  # llama.cpp's and BeeLlama's.
 
+# The cache types that the manual recommends, best first. Of each row, the first that runs counts.
+RECOMMENDED_CACHES = (("f16",), ("q8_0",), ("turbo4", "q4_0"), ("turbo3_tcq", "turbo3"))
+
 # A name that begins with the key comes from the plugin in that folder of Bee's repository.
 PLUGIN_FOLDERS = {
     "turbo": "kvquant_turbo",
@@ -25,6 +28,10 @@ PLUGIN_FOLDERS = {
     "spec-dm-": "control_adaptive",
     "reasoning-loop-": "guard_reasoning",
     "serve": "server",
+    "models-": "router",
+    "no-models-": "router",
+    "sleep-idle-": "router",
+    "models": "library",
     "mmproj": "vision",
     "no-mmproj": "vision",
     "image": "vision",

@@ -56,3 +56,37 @@ def test_plugins_shows_what_runs_where(bee):
     assert report["backends"]["cpu"]["available"]
     assert report["matrix"]["cache turbo3"]["cpu"] == "yes"
     assert "kvquant_turbo" in bee("plugins").out
+
+
+@pytest.fixture
+def cramped(bee, tiny):
+    """The plan of a model whose trained context needs about 60 MiB of f16, within so many MiB."""
+    model = tiny(context=60_000)
+    words = ("--backend", "cpu", "-cram", 0, "--json")
+    return lambda mib, *more: bee("plan", *more, model, *words, f"--max-memory={mib}M").json()
+
+
+@pytest.mark.parametrize("more", [(), ("-c", "40k"), ("bee", "serve", "--port", 1)])
+def test_plan_recommends_the_best_cache_that_holds_the_context(bee, cramped, more):
+    needs = cramped(4096, *more)["needs"]["host"] >> 20
+    assert "-ctk" not in cramped(4096, *more)["command"]
+    plan = cramped(needs - 5, *more)
+    contexts = {each["cache_type"]: each["context"] for each in plan["cache_types"]}
+    assert contexts["f16"] < contexts["q8_0"] == (40_960 if "-c" in more else 60_000)
+    assert plan["command"][:2] == ["bee", "serve" if "serve" in more else "run"]
+    assert plan["command"][-4:] == ["-ctk", "q8_0", "-ctv", "q8_0"]
+    again = bee("plan", *plan["command"], "--json").json()
+    assert (again["fits"], again["ctx_size"]) == (True, contexts["q8_0"])
+    assert again["command"] == plan["command"]
+
+
+def test_a_flag_of_the_server_plans_its_four_slots(cramped):
+    served = cramped(4096, "--port", 8080, "--api-key", "k")
+    assert served["total"] == cramped(4096, "-np", 4)["total"] > cramped(4096)["total"]
+
+
+def test_plan_says_what_no_context_would_mend(cramped):
+    plan = cramped(1)
+    assert (plan["fits"], plan["command"]) == (False, [])
+    assert "weights alone" in plan["refusal"]
+    assert "trained for 60000" in cramped(4096, "-c", "64k")["notes"][-1]
