@@ -13,6 +13,9 @@ def bee_architectures() -> list[Architecture]:
         Architecture("qwen2", qwen2.describe),
         Architecture("qwen3", qwen3.describe),
         Architecture("qwen3moe", qwen3moe.describe),
+        # Qwen3-VL's language models differ only in RoPE's sections, which the header gives.
+        Architecture("qwen3vl", qwen3.describe),
+        Architecture("qwen3vlmoe", qwen3moe.describe),
         Architecture("qwen35", qwen35.describe),
         Architecture("qwen35moe", qwen35moe.describe),
     ]

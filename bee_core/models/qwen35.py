@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
 from ..contracts.model import Model
 from ..contracts.ops import DeltaRule, Mlp, Value
 from ..contracts.options import Settings
@@ -18,6 +16,7 @@ def describe(file: ModelFile, settings: Settings) -> Model:
 
 
 def describe_hybrid(decoder: DecoderFile, mlp: Callable[[int], Mlp | ExpertsBlock]) -> Model:
+    decoder.ignore("v.", "mm.", "mtp.")  # Ollama keeps the image encoder and the MTP block here.
     graph, x = decoder.begin()
     outputs = []
     recurrent = _recurrent_blocks(decoder)
@@ -37,15 +36,14 @@ def describe_hybrid(decoder: DecoderFile, mlp: Callable[[int], Mlp | ExpertsBloc
 
 
 def _recurrent_blocks(decoder: DecoderFile) -> list[bool]:
-    file = decoder.file
-    listed = file.metadata.get(f"{file.architecture}.attention.recurrent_layers")
-    if listed is None:
-        interval = file.count("full_attention_interval", 4)
-        return [(block + 1) % interval != 0 for block in range(decoder.layers)]
-    flags = np.asarray(listed)
-    if flags.dtype.kind not in "biu" or flags.ndim != 1 or len(flags) < decoder.layers:
-        raise file.damaged(f"has attention.recurrent_layers unfit for {decoder.layers} layers")
-    return [bool(flag) for flag in flags[: decoder.layers]]
+    interval = decoder.file.count("full_attention_interval", 4)
+    # Ollama gives no KV heads to a recurrent layer, and says so in no other way.
+    kv_heads = decoder.each_layer("attention.head_count_kv", lambda _: decoder.heads)
+
+    def recurrent(block: int) -> bool:
+        return kv_heads[block] == 0 if 0 in kv_heads else (block + 1) % interval != 0
+
+    return list(map(bool, decoder.each_layer("attention.recurrent_layers", recurrent)))
 
 
 def _delta_net(
@@ -57,6 +55,7 @@ def _delta_net(
     value_heads, inner = file.count("ssm.time_step_rank"), file.count("ssm.inner_size")
     channels = 2 * key_heads * key_dim + inner
     ssm = f"blk.{block}.ssm"
+    bias = f"{ssm}_dt" if decoder.has(f"{ssm}_dt") else f"{ssm}_dt.bias"  # The first is Ollama's.
 
     qkv, z, beta, alpha = graph.project(
         x,
@@ -77,7 +76,7 @@ def _delta_net(
         value_dim=inner // value_heads,
         convolution=decoder.tensor(f"{ssm}_conv1d.weight", channels, file.count("ssm.conv_kernel")),
         decay=decoder.tensor(f"{ssm}_a", value_heads),
-        alpha_bias=decoder.tensor(f"{ssm}_dt.bias", value_heads),
+        alpha_bias=decoder.tensor(bias, value_heads),
         norm=decoder.tensor(f"{ssm}_norm.weight", inner // value_heads),
         epsilon=decoder.epsilon,
     )

@@ -53,11 +53,13 @@ class Scaling:
     beta_fast: float = 32.0
     beta_slow: float = 1.0
     attention_factor: float = 1.0
+    rounded: bool = True  # Whether YaRN's ramp begins and ends on whole pairs.
+    log_multiplier: float = 0.0  # How much of YaRN's magnitude the model's weights already hold.
 
     @property
     def magnitude(self) -> float:
         warming = 0.1 * math.log(self.factor) if self.extrapolation and self.factor > 1 else 0.0
-        return self.attention_factor * (1 + warming)
+        return self.attention_factor * (1 + warming) / (1 + self.log_multiplier * warming)
 
     def speeds(self, pairs: int, base: float) -> NDArray[np.float64]:
         """What each pair's frequency is multiplied by."""
@@ -66,8 +68,10 @@ class Scaling:
             wavelength = math.log(self.original_context) - math.log(times * 2 * math.pi)
             return pairs * wavelength / math.log(base)
 
-        low = max(math.floor(pair_that_turns(self.beta_fast)), 0)
-        high = min(math.ceil(pair_that_turns(self.beta_slow)), 2 * pairs - 1)
+        low, high = pair_that_turns(self.beta_fast), pair_that_turns(self.beta_slow)
+        if self.rounded:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, 2 * pairs - 1)
         ramp = np.clip((np.arange(pairs) - float(low)) / max(high - low, 0.001), 0, 1)
         kept = self.extrapolation * (1 - ramp)
         return np.asarray(kept + (1 - kept) / self.factor, np.float64)
@@ -93,7 +97,12 @@ def make_rope(
 
 
 def read_rope(
-    file: ModelFile, settings: Mapping[str, Any], head_dim: int, *, adjacent: bool = False
+    file: ModelFile,
+    settings: Mapping[str, Any],
+    head_dim: int,
+    *,
+    adjacent: bool = False,
+    factors: str = FACTORS_TENSOR,
 ) -> Rope:
     """A file's RoPE, as changed by the flags in `settings`."""
     channels = file.count("rope.dimension_count", head_dim, minimum=2)
@@ -106,12 +115,11 @@ def read_rope(
         scaling=_scaling(file, settings),
         sections=_sections(file, channels // 2),
     )
-    factors = file.optional(FACTORS_TENSOR, channels // 2)
-    if factors is None:
+    if factors not in file.weights:
         return rope
-    divisors = factors.floats()
+    divisors = file.weight(factors, channels // 2).floats()
     if not (divisors >= 1 / _LARGEST_FACTOR).all():
-        raise file.damaged(f"has factors in {FACTORS_TENSOR} that are not positive")
+        raise file.damaged(f"has factors in {factors} that are not positive")
     return attrs.evolve(rope, frequencies=rope.frequencies / divisors)
 
 
@@ -203,6 +211,8 @@ def _scaling(file: ModelFile, settings: Mapping[str, Any]) -> Scaling:
         beta_fast=setting("yarn_beta_fast", 32.0),
         beta_slow=setting("yarn_beta_slow", 1.0),
         attention_factor=magnitude,
+        rounded=bool(file.number("rope.scaling.yarn_truncate", True)),
+        log_multiplier=setting("yarn_log_multiplier", 0.0),
     )
 
 

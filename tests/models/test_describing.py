@@ -1,5 +1,7 @@
 """Describing a file: what it reads, what it accepts, and what it refuses."""
 
+import re
+
 import attrs
 import numpy as np
 import pytest
@@ -93,13 +95,12 @@ def test_any_header_value_is_refused_or_runs(name):
         (changed("qwen3", attention__head_count_kv=3), "4 heads for 3"),
         (changed("qwen3", block_count=2**31 - 1), "block_count"),
         (changed("llama", attention__causal=False), "bidirectional"),
-        (changed("llama", rope__scaling__yarn_log_multiplier=0.1), "yarn_log_multiplier"),
         (changed("qwen3", block_count=1), r"blk\.1\."),
-        (changed("llama", {"blk.0.attn_q.scale": np.ones(1)}), r"blk\.0\.attn_q\.scale"),
+        (changed("llama", {"blk.0.attn_q.shift": np.ones(1)}), r"blk\.0\.attn_q\.shift"),
         (changed("llama", {"rope_freqs.weight": np.zeros(32)}), "rope_freqs"),
         (changed("llama", {"token_embd.weight": np.ones((9, 128))}), "272 tokens but only 9"),
         (changed("qwen3moe", expert_used_count=9), "9 for 8"),
-        (changed("qwen3moe", {"blk.0.ffn_gate_up_exps.weight": np.ones(1)}), "fused"),
+        (changed("qwen3moe", {"blk.0.ffn_gate_exps.scale": np.ones(8)}), "ffn_gate_exps.scale"),
         (changed("qwen35", rope__dimension_sections=np.array([9, 9, 9, 0])), "sections"),
     ],
 )
@@ -117,6 +118,38 @@ def test_stacked_projections_equal_separate_ones():
         whole = np.concatenate([FILES["qwen2"].weights[part].floats() for part in parts])
         tensors |= {f"blk.0.attn_qkv.{suffix}": whole, **dict.fromkeys(parts)}
     assert (logits(tiny_model("qwen2", tensors=tensors)) == logits(tiny_model("qwen2"))).all()
+
+
+def test_fused_experts_equal_separate_ones():
+    parts = [f"blk.0.ffn_{part}_exps.weight" for part in ("gate", "up")]
+    fused = np.concatenate([FILES["qwen3moe"].weights[part].floats() for part in parts], axis=1)
+    tensors = {"blk.0.ffn_gate_up_exps.weight": fused, **dict.fromkeys(parts)}
+    assert (logits(tiny_model("qwen3moe", tensors=tensors)) == logits(tiny_model("qwen3moe"))).all()
+
+
+@pytest.mark.parametrize(("name", "options"), [("qwen2", {}), ("qwen35moe", {"stacked": True})])
+def test_a_scale_multiplies_its_matrixs_product(name, options):
+    tensors = {}
+    for key, weight in tiny_file(name, **options).weights.items():
+        stem = key.removesuffix(".weight")
+        if re.search(r"(attn_(q|output|qkv_gate)|ffn_(gate|down|down_exps)|^output)$", stem):
+            scales = 2.0 ** np.arange(1, 1 + (weight.shape[0] if "exps" in stem else 1))
+            shrunk = weight.floats() / scales.reshape(-1, *[1] * (len(weight.shape) - 1))
+            tensors |= {key: shrunk, f"{stem}.scale": scales, f"{stem}.input_scale": np.ones(1)}
+    scaled, plain = tiny_model(name, tensors=tensors, **options), tiny_model(name, **options)
+    np.testing.assert_allclose(logits(scaled), logits(plain), atol=2e-3)
+
+
+def test_ollamas_layout_of_qwen35_runs():
+    tensors = dict.fromkeys(("v.blk.0.ln1.weight", "mm.0.bias", "mtp.fc.weight"), np.ones(4))
+    for name in ("blk.0.ssm_dt", "blk.2.ssm_dt"):
+        tensors |= {name: FILES["qwen35"].weights[f"{name}.bias"].floats(), f"{name}.bias": None}
+    metadata = {
+        "qwen35.attention.head_count_kv": np.array([0, 2, 0, 2], np.uint32),
+        "qwen35.full_attention_interval": None,
+    }
+    ollamas = tiny_model("qwen35", tensors=tensors, metadata=metadata)
+    assert (logits(ollamas) == logits(tiny_model("qwen35"))).all()
 
 
 def test_prediction_blocks_are_skipped():
