@@ -1,0 +1,165 @@
+"""Each family's golden files, on every backend: logits, greedy runs, token ids and trees."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from bee_core import Engine
+from bee_core.loading.gguf_file import open_gguf
+from bee_core.plugins.negotiation import describe
+from bee_core.plugins.registry import Registry
+from bee_core.testing.driver import drive, installed
+from bee_core.text.tokenizer import Tokenizer
+
+# Each file, and the tokens that end its replies.
+QWEN_ENDS = "<|im_end|> <|endoftext|>"
+FAMILIES = {
+    "gemma3": "<eos> <end_of_turn>",
+    "gemma4": "<eos> <turn|> <|tool_response>",
+    "gemma4-moe": "<eos> <turn|> <|tool_response>",
+    "gemma4-e2b": "<eos> <turn|> <|tool_response>",
+    "glm4moe": "<|endoftext|> <|user|> <|observation|>",
+    "gpt-oss": "<|return|> <|call|> <|endoftext|>",
+    "granite": "<|end_of_text|>",
+    "mistral3": "</s>",
+    "phi3": "<|end|> <|endoftext|>",
+    "smollm3": "<|im_end|> <|end_of_text|>",
+}
+# On logits of deviation 2.5, with float16 activations and cache.
+TOLERANCE = 0.05
+QUANTISED_TOLERANCE = 0.2  # Quantised weights meet 8-bit activations.
+WINDOW = 24  # Of every sliding layer in these files.
+TREE = [-1, 0, 0, 2, 1, 3, 5, 5, 7]  # Each row's parent.
+PATH = [0, 2, 3, 5, 7, 8]
+
+
+class Golden:
+    def __init__(self, shared, name):
+        folder = shared / "fixtures/families"
+        self.path = folder / f"{name}.gguf"
+        self.file = open_gguf(self.path)
+        self.arrays = dict(np.load(folder / f"{name.split('-p')[0]}.npz"))
+        floats = {weight.type for weight in self.file.weights.values()} <= {"F32", "F16"}
+        self.tolerance = TOLERANCE if floats else QUANTISED_TOLERANCE
+
+    def graph(self, context=1024):
+        return describe(installed(), self.file, installed().settings(ctx_size=context)).graph
+
+
+class Runner:
+    """One backend, for a driver or for a whole engine."""
+
+    def __init__(self, backend):
+        self.backend = backend
+        self.registry = Registry.discover()
+        self.registry.backends[backend.name] = backend
+
+    def drive(self, graph, **options):
+        settings = self.registry.settings(threads=1)
+        return drive(self.backend, graph, settings=settings, prefill_rows=256, **options)
+
+    def engine(self, path, **options):
+        options = {"ctx_size": 1024, "threads": 1, "backend": self.backend.name, **options}
+        return Engine(self.registry.settings(model=str(path), **options), self.registry)
+
+
+@pytest.fixture(params=FAMILIES)
+def golden(request, shared):
+    return Golden(shared, request.param)
+
+
+@pytest.fixture(
+    params=[
+        "cpu",
+        pytest.param("metal", marks=pytest.mark.slow),
+        pytest.param("cuda", marks=pytest.mark.cuda),
+    ]
+)
+def runner(request, monkeypatch):
+    backend = installed().backends[request.param]
+    if request.param == "metal" and not backend.probe(installed().settings()).available:
+        monkeypatch.syspath_prepend(Path(__file__).parents[2] / "plugins/backend_metal/tests")
+        backend = pytest.importorskip("metal_emulator").emulated()
+    if not (probe := backend.probe(installed().settings())).available:
+        pytest.skip(probe.description)
+    return Runner(backend)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_token_ids_and_stop_tokens(shared, name):
+    golden = Golden(shared, name)
+    tokenizer = Tokenizer(golden.file, installed())
+    for text, tokens in json.loads(str(golden.arrays["tokenizer_cases"])):
+        assert tokenizer.encode(text, add_special=False) == tokens, text
+    assert tokenizer.encode(str(golden.arrays["prompt"])) == golden.arrays["prompt_tokens"].tolist()
+    chat = tokenizer.encode(str(golden.arrays["chat_text"]), add_special=False)
+    assert chat == golden.arrays["tokens"][: golden.arrays["chat_len"]].tolist()
+    ends = {tokenizer.decode([token], special=True) for token in tokenizer.end_tokens}
+    assert ends == set(FAMILIES[name].split())
+
+
+def test_logits_in_one_pass_in_chunks_and_token_by_token(golden, runner):
+    tokens, wanted = golden.arrays["tokens"], golden.arrays["logits"]
+    with runner.drive(golden.graph()) as driver:
+        np.testing.assert_allclose(driver.prefill(tokens), wanted, atol=golden.tolerance, rtol=0)
+        driver.reset()
+        chunks = driver.prefill(tokens, chunk=23)
+        np.testing.assert_allclose(chunks, wanted, atol=golden.tolerance, rtol=0)
+        driver.reset()
+        single = driver.decode(tokens[: 2 * WINDOW])
+        np.testing.assert_allclose(single, wanted[: 2 * WINDOW], atol=golden.tolerance, rtol=0)
+
+
+def test_greedy_run(golden, runner):
+    wanted = golden.arrays["greedy_tokens"].tolist()
+    with runner.engine(golden.path) as engine:
+        prompt = str(golden.arrays["prompt"])
+        result = engine.generate(prompt, max_tokens=len(wanted), temperature=0)
+    assert list(result.tokens) == wanted
+
+
+def test_trees_equal_plain_decoding(golden, runner):
+    """Across the window's edge; then, after a restored checkpoint, across that of a page."""
+    tokens = np.resize(golden.arrays["tokens"], 160)
+
+    def compare(driver):
+        start, checkpoint = driver.length(), driver.save()
+        rows = tokens[start : start + len(TREE)]
+        plain = driver.decode([*rows[PATH], 7])
+        driver.restore(checkpoint)
+        np.testing.assert_array_equal(driver.draft(rows, TREE)[PATH], plain[:-1])
+        driver.commit({0: PATH})
+        np.testing.assert_array_equal(driver.decode([7]), plain[-1:])
+
+    with runner.drive(golden.graph(), keys="q8_0", values="q8_0", tail=8) as driver:
+        driver.prefill(tokens[: WINDOW - 3])
+        compare(driver)
+        driver.prefill(tokens[driver.length() : 133])
+        compare(driver)
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if "-p" not in name])
+@pytest.mark.slow
+def test_every_cache_type_keeps_the_text_under_speculation_and_reuse(shared, name):
+    golden, runner = Golden(shared, name), Runner(installed().backends["cpu"])
+    prompt = np.resize(golden.arrays["tokens"], 300).tolist()
+    request = {"max_tokens": 24, "temperature": 0, "ignore_eos": True}
+    for codec in installed().codecs:
+        cache = {"cache_type_k": codec, "cache_type_v": codec}
+        with runner.engine(golden.path, **cache) as engine:
+            plain = engine.generate(prompt, **request).tokens
+            again = engine.generate(prompt, **request)
+        assert again.tokens == plain and again.timings["cache_n"] > 0, codec
+        drafting = {"spec_draft_model": str(golden.path), "spec_dm_adaptive": False}
+        with runner.engine(golden.path, **cache, **drafting) as engine:
+            drafted = engine.generate(prompt, **request)
+        assert drafted.tokens == plain and drafted.timings["draft_n_accepted"] > 0, codec
+
+
+def test_phi_takes_its_long_factors_in_a_long_context(shared):
+    golden = Golden(shared, "phi3")
+    with Runner(installed().backends["cpu"]).drive(golden.graph(context=8192)) as driver:
+        logits = driver.prefill(golden.arrays["tokens"])
+    np.testing.assert_allclose(logits, golden.arrays["logits_long"], atol=TOLERANCE, rtol=0)
