@@ -29,15 +29,18 @@ PINNED = Path(__file__).with_name("public_surface.txt")
 WHOLE_MODULES = (
     *("", ".hookspecs", ".drafting", ".host_rows", ".logs", ".page_parts", ".progress"),
     *(".files", ".builtin.cpu.codec_abi", ".models.builder", ".models.decoder"),
+    *(".models.rewriting", ".loading.convert_model"),
     *(".testing.conformance", ".testing.emulation", ".testing.page_kernels"),
     *(f".contracts.{module.name}" for module in pkgutil.iter_modules(bee_core.contracts.__path__)),
 )
 SINGLE_NAMES = {
+    ".loading.convert": ["convert"],
     ".loading.gguf_file": ["open_gguf"],
     ".loading.model_folders": ["models_in"],
     ".planning.download": ["download"],
     ".models.rope": ["make_rope"],
     ".plugins.registry": ["Registry"],
+    ".text.tokenizer": ["Tokenizer"],
     ".testing.driver": ["Driver", "Feed", "drive"],
     ".testing.reference": ["REFERENCE"],
     ".testing.tiny_models": ["tiny_model", "write_tiny_model"],

@@ -13,6 +13,7 @@ RECOMMENDED_CACHES = (("f16",), ("q8_0",), ("turbo4", "q4_0"), ("turbo3_tcq", "t
 
 # A name that begins with the key comes from the plugin in that folder of Bee's repository.
 PLUGIN_FOLDERS = {
+    "prism.hadamard": "model_bonsai",
     "turbo": "kvquant_turbo",
     "copyspec": "spec_copyspec",
     "dflash": "spec_dflash",
@@ -43,6 +44,8 @@ PLUGIN_FOLDERS = {
 FAMILY_FOLDERS = {
     **dict.fromkeys(("gemma3", "gemma4"), "model_gemma"),
     **dict.fromkeys(("smollm3", "convert-smollm3"), "model_llama_like"),
+    **dict.fromkeys(("mistral3", "phi3", "granite", "glm4moe"), "model_llama_like"),
+    "gpt-oss": "model_gpt_oss",
 }
 
 
