@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 from ...contracts import ops
 from ...contracts.backend import (
+    CACHE_GROUPS,
     EXACT_PREFILL,
     REFERENCE_CODECS,
+    SHARED_PREFILL,
     TAPS,
     TREES,
     Backend,
@@ -44,16 +46,18 @@ def _open(settings: Settings) -> Device:
 def bee_backends() -> list[Backend]:
     from ._weights import WEIGHT_TYPES
 
-    kinds = (ops.Input, ops.Embed, ops.Norm, ops.MatMul, ops.FeedForward, ops.Experts)
-    kinds_with_state = (ops.StoreKeys, ops.Attention, ops.DeltaRule)
+    kinds = (
+        *(ops.Input, ops.Embed, ops.Norm, ops.Elementwise, ops.HadamardTransform, ops.Custom),
+        *(ops.MatMul, ops.FeedForward, ops.Experts, ops.Tap, ops.Select),
+        *(ops.StoreKeys, ops.Attention, ops.DeltaRule),
+    )
+    features = {TREES, TAPS, EXACT_PREFILL, SHARED_PREFILL, REFERENCE_CODECS, CACHE_GROUPS}
     backend = Backend(
         name="cpu",
         priority=0,
-        ops=frozenset(
-            kind.__name__ for kind in (*kinds, *kinds_with_state, ops.Tap, ops.Select, ops.Custom)
-        ),
+        ops=frozenset(kind.__name__ for kind in kinds),
         weight_types=WEIGHT_TYPES,
-        features=frozenset({TREES, TAPS, EXACT_PREFILL, REFERENCE_CODECS}),
+        features=ops.NEEDS_OF_CONTRACT_2 | features,
         probe=_probe,
         size=_size,
         open=_open,

@@ -12,8 +12,9 @@ from ...contracts import ops
 from ...contracts.arrays import Bytes, Floats
 from ...contracts.errors import ConfigError
 from ...contracts.ops import Value
-from ...contracts.program import Encoding, PagedCache, Program
+from ...contracts.program import Encoding
 from ...contracts.weights import Weight
+from ...planning import GroupLayout
 from . import _runtime
 from .cache import CacheMemory, CacheShape
 from .codec_abi import FALLBACKS, PageKernels, WindowCopy
@@ -46,7 +47,8 @@ class Compiler:
 
     def compile(self, backing: Backing | None) -> dict[str, _runtime.Plan]:
         memory = backing.cache if backing else None
-        cache = _runtime.Cache(self._shape, memory, _codecs(self._program, self._isa))
+        codecs = [_codecs(group, self._isa) for group in self._shape.layout.groups]
+        cache = _runtime.Cache(self._shape, memory, codecs)
         return {name: self._plan(name, cache, backing) for name in self.schedules}
 
     def _plan(self, name: str, cache: _runtime.Cache, backing: Backing | None) -> _runtime.Plan:
@@ -58,7 +60,7 @@ class Compiler:
             plan.select(selected, row_limit(self._program.limits, selected))
             if isinstance(op, ops.Tap):
                 assert schedule.taps
-                plan.add_copy(op.x, schedule.taps, tapped)
+                plan.add_copy(op.x, schedule.taps, target=tapped)
                 tapped += op.x.width
             else:
                 _add(plan, op, schedule)
@@ -73,6 +75,15 @@ def _add(plan: _runtime.Plan, op: ops.Op, schedule: Schedule) -> None:
             plan.add_embed(op)
         case ops.Norm():
             plan.add_norm(op)
+        case ops.Elementwise(function="slice"):
+            plan.add_copy(op.x, op.out, source=op.start)
+        case ops.Elementwise(function="concatenate", y=Value() as second):
+            plan.add_copy(op.x, op.out)
+            plan.add_copy(second, op.out, target=op.x.width)
+        case ops.Elementwise():
+            plan.add_elementwise(op)
+        case ops.HadamardTransform():
+            plan.add_hadamard(op)
         case ops.MatMul():
             plan.add_matmul(op)
         case ops.FeedForward():
@@ -84,7 +95,7 @@ def _add(plan: _runtime.Plan, op: ops.Op, schedule: Schedule) -> None:
         case ops.DeltaRule():
             plan.add_delta_rule(op)
         case ops.Select():
-            plan.add_copy(op.x, op.out, 0)
+            plan.add_copy(op.x, op.out)
         case ops.Custom():
             plan.add_custom(op)
         case Angles():
@@ -138,12 +149,24 @@ class Binder:
         weight.evict()
         return address
 
+    def row(self, operand: Weight | float, width: int) -> int:
+        """A vector or a number, spread over a whole row."""
+        if not self._backing:
+            return 0
+        values = operand.floats() if isinstance(operand, Weight) else operand
+        return self.array(np.broadcast_to(values, width))
+
+    def locate(self, layer: int) -> tuple[int, int]:
+        """The number of a cache layer's group, and the layer's number in it."""
+        group, index = self._shape.layout.locate(layer)
+        return self._shape.layout.groups.index(group), index
+
     def key_scales(self, layer: int) -> tuple[int, int]:
         """For keys, and for queries."""
-        cache = self._shape.program.cache
-        if not isinstance(cache, PagedCache) or cache.key_scales is None:
+        group, index = self._shape.layout.locate(layer)
+        if group.key_scales is None:
             return 0, 0
-        scales = cache.key_scales[layer].reshape(self._shape.heads, self._shape.head_dim)
+        scales = group.key_scales[index].reshape(group.kv_heads, group.head_dim)
         return self.array(scales), self.array(1 / scales)
 
     def recurrent(self, layer: int) -> tuple[int, int, int]:
@@ -167,10 +190,10 @@ class PageCodec:
     decode: Callable[[Bytes], Floats]
 
 
-def _codecs(program: Program, isa: str) -> list[PageCodec]:
-    if not isinstance(program.cache, PagedCache):
+def _codecs(group: GroupLayout, isa: str) -> list[PageCodec]:
+    if not group.keys or not group.values:
         return []
-    keys, values = _codec(program.cache.keys, isa), _codec(program.cache.values, isa)
+    keys, values = _codec(group.keys, isa), _codec(group.values, isa)
     if isinstance(kernels := values.kernels, PageKernels):
         encode, decode = kernels.encode_values, kernels.decode_values
         kernels = attrs.evolve(

@@ -28,7 +28,7 @@ class CpuDevice:
         return self._processor.description
 
     def load(self, program: Program) -> CpuRunner:
-        shape, uses = CacheShape.of(program), matrices(program, self._weights.held)
+        shape, uses = CacheShape(program), matrices(program, self._weights.held)
         compiler = Compiler(shape, uses, self._processor.isa)
         cache, values = CacheMemory(shape), allocate(compiler.values_bytes)
         self._weights.load(uses.values())

@@ -15,8 +15,8 @@ from ...contracts.batch import Batch, Output
 from ...contracts.program import Limits
 from ...host_rows import HostRows
 from ...logs import get_logger
+from ...planning import SlotSnapshot
 from . import _runtime
-from .cache import SlotCopy
 from .compiler import Backing, Compiler
 from .memory import allocate
 from .schedule import Schedule, row_limit
@@ -44,7 +44,7 @@ class _Graph:
         return cls(
             plan,
             [(op.name, view(op.out)) for op in steps if isinstance(op, ops.Input)],
-            [view(op.out) for op in steps if isinstance(op, ops.Embed)],
+            [view(op.out) for op in steps if isinstance(op, ops.Embed) and op.placeholder is None],
             view(schedule.result, schedule.selected_result) if schedule.result else None,
             schedule.selected_result,
             view(schedule.taps) if schedule.taps else None,
@@ -86,7 +86,7 @@ class CpuRunner:
         return self._parts()[1].cache.save(slot, length)
 
     def restore(self, slot: int, snapshot: Snapshot) -> None:
-        assert isinstance(snapshot, SlotCopy)
+        assert isinstance(snapshot, SlotSnapshot)
         self._parts()[1].cache.restore(slot, snapshot)
 
     def profile(self) -> dict[str, float]:

@@ -14,7 +14,15 @@ from ...contracts.program import Limits
 from .memory import aligned
 
 MAX_LINEARS = 8  # Of one native product.
-ROW_WISE = (ops.Norm, ops.MatMul, ops.FeedForward, ops.Experts, ops.Custom)
+ROW_WISE = (
+    ops.Norm,
+    ops.Elementwise,
+    ops.HadamardTransform,
+    ops.MatMul,
+    ops.FeedForward,
+    ops.Experts,
+    ops.Custom,
+)
 
 
 @attrs.frozen(eq=False, kw_only=True)

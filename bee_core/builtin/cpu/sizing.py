@@ -16,7 +16,7 @@ def footprints(programs: Sequence[Program], settings: Settings) -> list[Footprin
     held: set[Matrix] = set()
     found = []
     for program in programs:
-        shape, uses = CacheShape.of(program), matrices(program, held)
+        shape, uses = CacheShape(program), matrices(program, held)
         new = set(uses.values()) - held
         held |= new
         compiler = Compiler(shape, uses, processor.isa)

@@ -58,7 +58,9 @@ def matrices(program: Program, held: Collection[Matrix]) -> dict[tuple[Weight, t
             chosen[weight, ops.Linear] = Matrix(weight, in_place=False)
         if isinstance(op, ops.Experts):
             for weight in _mlp_weights(op.experts):
-                chosen[weight, ops.Experts] = Matrix(weight, weight.storage.mapped)
+                chosen[weight, ops.Experts] = Matrix(
+                    weight, weight.storage.mapped or weight.stride > 0
+                )
     for op in program.ops():
         if isinstance(op, ops.Embed):
             packed = (op.table, ops.Linear) in chosen or Matrix(op.table, False) in held
@@ -108,10 +110,12 @@ class WeightStore:
                 self.held[matrix] = self._pack(matrix, room[:size])
                 room = room[aligned(size) :]
             else:
-                self.held[matrix] = np.require(matrix.weight.bytes(), requirements=["C", "A"])
+                weight = matrix.weight
+                stored = weight.storage.view(weight.offset, weight.extent)
+                self.held[matrix] = np.require(stored, requirements=["C", "A"])
         if experts and _can_stay(sum(matrix.weight.nbytes for matrix in experts)):
             for matrix in experts:  # Now, so that no reply waits for the disk.
-                self._touch(self.held[matrix].reshape(-1), mmap.PAGESIZE, write=False)
+                self._touch(self.held[matrix], mmap.PAGESIZE, write=False)
         else:
             self.streamed.update(experts)
 

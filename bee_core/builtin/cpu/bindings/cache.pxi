@@ -25,28 +25,43 @@ cdef void _decode_by_reference(
 
 
 cdef class Cache:
-    cdef bee_cache cache
+    cdef bee_cache whole  # What the groups have in common.
+    cdef bee_cache *groups
     cdef int page_count
     cdef list faults, kept
 
     def __init__(self, shape, memory, codecs):
         described, limits = shape.program.cache, shape.program.limits
         self.faults, self.kept = [], [memory, codecs]
-        self.cache.layers, self.cache.window_layers = shape.layers, shape.window_layers
-        self.cache.heads, self.cache.head_dim = shape.heads, shape.head_dim
-        self.cache.blocks, self.cache.slots = shape.blocks, limits.slots
-        self.cache.context = limits.context
-        self.cache.paged = isinstance(described, PagedCache)
-        if self.cache.paged:
-            self.cache.tail, self.page_count = min(described.tail, limits.context), described.pages
+        self.whole.slots, self.whole.context = limits.slots, limits.context
+        self.whole.program_layers = len(shape.program.cache_layers())
+        self.whole.paged = isinstance(described, PagedCache)
+        if self.whole.paged:
+            self.whole.tail, self.page_count = min(described.tail, limits.context), described.pages
         else:
-            self.cache.recent = min(described.tokens, limits.context)
+            self.whole.recent = min(described.tokens, limits.context)
+        self.groups = <bee_cache *>calloc(len(shape.groups) + 1, sizeof(bee_cache))
+        if not self.groups:
+            raise MemoryError
+        for index, group in enumerate(shape.groups):
+            own = memory.groups[index] if memory else None
+            self.describe_group(&self.groups[<int>index], group, own, codecs[index])
+
+    def __dealloc__(self):
+        free(self.groups)
+
+    cdef describe_group(self, bee_cache *native, shape, memory, codecs):
+        layout = shape.layout
+        native[0] = self.whole
+        native.layers, native.window_layers = len(layout.layers), shape.window_layers
+        native.heads, native.head_dim, native.ring = layout.kv_heads, layout.head_dim, layout.ring
+        native.blocks, native.in_chunks = shape.blocks, shape.in_chunks
         if memory:
-            self.cache.pages = <uint8_t *>_address(memory.pages.ctypes.data)
-            self.cache.windows = <uint16_t *>_address(memory.windows.ctypes.data)
-            self.cache.sinks = <uint16_t *>_address(memory.sinks.ctypes.data)
+            native.pages = <uint8_t *>_address(memory.pages.ctypes.data)
+            native.windows = <uint16_t *>_address(memory.windows.ctypes.data)
+            native.sinks = <uint16_t *>_address(memory.sinks.ctypes.data)
         for side, codec in enumerate(codecs):
-            self.describe_codec(&self.cache.codecs[<int>side], codec)
+            self.describe_codec(&native.codecs[<int>side], codec)
 
     cdef describe_codec(self, bee_codec *native, codec):
         native.page_bytes = codec.nbytes

@@ -20,8 +20,8 @@ cdef class Executor:
     cdef bee_step step
     cdef bee_batch batch
     cdef bee_segment *segments
-    cdef bint prefill
-    cdef int slots, prefill_rows, draft_rows, wanted_rows
+    cdef bint prefill, prompts  # The batch's role, and whether it holds any prompt.
+    cdef int slots, most_rows, prefill_rows, draft_rows, wanted_rows
     cdef int32_t[::1] parents, depths, owners, paths  # By row.
     cdef object arenas
     cdef list borrowed
@@ -29,6 +29,7 @@ cdef class Executor:
     def __init__(self, Pool pool, limits, shared, local):
         self.pool, self.arenas = pool, (shared, local)
         self.slots, self.wanted_rows = limits.slots, limits.wanted_rows
+        self.most_rows = limits.rows
         self.prefill_rows, self.draft_rows = limits.prefill_rows, limits.draft_rows
         self.parents, self.depths, self.owners, self.paths = np.zeros((4, limits.rows), np.int32)
         self.segments = <bee_segment *>calloc(self.slots, sizeof(bee_segment))
@@ -48,7 +49,7 @@ cdef class Executor:
         """Take in the batch that `forward` will run. Returns its number of rows."""
         self.plan, self.borrowed, self.prefill = plan, [], batch.role == "prefill"
         self.batch.rows = self.batch.segment_count = self.batch.wanted_rows = 0
-        segments = batch.segments
+        segments, self.prompts = batch.segments, False
         most = 1 if self.prefill else self.slots
         _require(0 < len(segments) <= most, "too many segments or none")
         for segment in segments:
@@ -94,9 +95,9 @@ cdef class Executor:
 
     cdef run(self, bint commit):
         cdef list faults = self.plan.cache.faults
-        cdef int threads = self.pool.prefill_threads if self.prefill else self.pool.decode_threads
+        cdef int threads = self.pool.prefill_threads if self.prompts else self.pool.decode_threads
         cdef bee_interrupted *poll = NULL
-        if self.prefill and threading.current_thread() is threading.main_thread():
+        if self.prompts and threading.current_thread() is threading.main_thread():
             poll = _check_signals  # Python handles signals on no other thread.
         with self.pool.guard:
             self.step.pool = self.pool.opened()
@@ -126,12 +127,14 @@ cdef class Executor:
         _require(0 <= native.slot < self.slots, "a slot out of range")
         for row in range(index):
             _require(self.segments[row].slot != native.slot, "a slot twice")
-        most = self.prefill_rows if self.prefill else self.draft_rows
+        _require(segment.prompt or not self.prompts, "a reply after a prompt")
+        self.prompts = native.prompt = self.prefill or segment.prompt
+        most = min(self.prefill_rows if native.prompt else self.draft_rows, self.most_rows - first)
         _require(0 < native.count <= most, "a segment with too many rows or none")
 
         cdef const int32_t *parents = NULL
         if segment.parents is not None:
-            _require(not self.prefill, "drafts in a prefill batch")
+            _require(not native.prompt, "drafts in a prompt")
             parents = self.borrow(segment.parents, native.count)
             native.parents = &self.parents[first]
         for row in range(native.count):
@@ -141,21 +144,21 @@ cdef class Executor:
             self.depths[first + row] = self.depths[first + parent] + 1 if row else 0
             self.owners[first + row] = index
             deepest = max(deepest, self.depths[first + row])
-        cache = &self.plan.cache.cache
+        cache = &self.plan.cache.whole
         _require(0 <= native.start < cache.context - deepest, "rows beyond the context")
-        if cache.paged and cache.layers:
+        if cache.paged and cache.program_layers:
             self.add_pages(native, segment, native.start + deepest)
         self.batch.segment_count += 1
         self.batch.rows += native.count
 
     cdef add_pages(self, bee_segment *native, segment, int last_index):
-        cache = &self.plan.cache.cache
+        cache = &self.plan.cache.whole
         cdef int page, pages = bee_paged(cache, last_index)
         seal = segment.seal
         native.seal_begin, native.seal_end = (seal.start, seal.stop) if seal else (0, 0)
         if seal:
-            pages = max(pages, (native.seal_end + cache.layers - 1) // cache.layers)
-            oldest = bee_paged(cache, native.start - 1) * cache.layers
+            pages = max(pages, (native.seal_end - 1) // cache.program_layers + 1)
+            oldest = bee_paged(cache, native.start - 1) * cache.program_layers
             _require(native.seal_begin >= oldest, "a page to seal that has left the window")
         committed = native.start + (0 if native.parents else native.count)
         _require(pages * BEE_PAGE <= committed, "a page to seal or read that is not committed")

@@ -20,7 +20,8 @@ cdef extern from "runtime/plan.h" nogil:
     const int BEE_PAGE
 
     ctypedef enum bee_activation:
-        BEE_SILU, BEE_GELU, BEE_GELU_TANH
+        BEE_SILU, BEE_GELU, BEE_GELU_TANH, BEE_CLAMPED_SWIGLU
+        BEE_ADD, BEE_MULTIPLY, BEE_MINIMUM, BEE_MAXIMUM, BEE_SOFT_CAP
 
     ctypedef struct bee_floats
     const bee_floats *bee_floats_named(const char *isa)
@@ -38,7 +39,7 @@ cdef extern from "runtime/plan.h" nogil:
 
     ctypedef struct bee_segment:
         int slot, start, count, first_row, seal_begin, seal_end, path_length
-        bint branches
+        bint branches, prompt
         const int32_t *parents
         const int32_t *pages
         const int32_t *path
@@ -80,21 +81,34 @@ cdef extern from "runtime/plan.h" nogil:
 
 cdef extern from "runtime/row_ops.h" nogil:
     const bee_op_type bee_embed_type, bee_norm_type, bee_copy_type, bee_compact_type
-    const bee_op_type bee_angles_type, bee_custom_type
+    const bee_op_type bee_angles_type, bee_custom_type, bee_elementwise_type, bee_hadamard_type
 
     ctypedef struct bee_embed:
         bee_matrix table
+        int placeholder
         bee_value out
 
     ctypedef struct bee_norm:
-        bee_value x, out
+        bee_value x, residual, out
         const float *weight
         const float *bias
         float epsilon
         bint centred
 
+    ctypedef struct bee_elementwise:
+        bee_value x, y, out
+        bee_activation function
+
+    ctypedef struct bee_hadamard:
+        bee_value x, out
+        const float *signs_before
+        const float *signs_after
+        const int32_t *order
+        int size
+
     ctypedef struct bee_copy:
         bee_value x, out
+        int columns
 
     ctypedef struct bee_compact:
         bee_value x
@@ -125,6 +139,7 @@ cdef extern from "runtime/dense_ops.h" nogil:
     ctypedef struct bee_linear:
         bee_matrix matrix
         const float *bias
+        size_t stride
 
     ctypedef struct bee_matmul:
         bee_value x, residual
@@ -141,11 +156,13 @@ cdef extern from "runtime/dense_ops.h" nogil:
         bee_mlp mlp
 
     ctypedef struct bee_experts:
-        bee_value x, residual, out
+        bee_value x, router_x, residual, out
         bee_linear router, shared_gate
+        const float *selection_bias
+        const float *expert_scales
         bee_mlp experts, shared
         int top_k
-        bint streamed
+        bint sigmoid, streamed
 
 
 cdef extern from "runtime/attention.h" nogil:
@@ -165,7 +182,8 @@ cdef extern from "runtime/attention.h" nogil:
 
     ctypedef struct bee_cache:
         int layers, window_layers, heads, head_dim, blocks, slots, context, tail, recent
-        bint paged
+        int program_layers, ring
+        bint paged, in_chunks
         bee_codec codecs[2]
         uint8_t *pages
         uint16_t *windows
@@ -175,14 +193,16 @@ cdef extern from "runtime/attention.h" nogil:
 
     ctypedef struct bee_attention:
         const bee_cache *cache
-        int layer, group, window
+        int layer, program_layer, group, window, scale_interval
         bee_value k, v, q, out, angles
         const float *key_norm
         const float *query_norm
+        const float *value_norm
+        const float *sink_logits
         const float *key_scales
         const float *query_scales
-        float epsilon, scale
-        bint adjacent, causal, gated
+        float epsilon, scale, scale_strength
+        bint adjacent, store, causal, gated
 
 
 cdef extern from "runtime/delta_rule.h" nogil:

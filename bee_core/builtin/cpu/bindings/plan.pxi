@@ -1,6 +1,10 @@
 # One graph as native instructions. A binder (see compiler.py) supplies every address.
 
-_ACTIVATIONS = {"silu": BEE_SILU, "gelu": BEE_GELU, "gelu_tanh": BEE_GELU_TANH}
+_FUNCTIONS = {
+    "silu": BEE_SILU, "gelu": BEE_GELU, "gelu_tanh": BEE_GELU_TANH,
+    "clamped_swiglu": BEE_CLAMPED_SWIGLU, "add": BEE_ADD, "multiply": BEE_MULTIPLY,
+    "minimum": BEE_MINIMUM, "maximum": BEE_MAXIMUM, "soft_cap": BEE_SOFT_CAP,
+}
 
 
 cdef void _run_by_reference(void *context, int rows) noexcept with gil:
@@ -81,20 +85,22 @@ cdef class Plan:
 
     cdef bee_linear linear(self, linear, use=ops.Linear) except *:
         if linear is None:
-            return bee_linear(self.matrix(None), NULL)
-        return bee_linear(self.matrix(linear.weight, use), self.vector(linear.bias))
+            return bee_linear(self.matrix(None), NULL, 0)
+        weight = linear.weight
+        return bee_linear(self.matrix(weight, use), self.vector(linear.bias), weight.stride)
 
     cdef bee_mlp mlp(self, mlp, use=ops.Linear) except *:
         return bee_mlp(
             gate=self.linear(mlp.gate, use),
             up=self.linear(mlp.up, use),
             down=self.linear(mlp.down, use),
-            activation=_ACTIVATIONS[mlp.activation],
+            activation=_FUNCTIONS[mlp.activation],
         )
 
     def add_embed(self, op):
         native = <bee_embed *>self.append(&bee_embed_type, sizeof(bee_embed))
         native.table, native.out = self.matrix(op.table, ops.Embed), self.value(op.out)
+        native.placeholder = -1 if op.placeholder is None else op.placeholder
         self.vocabulary = min(self.vocabulary or op.table.rows, op.table.rows)
 
     def add_norm(self, op):
@@ -102,11 +108,35 @@ cdef class Plan:
         native.x, native.out = self.value(op.x), self.value(op.out)
         native.weight, native.bias = self.vector(op.weight), self.vector(op.bias)
         native.epsilon, native.centred = op.epsilon, op.centred
+        native.residual = self.value(op.residual)
 
-    def add_copy(self, x, out, int column):
+    def add_elementwise(self, op):
+        native = <bee_elementwise *>self.append(&bee_elementwise_type, sizeof(bee_elementwise))
+        native.x, native.out = self.value(op.x), self.value(op.out)
+        native.function = _FUNCTIONS[op.function]
+        if isinstance(op.y, ops.Value):
+            native.y = self.value(op.y)
+        else:
+            self.vector_bytes += 4 * op.x.width
+            native.y = bee_value(<float *>_address(self.binder.row(op.y, op.x.width)), 0)
+
+    def add_hadamard(self, op):
+        native = <bee_hadamard *>self.append(&bee_hadamard_type, sizeof(bee_hadamard))
+        native.x, native.out, native.size = self.value(op.x), self.value(op.out), op.size
+        native.signs_before = <float *>_address(self.binder.array(op.signs_before))
+        native.signs_after = <float *>_address(self.binder.array(op.signs_after * op.size**-0.5))
+        self.vector_bytes += 8 * op.x.width
+        if op.order is not None:
+            native.order = <int32_t *>_address(self.binder.array(op.order, np.int32))
+
+    def add_copy(self, x, out, int source=0, int target=0):
+        """As many columns as the narrower has, from and to the given ones."""
         native = <bee_copy *>self.append(&bee_copy_type, sizeof(bee_copy))
         native.x, native.out = self.value(x), self.value(out)
-        native.out.data += column if native.out.data else 0
+        native.columns = min(x.width, out.width)
+        if native.out.data:
+            native.x.data += source
+            native.out.data += target
 
     def add_compact(self, x):
         native = <bee_compact *>self.append(&bee_compact_type, sizeof(bee_compact))
@@ -150,6 +180,9 @@ cdef class Plan:
         native.x, native.residual = self.value(op.x), self.value(op.residual)
         native.router.matrix, native.top_k = self.matrix(op.router), op.top_k
         native.experts, native.out = self.mlp(op.experts, ops.Experts), self.value(op.out)
+        native.router_x, native.router.bias = self.value(op.router_x), self.vector(op.router_bias)
+        native.sigmoid, native.selection_bias = op.sigmoid, self.vector(op.selection_bias)
+        native.expert_scales = self.vector(op.expert_scales)
         native.streamed = self.binder.streamed(op.experts.up.weight)
         if op.shared:
             native.shared = self.mlp(op.shared)
@@ -158,8 +191,14 @@ cdef class Plan:
 
     def add_attention(self, op, angles):
         native = <bee_attention *>self.append(&bee_attention_type, sizeof(bee_attention))
-        native.cache, native.layer, native.causal = &self.cache.cache, op.layer, True
-        native.k, native.v, native.angles = self.value(op.k), self.value(op.v), self.value(angles)
+        group, native.layer = self.binder.locate(op.layer)
+        native.cache, native.program_layer = &self.cache.groups[<int>group], op.layer
+        native.store = not isinstance(op, ops.Attention) or op.store
+        if native.store:
+            native.k, native.v = self.value(op.k), self.value(op.v)
+        if op.value_norm:
+            native.value_norm = <float *>_address(self.binder.row(1, op.head_dim))
+        native.angles, native.causal = self.value(angles), True
         native.adjacent = op.rope is not None and op.rope.adjacent
         native.key_norm, native.epsilon = self.vector(op.key_norm), op.epsilon
         for_keys, for_queries = self.binder.key_scales(op.layer)
@@ -170,6 +209,10 @@ cdef class Plan:
             native.query_norm, native.scale = self.vector(op.query_norm), op.scale
             native.group, native.window = op.heads // op.kv_heads, op.window or 0
             native.causal, native.gated = op.causal, op.gated
+            native.sink_logits = self.vector(op.sink_logits)
+            if op.position_scale:
+                native.scale_strength = op.position_scale.strength
+                native.scale_interval = op.position_scale.interval
         self.measure()
 
     def add_delta_rule(self, op):

@@ -1,5 +1,5 @@
 // An attention layer: store the batch's keys and values, seal pages, then attend. The window is
-// shorter than a prefill batch, which therefore passes through it in chunks.
+// shorter than a prompt, which therefore passes through it in chunks.
 #include "chunk.h"
 
 static bee_chunk lay_out(const bee_attention *op, int rows, bee_arena *shared) {
@@ -24,41 +24,49 @@ static void run_chunk(const bee_attention *op, bee_step step) {
     chunk.step = &step;
     chunk.first_row = step.batch->segments->first_row;
     bee_start_heads(&chunk);
-    bee_cache_seal(op->cache, op->layer, &step);
+    if (op->store) bee_cache_seal(op->cache, op->layer, op->program_layer, &step);
     bee_attend_chunk(&chunk);
 }
 
-static void run(const void *argument, bee_step *step) {
-    const bee_attention *op = argument;
+static void run_prompt(const bee_attention *op, const bee_segment *whole, bee_step step) {
     const bee_cache *cache = op->cache;
-    const bee_segment *whole = step->batch->segments;
-    if (!cache->paged || !op->causal || step->batch->segment_count > 1 || whole->parents) {
-        run_chunk(op, *step);
-        return;
-    }
     bee_segment chunk = *whole;
-    bee_batch batch = *step->batch;
-    bee_step part = *step;
+    bee_batch batch = *step.batch;
     batch.segments = &chunk;
-    part.batch = &batch;
+    batch.segment_count = 1;
+    step.batch = &batch;
     for (const int end = whole->start + whole->count; chunk.start < end;) {
         int oldest = bee_paged(cache, chunk.start);  // The first block that must stay.
         if (chunk.seal_begin < whole->seal_end) {
-            oldest = bee_min(oldest, chunk.seal_begin / cache->layers);
+            oldest = bee_min(oldest, chunk.seal_begin / cache->program_layers);
         }
         const int stop = bee_min(end, (oldest + cache->blocks) * BEE_PAGE);
-        part.rows = chunk.count = stop - chunk.start;
-        chunk.seal_end = bee_min(whole->seal_end, stop / BEE_PAGE * cache->layers);
-        run_chunk(op, part);
+        step.rows = chunk.count = stop - chunk.start;
+        chunk.seal_end = bee_min(whole->seal_end, stop / BEE_PAGE * cache->program_layers);
+        run_chunk(op, step);
         chunk.seal_begin = bee_max(chunk.seal_begin, chunk.seal_end);
         chunk.first_row += chunk.count;
         chunk.start = stop;
     }
 }
 
+static void run(const void *argument, bee_step *step) {
+    const bee_attention *op = argument;
+    bee_batch batch = *step->batch;
+    bee_step together = *step;
+    together.batch = &batch;
+    while (op->cache->in_chunks && batch.segment_count &&
+           batch.segments[batch.segment_count - 1].prompt) {
+        const bee_segment *prompt = &batch.segments[--batch.segment_count];
+        run_prompt(op, prompt, *step);
+        together.rows -= prompt->count;
+    }
+    if (batch.segment_count) run_chunk(op, together);
+}
+
 static void commit(const void *argument, bee_step *step) {
     const bee_attention *op = argument;
-    bee_cache_commit(op->cache, op->layer, step);
+    if (op->store) bee_cache_commit(op->cache, op->layer, step);
 }
 
 const bee_op_type bee_attention_type = {

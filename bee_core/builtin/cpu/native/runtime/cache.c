@@ -77,11 +77,12 @@ static void seal_items(const void *argument, int begin, int end, int thread) {
     }
 }
 
-void bee_cache_seal(const bee_cache *cache, int layer, const bee_step *step) {
+void bee_cache_seal(const bee_cache *cache, int layer, int program_layer, const bee_step *step) {
+    const int layers = cache->program_layers;
     for (int i = 0; cache->paged && i < step->batch->segment_count; i++) {
         const bee_segment *segment = &step->batch->segments[i];
-        const int first = bee_parts(segment->seal_begin - layer, cache->layers);
-        const int pages = bee_parts(segment->seal_end - layer, cache->layers) - first;
+        const int first = bee_parts(segment->seal_begin - program_layer, layers);
+        const int pages = bee_parts(segment->seal_end - program_layer, layers) - first;
         if (pages <= 0) continue;
         const seal_job job = {step, {cache, segment, layer, 0}, first, pages};
         bee_pool_run(step->pool, seal_items, &job, 2 * pages * cache->heads, 1);

@@ -1,6 +1,7 @@
-// The KV cache of one program: sealed pages, and each slot's exact window.
+// One group of a program's KV cache: sealed pages, and each slot's exact window.
 //
-// Pages    [page id][layer][head][keys, values]: ids that are never used are never touched.
+// Pages    [page id][layer][head][keys, values]: ids that are never used are never touched. In a
+//          sliding group the ids are not the segment's: each slot has a ring of them.
 // Window   [slot][layer][head][block][keys, values], a ring: cache index i lives in block
 //          i / BEE_PAGE % blocks. Row r of a segment is stored at index start + r, even in a tree,
 //          so a chain is already in place when it commits.
@@ -34,7 +35,10 @@ typedef struct {
 
 typedef struct {
     int layers, heads, head_dim, blocks, slots, context;
+    int program_layers;  // Of all groups: the count behind a segment's `seal`.
     bool paged;
+    bool in_chunks;     // A prompt passes through the window a part at a time.
+    int ring;           // Each slot's pages if the group slides, or 0.
     int tail;           // If paged.
     int recent;         // If not: how many committed tokens a row sees.
     int window_layers;  // 1 where nothing committed is ever read, so that layers can take turns.
@@ -75,7 +79,9 @@ static inline uint16_t *bee_sinks(const bee_lane *lane, bee_side side) {
 static inline uint8_t *bee_page(const bee_lane *lane, int page, bee_side side) {
     const bee_cache *cache = lane->cache;
     const size_t keys = cache->codecs[BEE_KEYS].page_bytes;
-    const size_t id = lane->segment->pages[page];
+    const bee_segment *segment = lane->segment;
+    const size_t id = cache->ring ? segment->slot * cache->ring + page % cache->ring
+                                  : segment->pages[page];
     const size_t number = (id * cache->layers + lane->layer) * cache->heads + lane->head;
     return cache->pages + number * (keys + cache->codecs[BEE_VALUES].page_bytes) + side * keys;
 }
@@ -83,8 +89,8 @@ static inline uint8_t *bee_page(const bee_lane *lane, int page, bee_side side) {
 // Put one token's key or value into the window.
 void bee_cache_put(const bee_lane *lane, int index, bee_side side, const uint16_t *halves);
 
-// Do one layer's part of every segment's `seal`.
-void bee_cache_seal(const bee_cache *cache, int layer, const bee_step *step);
+// Do one layer's part of every segment's `seal`, given its number in the group and in all.
+void bee_cache_seal(const bee_cache *cache, int layer, int program_layer, const bee_step *step);
 void bee_cache_measure_seal(const bee_cache *cache, bee_arena *local);
 
 // Move the rows of every segment's `path` to their cache indices.

@@ -22,8 +22,10 @@ typedef struct {
 } bee_feed_forward;
 
 typedef struct {
-    bee_value x, residual, out;
+    bee_value x, router_x, residual, out;
     bee_linear router, shared_gate;
+    const float *selection_bias, *expert_scales;
+    bool sigmoid;
     bee_mlp experts;  // The first of them. The others' matrices follow it.
     bee_mlp shared;
     int top_k;

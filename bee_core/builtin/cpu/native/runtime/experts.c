@@ -16,7 +16,7 @@ typedef struct {
 typedef struct {
     const bee_experts *op;
     const bee_step *step;
-    bee_input x, sorted_x;
+    bee_input x, router_x, sorted_x;
     bee_product first[3];  // The router and, if there are any, the shared expert and its gate.
     int first_count;
     bee_factor ups, gates;  // The forms of `x` that the experts read.
@@ -31,9 +31,9 @@ static bee_value take_value(bee_arena *shared, size_t rows, int width) {
     return (bee_value){bee_take(shared, rows * width, sizeof(float)), width};
 }
 
-static bee_value add_projection(layout *l, bee_linear linear, bee_arena *shared) {
+static bee_value add_projection(layout *l, bee_linear linear, bee_input *x, bee_arena *shared) {
     const bee_value out = take_value(shared, l->x.rows, linear.matrix.rows);
-    const bee_factor factor = bee_factor_of(linear, &l->x, shared);
+    const bee_factor factor = bee_factor_of(linear, x, shared);
     l->first[l->first_count++] = (bee_product){.main = factor, .rows = l->x.rows, .out = out};
     return out;
 }
@@ -42,9 +42,10 @@ static void lay_out(layout *l, const bee_experts *op, int rows, bee_arena *share
     const int experts = op->router.matrix.rows, visits = rows * op->top_k;
     *l = (layout){
         .op = op, .x = {.x = op->x, .rows = rows}, .sorted_x = {.x = op->x, .rows = visits}};
-    l->logits = add_projection(l, op->router, shared);
+    l->router_x = (bee_input){.x = op->router_x, .rows = rows};
+    l->logits = add_projection(l, op->router, op->router_x.width ? &l->router_x : &l->x, shared);
     if (op->shared_gate.matrix.kernels)
-        l->shared_logit = add_projection(l, op->shared_gate, shared);
+        l->shared_logit = add_projection(l, op->shared_gate, &l->x, shared);
     if (op->shared.up.matrix.kernels) {
         const bee_value out = take_value(shared, rows, op->out.width);
         bee_lay_out_mlp(&l->shared, &op->shared, &l->x, out, shared);
@@ -68,29 +69,40 @@ static void measure(const void *op, int rows, bee_arena *shared, bee_arena *loca
     if (l.shared.narrow.rows) bee_measure_mlp(&l.shared, local);
 }
 
-// Insert each logit into a short sorted list. Even NaNs leave it with `top_k` different experts.
-static void choose_experts(const float *logits, int experts, int top_k, visit *best) {
-    for (int expert = 0; expert < experts; expert++) {
-        int rank = bee_min(expert, top_k);
-        for (; rank > 0 && logits[expert] > best[rank - 1].weight; rank--) {
-            if (rank < top_k) best[rank] = best[rank - 1];
+static float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
+// Insert each score into a short sorted list. Even NaNs leave it with `top_k` different experts.
+static void choose_experts(const bee_experts *op, const float *logits, visit *best) {
+    for (int expert = 0; expert < (int)op->router.matrix.rows; expert++) {
+        float score = op->sigmoid ? sigmoid(logits[expert]) : logits[expert];
+        if (op->selection_bias) score += op->selection_bias[expert];
+        int rank = bee_min(expert, op->top_k);
+        for (; rank > 0 && score > best[rank - 1].weight; rank--) {
+            if (rank < op->top_k) best[rank] = best[rank - 1];
         }
-        if (rank < top_k) best[rank] = (visit){.expert = expert, .weight = logits[expert]};
+        if (rank < op->top_k) best[rank] = (visit){.expert = expert, .weight = score};
     }
-    const float peak = best[0].weight;
+}
+
+static void weigh_experts(const bee_experts *op, const float *logits, visit *best) {
+    const float peak = logits[best->expert];
     float total = 0;
-    for (int rank = 0; rank < top_k; rank++) {
-        best[rank].weight = expf(best[rank].weight - peak);
-        total += best[rank].weight;
+    for (visit *v = best; v < best + op->top_k; v++) {
+        v->weight = op->sigmoid ? sigmoid(logits[v->expert]) : expf(logits[v->expert] - peak);
+        total += v->weight;
     }
-    for (int rank = 0; rank < top_k; rank++) best[rank].weight /= total;
+    for (visit *v = best; v < best + op->top_k; v++) {
+        v->weight /= total;
+        if (op->expert_scales) v->weight *= op->expert_scales[v->expert];
+    }
 }
 
 static void route_rows(const void *job, int begin, int end, int thread) {
     const layout *l = job;
     const int top_k = l->op->top_k;
     for (int row = begin; row < end; row++) {
-        choose_experts(bee_row(l->logits, row), l->logits.width, top_k, l->visits + row * top_k);
+        choose_experts(l->op, bee_row(l->logits, row), l->visits + row * top_k);
+        weigh_experts(l->op, bee_row(l->logits, row), l->visits + row * top_k);
     }
 }
 
@@ -102,9 +114,17 @@ static void sort_visits(const layout *l) {
     for (int i = visits - 1; i >= 0; i--) l->visits[i].place = --l->starts[l->visits[i].expert];
 }
 
-static void request(bee_matrix first, int expert) {
-    const uintptr_t begin = (uintptr_t)bee_nth_matrix(first, expert).data;
-    const uintptr_t end = (uintptr_t)bee_nth_matrix(first, expert + 1).data;
+static bee_linear nth_expert(bee_linear first, size_t expert) {
+    const size_t stride = first.stride ?: first.matrix.kernels->packed_bytes(&first.matrix);
+    first.matrix.data = (const char *)first.matrix.data + expert * stride;
+    if (first.bias) first.bias += expert * first.matrix.rows;
+    return first;
+}
+
+static void request(bee_linear first, int expert) {
+    const bee_matrix matrix = nth_expert(first, expert).matrix;
+    const uintptr_t begin = (uintptr_t)matrix.data;
+    const uintptr_t end = begin + matrix.kernels->packed_bytes(&matrix);
     const uintptr_t page = begin - begin % sysconf(_SC_PAGESIZE);
     posix_madvise((void *)page, end - page, POSIX_MADV_WILLNEED);
 }
@@ -114,9 +134,9 @@ static void request_experts(const void *job, int begin, int end, int thread) {
     const layout *l = job;
     for (int expert = begin; expert < end; expert++) {
         if (l->starts[expert] == l->starts[expert + 1]) continue;
-        request(l->op->experts.gate.matrix, expert);
-        request(l->op->experts.up.matrix, expert);
-        request(l->op->experts.down.matrix, expert);
+        request(l->op->experts.gate, expert);
+        request(l->op->experts.up, expert);
+        request(l->op->experts.down, expert);
     }
 }
 
@@ -142,7 +162,7 @@ static void gather_inputs(const void *job, int begin, int end, int thread) {
 static void narrow_to_expert(bee_factor *factor, int expert, size_t first_place) {
     if (!factor->linear.matrix.kernels) return;
     factor->inputs += first_place * input_bytes(factor);
-    factor->linear.matrix = bee_nth_matrix(factor->linear.matrix, expert);
+    factor->linear = nth_expert(factor->linear, expert);
 }
 
 // Cut a product over all visits into one for each expert that has any. Returns how many.
@@ -174,8 +194,7 @@ static void sum_rows(const void *job, int begin, int end, int thread) {
             floats->scale_add(output, v->weight, rank ? out : NULL, out, width);
         }
         if (l->shared.narrow.rows) {
-            const float share =
-                l->shared_logit.data ? 1 / (1 + expf(-l->shared_logit.data[row])) : 1;
+            const float share = l->shared_logit.data ? sigmoid(l->shared_logit.data[row]) : 1;
             floats->scale_add(bee_row(l->shared.narrow.out, row), share, out, out, width);
         }
         if (op->residual.data) floats->scale_add(out, 1, bee_row(op->residual, row), out, width);
@@ -188,6 +207,7 @@ static void run(const void *argument, bee_step *step) {
     lay_out(&l, op, step->rows, &step->shared);
     l.step = step;
     bee_prepare(step, &l.x);
+    if (op->router_x.width) bee_prepare(step, &l.router_x);
     bee_multiply(step, l.first, l.first_count);
     bee_pool_run_light(step->pool, route_rows, &l, step->rows, 4 * l.logits.width);
     if (bee_pool_abandoned(step->pool)) return;  // The visits may be unwritten.

@@ -43,6 +43,15 @@ static const float *raw_query(const bee_chunk *c, int row, int query_head) {
     return bee_row(c->op->q, row) + query_head * c->head_dim * (c->op->gated ? 2 : 1);
 }
 
+// For a softmax in base 2.
+static float query_scale(const bee_chunk *c, int row) {
+    const bee_attention *op = c->op;
+    const float scale = op->scale * (float)M_LOG2E;
+    if (!op->scale_interval) return scale;
+    const int intervals = c->step->batch->coordinates[3 * row] / op->scale_interval;
+    return scale * (1 + op->scale_strength * log1pf(intervals));
+}
+
 static void prepare_queries(const bee_chunk *c, int row, int head) {
     const bee_attention *op = c->op;
     const bee_codec *codec = &op->cache->codecs[BEE_KEYS];
@@ -51,7 +60,7 @@ static void prepare_queries(const bee_chunk *c, int row, int head) {
         float *query = c->queries + number * c->head_dim;
         const float *raw = raw_query(c, row, head * op->group + member);
         turn(c, row, head, raw, op->query_norm, op->query_scales, query);
-        c->step->floats->scale_add(query, op->scale * (float)M_LOG2E, NULL, query, c->head_dim);
+        c->step->floats->scale_add(query, query_scale(c, row), NULL, query, c->head_dim);
         c->step->floats->make_finite(query, QUERY_LIMIT, c->head_dim);
         if (codec->prepare) {
             char *prepared = c->prepared + number * codec->query_bytes;
@@ -60,20 +69,25 @@ static void prepare_queries(const bee_chunk *c, int row, int head) {
     }
 }
 
-static void store_items(const void *job, int begin, int end, int thread) {
-    const bee_chunk *c = job;
+static void store_head(const bee_chunk *c, int row, int head) {
     const bee_attention *op = c->op;
     const bee_batch *batch = c->step->batch;
+    const int owner = batch->segment_count > 1 ? batch->owners[row] : 0;
+    const bee_lane lane = {op->cache, &batch->segments[owner], op->layer, head};
     float x[c->head_dim];
+    turn(c, row, head, bee_row(op->k, row) + head * c->head_dim, op->key_norm, op->key_scales, x);
+    store(c, &lane, row, BEE_KEYS, x);
+    memcpy(x, bee_row(op->v, row) + head * c->head_dim, sizeof x);
+    if (op->value_norm) c->step->floats->norm(x, op->value_norm, op->epsilon, false, x, c->head_dim);
+    change_basis(c, BEE_VALUES, false, x);
+    store(c, &lane, row, BEE_VALUES, x);
+}
+
+static void store_items(const void *job, int begin, int end, int thread) {
+    const bee_chunk *c = job;
     for (int item = begin; item < end; item++) {
         const int head = item / c->rows, row = c->first_row + item % c->rows;
-        const bee_lane lane = {op->cache, &batch->segments[batch->owners[row]], op->layer, head};
-        turn(c, row, head, bee_row(op->k, row) + head * c->head_dim, op->key_norm, op->key_scales,
-             x);
-        store(c, &lane, row, BEE_KEYS, x);
-        memcpy(x, bee_row(op->v, row) + head * c->head_dim, sizeof x);
-        change_basis(c, BEE_VALUES, false, x);
-        store(c, &lane, row, BEE_VALUES, x);
+        if (c->op->store) store_head(c, row, head);
         prepare_queries(c, row, head);
     }
 }
@@ -93,7 +107,11 @@ void bee_finish_queries(const bee_chunk *c, const bee_tile_range *range, int hea
         const int query_head = head * op->group + (range->first + q) % op->group;
         float *out = bee_row(op->out, row) + query_head * c->head_dim;
         const float *sums = whole.sums + q * c->head_dim;
-        floats->scale_add(sums, 1 / whole.softmax[q].total, NULL, out, c->head_dim);
+        float total = whole.softmax[q].total;
+        if (op->sink_logits) {
+            total += exp2f(op->sink_logits[query_head] * (float)M_LOG2E - whole.softmax[q].peak);
+        }
+        floats->scale_add(sums, 1 / total, NULL, out, c->head_dim);
         change_basis(c, BEE_VALUES, true, out);
         const float *gate = raw_query(c, row, query_head) + c->head_dim;
         if (op->gated) floats->activate(BEE_SIGMOID, gate, out, out, c->head_dim);

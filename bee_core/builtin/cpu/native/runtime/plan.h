@@ -21,6 +21,7 @@ typedef struct {
     int first_row;           // Within the batch.
     const int32_t *parents;  // NULL for rows that commit as they run.
     bool branches;           // Whether `parents` are more than a chain.
+    bool prompt;             // It may be longer than a draft. Such segments come last.
     const int32_t *pages;
     int seal_begin, seal_end;
     const int32_t *path;  // The rows that a commit keeps.

@@ -9,6 +9,7 @@
 typedef struct {
     bee_matrix matrix;  // `kernels` is NULL in a linear that is left out.
     const float *bias;
+    size_t stride;  // Of experts that do not follow one another, in bytes. Otherwise 0.
 } bee_linear;
 
 // One input, in each of the forms that the matrices which read it have asked for.

@@ -22,7 +22,7 @@ static void each_row(row_function *function, const void *op, const bee_step *ste
 
 static void embed_row(const void *argument, const bee_step *step, int row) {
     const bee_embed *op = argument;
-    const int token = step->batch->tokens[row];
+    const int token = step->batch->tokens[row] < 0 ? op->placeholder : step->batch->tokens[row];
     if (token >= 0) op->table.kernels->read_row(&op->table, token, bee_row(op->out, row));
 }
 
@@ -31,11 +31,35 @@ static void norm_row(const void *argument, const bee_step *step, int row) {
     float *out = bee_row(op->out, row);
     step->floats->norm(bee_row(op->x, row), op->weight, op->epsilon, op->centred, out, op->x.width);
     if (op->bias) step->floats->scale_add(out, 1, op->bias, out, op->x.width);
+    if (op->residual.data) {
+        step->floats->scale_add(out, 1, bee_row(op->residual, row), out, op->x.width);
+    }
+}
+
+static void elementwise_row(const void *argument, const bee_step *step, int row) {
+    const bee_elementwise *op = argument;
+    step->floats->activate(op->function, bee_row(op->x, row), bee_row(op->y, row),
+                           bee_row(op->out, row), op->x.width);
+}
+
+static void hadamard_row(const void *argument, const bee_step *step, int row) {
+    const bee_hadamard *op = argument;
+    const float *x = bee_row(op->x, row);
+    float *out = bee_row(op->out, row);
+    if (op->order) {
+        for (int i = 0; i < op->x.width; i++) out[i] = x[op->order[i]];
+    } else {
+        memcpy(out, x, op->x.width * sizeof(float));
+    }
+    for (int at = 0; at < op->x.width; at += op->size) {
+        step->floats->hadamard(out + at, op->signs_before + at, op->signs_after + at, op->size,
+                               op->size);
+    }
 }
 
 static void copy_row(const void *argument, const bee_step *step, int row) {
     const bee_copy *op = argument;
-    memcpy(bee_row(op->out, row), bee_row(op->x, row), op->x.width * sizeof(float));
+    memcpy(bee_row(op->out, row), bee_row(op->x, row), op->columns * sizeof(float));
 }
 
 static void angles_row(const void *argument, const bee_step *step, int row) {
@@ -66,7 +90,15 @@ static void run_norm(const void *op, bee_step *step) {
 }
 
 static void run_copy(const void *op, bee_step *step) {
-    each_row(copy_row, op, step, ((const bee_copy *)op)->x.width);
+    each_row(copy_row, op, step, ((const bee_copy *)op)->columns);
+}
+
+static void run_elementwise(const void *op, bee_step *step) {
+    each_row(elementwise_row, op, step, ((const bee_elementwise *)op)->x.width);
+}
+
+static void run_hadamard(const void *op, bee_step *step) {
+    each_row(hadamard_row, op, step, ((const bee_hadamard *)op)->x.width);
 }
 
 static void run_compact(const void *op, bee_step *step) {
@@ -92,6 +124,8 @@ static void run_custom(const void *argument, bee_step *step) {
 
 const bee_op_type bee_embed_type = {.name = "embed", .run = run_embed};
 const bee_op_type bee_norm_type = {.name = "norm", .run = run_norm};
+const bee_op_type bee_elementwise_type = {.name = "elementwise", .run = run_elementwise};
+const bee_op_type bee_hadamard_type = {.name = "hadamard", .run = run_hadamard};
 const bee_op_type bee_copy_type = {.name = "copy", .run = run_copy};
 const bee_op_type bee_compact_type = {.name = "select", .run = run_compact};
 const bee_op_type bee_angles_type = {.name = "angles", .run = run_angles};

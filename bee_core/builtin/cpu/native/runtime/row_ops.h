@@ -5,22 +5,38 @@
 #include "plan.h"
 #include "weights/weights.h"
 
-// Rows whose token is -1 are left as the caller filled them.
+// Rows whose token is -1 take `placeholder`. If that is -1 too, the caller has filled them.
 typedef struct {
     bee_matrix table;
+    int placeholder;
     bee_value out;
 } bee_embed;
 
 typedef struct {
-    bee_value x, out;
+    bee_value x, residual, out;
     const float *weight, *bias;
     float epsilon;
     bool centred;
 } bee_norm;
 
-// For a tap, `out` is wider than `x`.
+// A `y` of width 0 is one row for all.
+typedef struct {
+    bee_value x, y, out;
+    bee_activation function;
+} bee_elementwise;
+
+// `signs_after` includes 1 / sqrt(size). `order` may be NULL.
 typedef struct {
     bee_value x, out;
+    const float *signs_before, *signs_after;
+    const int32_t *order;
+    int size;
+} bee_hadamard;
+
+// `columns` of each row. Either side may be wider, and point at the first that is meant.
+typedef struct {
+    bee_value x, out;
+    int columns;
 } bee_copy;
 
 // Move the wanted rows to the top.
@@ -48,6 +64,6 @@ typedef struct {
 } bee_custom;
 
 extern const bee_op_type bee_embed_type, bee_norm_type, bee_copy_type, bee_compact_type,
-    bee_angles_type, bee_custom_type;
+    bee_angles_type, bee_custom_type, bee_elementwise_type, bee_hadamard_type;
 
 #endif

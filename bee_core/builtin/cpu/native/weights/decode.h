@@ -53,6 +53,13 @@ INLINE words look_up(int type, words indices, int zero) {
     return shuffle(add_to_bytes(repeat16(bee_codebooks[type]), zero), indices);
 }
 
+// A byte is a fraction of 256 with up to five ternary digits.
+INLINE words ternary_digit(words fractions, int digit) {
+    static const uint8_t powers[5] = {1, 3, 9, 27, 81};
+    const bytes rest = (bytes)fractions * powers[digit];
+    return (words)(-(bytes)(rest > 85) - (bytes)(rest > 170));  // A comparison gives -1 for true.
+}
+
 // The magnitude of the 8-bit float in each lane's low 7 bits: 4 of exponent, 3 of fraction.
 INLINE floats e4m3(words lanes) {
     ints magnitude = (ints)lanes & 0x7f;

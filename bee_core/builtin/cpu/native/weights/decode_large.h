@@ -77,16 +77,12 @@ DECODER(iq4_xs) {
     out->scale = low_halves(word(block, 0));
 }
 
-// A byte is a fraction of 256 with up to five ternary digits. 160 columns share the first 8 words,
-// 80 the next 4, and 16 the last.
+// 160 columns share the first 8 words, 80 the next 4, and 16 the last.
 DECODER(tq1_0) {
-    static const uint8_t powers[5] = {1, 3, 9, 27, 81};
     EACH(i, 4) {
         int index = g < 10 ? g % 2 * 4 + i : g < 15 ? 8 + i : 12;
         int digit = g < 10 ? g / 2 : g < 15 ? g - 10 : i;
-        bytes fraction = (bytes)word(block, index) * powers[digit];
-        // A comparison gives -1 where it holds.
-        out->codes[i] = (words)(31 - (bytes)(fraction > 85) - (bytes)(fraction > 170));
+        out->codes[i] = add_to_bytes(ternary_digit(word(block, index), digit), 32 - 1);
     }
     out->factor = splat(1);
     out->scale = odd_half(block, 13);

@@ -54,6 +54,30 @@ DECODER(q2_0) {
     out->scale = odd_half(block, 4);
 }
 
+// The same codes as Q2_0, with a scale for 128.
+DECODER(pq2_0) {
+    EACH(i, 8) out->codes[i] = byte_bits(word(block, 2 * g + i / 4), i % 4 * 2, 2);
+    out->factor = splat(1);
+    out->scale = odd_half(block, 8);
+}
+
+// 80 columns share the first 4 words, 40 the next 2, and 8 the two bytes before the scale.
+DECODER(ptq1_0) {
+    EACH(i, 8) {
+        const int step = 8 * g + i;
+        if (step < 20) {
+            out->codes[i] = ternary_digit(word(block, step % 4), step / 4);
+        } else if (step < 30) {
+            out->codes[i] = ternary_digit(word(block, 4 + step % 2), (step - 20) / 2);
+        } else {
+            const words two = word(block, 6) & 0xffff;
+            out->codes[i] = ternary_digit(two | (words)((bytes)two * 3) << 16, (step - 30) * 2);
+        }
+    }
+    out->factor = splat(1);
+    out->scale = low_halves(word(block, 6) >> 16);
+}
+
 DECODER(iq4_nl) {
     EACH(i, 8) out->codes[i] = look_up(TYPE_IQ4_NL, nibbles(block, 0, 4, i), 0);
     out->scale = odd_half(block, 4);

@@ -17,6 +17,14 @@ INLINE float round_block(const float *restrict values, int8_t *restrict rounded,
     return peak / INPUT_PEAK;
 }
 
+INLINE void transpose_block(int8_t *rounded, scheme s) {
+    for (int8_t *square = rounded; square < rounded + s.block; square += 16) {
+        int8_t before[16];
+        memcpy(before, square, sizeof before);
+        EACH(i, 16) square[i] = before[transposed_column(i)];
+    }
+}
+
 typedef int16_t short_pair __attribute__((vector_size(4)));
 
 // Over some steps: the sum of each one's first two inputs, and the sum of its last two.
@@ -63,6 +71,7 @@ INLINE void prepare_row(const float *row, size_t columns, int8_t *input, scheme 
         }
 #endif
         float scale = round_block(row + column, input, s);
+        if (s.transposed) transpose_block(input, s);
         memcpy(input + s.block, &scale, sizeof scale);
         write_starts(input, input + s.block + 4, s);
         write_group_sums(input, input + s.block + 4, s);

@@ -227,7 +227,8 @@ static void read_lane(const term *terms, size_t row, scheme s, float *out) {
             uint32_t codes = terms[code_term(s, step)][p][lane];
             EACH(i, 4) {
                 int8_t value = (int8_t)((codes >> 8 * i) - operand_zero(s));
-                *out++ = scale * factor * value - min_scale * min;
+                const int column = s.transposed ? transposed_column(4 * step + i) : 4 * step + i;
+                out[column] = scale * factor * value - min_scale * min;
             }
         }
     }

@@ -19,7 +19,11 @@ enum {
     BEE_STRIP = 32,  // Columns of a recurrent state that are stored and updated together.
 };
 
-typedef enum { BEE_SILU, BEE_GELU, BEE_GELU_TANH, BEE_SIGMOID } bee_activation;
+// Functions of x and y. The first four are activation(x) * y, and contracts/ops.py has the rest.
+typedef enum {
+    BEE_SILU, BEE_GELU, BEE_GELU_TANH, BEE_SIGMOID,
+    BEE_CLAMPED_SWIGLU, BEE_ADD, BEE_MULTIPLY, BEE_MINIMUM, BEE_MAXIMUM, BEE_SOFT_CAP,
+} bee_activation;
 
 // A softmax in progress, in base 2: the largest score so far, and the sum of 2^(score - peak).
 typedef struct {
@@ -38,7 +42,7 @@ typedef struct {
     // out = x / sqrt(mean square + epsilon) * weight, less the mean first if `centred`.
     void (*norm)(const float *x, const float *weight, float epsilon, bool centred, float *out,
                  int n);
-    // out = activation(x) * y. `y` may be NULL.
+    // out = kind(x, y). A `y` of NULL is all ones.
     void (*activate)(bee_activation kind, const float *x, const float *y, float *out, int n);
     // out = sum over i < taps of rows[i] * weights[i], where weights are `stride` apart.
     void (*convolve)(const float *const *rows, const float *weights, size_t stride, int taps,

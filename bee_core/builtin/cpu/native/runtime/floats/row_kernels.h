@@ -31,23 +31,37 @@ static void norm(const float *x, const float *weight, float epsilon, bool centre
     });
 }
 
-INLINE vec activation(bee_activation kind, vec x) {
+INLINE vec activation(bee_activation kind, vec x, vec y) {
     switch (kind) {
     case BEE_SILU:
-        return times_sigmoid(x, x);
+        return times_sigmoid(x, x) * y;
     case BEE_GELU:
-        return x * fused(splat(0.5f), error_function(x * splat(0.707106781f)), splat(0.5f));
+        return x * fused(splat(0.5f), error_function(x * splat(0.707106781f)), splat(0.5f)) * y;
     case BEE_GELU_TANH:  // (1 + tanh(u)) / 2 is sigmoid(2u).
-        return times_sigmoid(x, x * fused(x * x, splat(0.0713548163f), splat(1.59576912f)));
+        return times_sigmoid(x, x * fused(x * x, splat(0.0713548163f), splat(1.59576912f))) * y;
+    case BEE_SIGMOID:
+        return times_sigmoid(splat(1), x) * y;
+    case BEE_CLAMPED_SWIGLU:
+        x = smaller(x, splat(7));
+        y = smaller(larger(y, splat(-7)), splat(7));
+        return times_sigmoid(x, x * splat(1.702f)) * (y + splat(1));
+    case BEE_ADD:
+        return x + y;
+    case BEE_MULTIPLY:
+        return x * y;
+    case BEE_MINIMUM:
+        return smaller(x, y);
+    case BEE_MAXIMUM:
+        return larger(x, y);
     default:
-        return times_sigmoid(splat(1), x);
+        return times_sigmoid(y + y, (x + x) / y) - y;
     }
 }
 
 static void activate(bee_activation kind, const float *x, const float *y, float *out, int n) {
     EACH_VECTOR(n, {
-        const vec active = activation(kind, load_some(x + at, lanes));
-        store_some(out + at, y ? active * load_some(y + at, lanes) : active, lanes);
+        const vec second = y ? load_some(y + at, lanes) : splat(1);
+        store_some(out + at, activation(kind, load_some(x + at, lanes), second), lanes);
     });
 }
 
