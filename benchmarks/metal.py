@@ -48,7 +48,7 @@ def count(model: str, bandwidth: float) -> None:
             sys.exit("A token reads only some of a model's experts. Name a dense model.")
         store = WeightStore()
         one_token = Shape("main", False, 1, 1, 1, 1, count_splits(depth + 1), 1)
-        steps = lower(Resources(program, store, settings), one_token).steps
+        steps = lower(Resources(program, store), one_token).steps
         launches = [step for step in steps if isinstance(step, Launch)]
         held = set(store.buffers)
         bound = (buffer for launch in launches for buffer in launch.buffers.values())

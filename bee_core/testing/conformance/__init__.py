@@ -17,9 +17,11 @@ from typing import Any
 
 from ...contracts.backend import Backend
 from ...contracts.codec import Codec
+from ...contracts.program import Program
 from ...plugins.registry import Registry
 from ..driver import installed
 from . import (
+    chosen_checks,
     format_checks,
     golden,
     kernel_checks,
@@ -38,6 +40,7 @@ __all__ = [
     "backend_checks",
     "codec_checks",
     "golden_checks",
+    "program_checks",
     "select",
 ]
 
@@ -84,6 +87,14 @@ def golden_checks(
     """The folder's recorded logits and quantised blocks."""
     subject = _subject(backend, _registry(plugins), settings)
     return _bind(subject, golden.checks(subject, folder))
+
+
+def program_checks(
+    backend: str | Backend, program: Program, /, *, plugins: Sequence[object] = (), **settings: Any
+) -> list[Check]:
+    """A few quick checks that cover the kernels which this program uses."""
+    subject = _subject(backend, _registry(plugins), settings)
+    return _bind(subject, dict(chosen_checks.checks(subject, program)).items())
 
 
 def _registry(plugins: Sequence[object]) -> Registry:

@@ -16,6 +16,7 @@ from ...contracts.arrays import Floats, Ints
 from ...contracts.backend import EXACT_PREFILL, TREES
 from ...contracts.codec import PAGE_TOKENS, SINK_TOKENS, PageFormat
 from ...contracts.ops import Graph
+from ...contracts.program import Encoding
 from ..driver import Driver, drive
 from ..reference import REFERENCE
 from ..reference_cache import round_trip
@@ -38,7 +39,9 @@ def _expect_like_reference(lost: float, reference: float, what: str) -> None:
     expect(lost >= least, f"{fault}, so it cannot be reading the pages")
 
 
-def attention(subject: Subject, keys: str, values: str, head_dim: int) -> None:
+def attention(
+    subject: Subject, keys: str | Encoding, values: str | Encoding, head_dim: int
+) -> None:
     """Ordinary attention over a page with a bias on its keys, as real models have."""
 
     def script(driver: Driver, rng: np.random.Generator) -> Mapping[str, Floats]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import bee_core
 from bee_core.contracts import ops
-from bee_core.contracts.backend import TAPS, TREES, Backend, Device, Footprint
+from bee_core.contracts.backend import CACHE_GROUPS, TAPS, TREES, Backend, Device, Footprint
 from bee_core.contracts.codec import CodecKernels
 from bee_core.contracts.options import Option, Settings, choice
 from bee_core.contracts.program import Program
@@ -12,7 +12,7 @@ from bee_core.contracts.program import Program
 from . import fragments, machine
 from .sources import WEIGHT_TYPES
 
-BEE_CONTRACT = 1
+BEE_CONTRACT = 2
 
 
 def _size(programs: Sequence[Program], settings: Settings) -> list[Footprint]:
@@ -29,19 +29,23 @@ def _open(settings: Settings) -> Device:
     return CheckedDevice(METAL, MetalGpu(Runtime.system()), settings)
 
 
-_ROW_WISE = (ops.Input, ops.Embed, ops.Norm, ops.MatMul, ops.FeedForward, ops.Experts, ops.Tap)
-_OTHERS = (ops.Select, ops.StoreKeys, ops.Attention, ops.DeltaRule)
+_OPS = (
+    *(ops.Input, ops.Embed, ops.Norm, ops.MatMul, ops.FeedForward, ops.Experts, ops.Tap),
+    *(ops.Select, ops.StoreKeys, ops.Attention, ops.DeltaRule, ops.Elementwise),
+    *(ops.HadamardTransform, ops.Custom, ops.Offload),
+)
 
 METAL = Backend(
     name="metal",
     priority=90,
-    ops=frozenset(kind.__name__ for kind in (*_ROW_WISE, *_OTHERS)),
+    ops=frozenset(kind.__name__ for kind in _OPS),
     weight_types=WEIGHT_TYPES,
-    features=frozenset({TREES, TAPS}),
+    features=frozenset({TREES, TAPS, CACHE_GROUPS, *ops.NEEDS_OF_CONTRACT_2}),
     probe=lambda settings: machine.probe(),
     size=_size,
     open=_open,
     usable_bytes=machine.usual_working_set,
+    leaves_to_host=machine.experts_for_host,
 )
 
 
@@ -58,5 +62,9 @@ def bee_codec_kernels() -> list[CodecKernels]:
 @bee_core.hookimpl
 def bee_options() -> list[Option]:
     experts = "where Metal runs routed experts; auto takes the CPU if they overfill the GPU"
-    places = choice("auto", "gpu", "cpu")
-    return [Option(("--metal-experts",), places, "auto", experts, group="compute")]
+    matvec = "Metal's matmul kernel for decoding; auto times both at a model's first load"
+    places, kernels = choice("auto", "gpu", "cpu"), choice("auto", "scalar", "matrix")
+    return [
+        Option(("--metal-experts",), places, "auto", experts, group="compute"),
+        Option(("--metal-matvec",), kernels, "auto", matvec, group="compute"),
+    ]

@@ -1,26 +1,31 @@
-"""Checks that have passed on this machine. A failure is never kept, so it is always said aloud."""
+"""What checks and timings have found on this machine: a line in a file for each subject.
+
+A failure is never kept, so it is always said aloud. A file's name covers this package's own text,
+so no other version of it reads the file.
+"""
 
 import contextlib
 import functools
 import hashlib
 from pathlib import Path
 
-from bee_core.files import cache_folder
+from bee_core.contracts.errors import BeeError
+from bee_core.files import cache_folder, replacing
 
 
-def has_passed(subject: str) -> bool:
+def read(subject: str) -> str | None:
     with contextlib.suppress(OSError):
-        return _mark(subject).exists()
-    return False
+        return _path(subject).read_text() or None
+    return None
 
 
-def note_passed(subject: str) -> None:
-    with contextlib.suppress(OSError):  # Without a cache folder, the check runs at every load.
-        _mark(subject).parent.mkdir(parents=True, exist_ok=True)
-        _mark(subject).touch()
+def write(subject: str, text: str) -> None:
+    # Without a cache folder, the work is done at every load.
+    with contextlib.suppress(BeeError), replacing(_path(subject)) as partial:
+        partial.write_text(text)
 
 
-def _mark(subject: str) -> Path:
+def _path(subject: str) -> Path:
     return cache_folder() / "metal" / hashlib.sha256(_own_digest() + subject.encode()).hexdigest()
 
 

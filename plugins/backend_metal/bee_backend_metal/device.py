@@ -9,6 +9,7 @@ from .gpu import Gpu
 from .lowering.graph import reserve
 from .resources import Resources
 from .runner import MetalRunner
+from .sources import WEIGHT_TYPES
 from .weights import WeightStore
 
 
@@ -16,17 +17,17 @@ class MetalDevice:
     """It borrows its GPU, so that the self-check can run devices of its own on the same one."""
 
     def __init__(self, gpu: Gpu, settings: Settings) -> None:
-        self._gpu, self._settings = gpu, settings
-        self._weights = WeightStore()
+        self._gpu, self._weights = gpu, WeightStore()
+        self.on_matrices = WEIGHT_TYPES if settings["metal_matvec"] == "matrix" else frozenset()
 
     @property
     def description(self) -> str:
         return f"Metal, {self._gpu.name}"
 
     def load(self, program: Program) -> MetalRunner:
-        resources = reserve(Resources(program, self._weights, self._settings))
+        resources = reserve(Resources(program, self._weights, self.on_matrices))
         self._weights.load(self._gpu)
-        return MetalRunner(self._gpu, resources, self._settings)
+        return MetalRunner(self._gpu, resources)
 
     def close(self) -> None:
         self._gpu.free(self._weights.buffers)

@@ -4,6 +4,8 @@ from functools import partial
 from typing import Any
 
 from bee_core.contracts.codec import CodecKernels
+from bee_core.contracts.errors import ConfigError
+from bee_core.contracts.program import Encoding
 
 from . import sources
 
@@ -18,8 +20,25 @@ def kernels() -> list[CodecKernels]:
     ]
 
 
+def of_codecs(keys: Encoding | None, values: Encoding | None) -> tuple[tuple[str, str], ...]:
+    """As `Library.fragments`."""
+    return ("key_fragment", _source(keys)), ("value_fragment", _source(values))
+
+
+def _source(encoding: Encoding | None) -> str:
+    if encoding is None:
+        return floats("f16")  # Never run: there are no pages.
+    if not isinstance(encoding.kernels, str):
+        raise ConfigError(
+            f"The cache type {encoding.codec} gives the Metal backend no source fragment. Use "
+            "another type, or --backend cpu."
+        )
+    return encoding.kernels
+
+
 def floats(name: str, page_format: object = None) -> str:
     constants = f"#define STORED {_STORED[name]}\n#define IS_BF16 {int(name == 'bf16')}\n"
+    constants += f"#define PLAIN_HALVES {int(name == 'f16')}\n"
     return constants + sources.read("fragment_floats.h")
 
 

@@ -7,6 +7,7 @@ import platform
 import subprocess
 import sys
 
+from bee_core.contracts import ops
 from bee_core.contracts.backend import Probe
 from bee_core.contracts.errors import DeviceError
 from bee_core.contracts.options import Settings
@@ -14,6 +15,10 @@ from bee_core.logs import get_logger
 from bee_core.planning import host_memory
 
 log = get_logger("metal")
+
+# Of the working set. The rest is for the other weights and the cache. The choice rests on the
+# experts alone, so that it is the same for every context size.
+EXPERTS_SHARE = 0.75
 
 UNPROVEN = (
     "Metal is verified by emulation and has not run on Apple hardware. On a Mac, "
@@ -35,6 +40,16 @@ def working_set(settings: Settings) -> int:
     if total := settings.get("memory"):
         return usual_working_set(total)
     return probe().free_bytes or usual_working_set(host_memory.total_bytes())
+
+
+def experts_for_host(graph: ops.Graph, settings: Settings) -> list[ops.Op]:
+    """Metal wires a whole bank of experts. The CPU reads only the chosen ones, from the file."""
+    layers: list[ops.Op] = [op for op in graph.ops if isinstance(op, ops.Experts)]
+    banks = sum(each.nbytes for op in layers for each in op.weights() if len(each.shape) == 3)
+    where = settings["metal_experts"]
+    if where == "auto" and layers and banks > EXPERTS_SHARE * working_set(settings):
+        where = "cpu"
+    return layers if where == "cpu" else []
 
 
 @functools.cache

@@ -17,9 +17,9 @@ from bee_core.contracts.errors import DeviceError
 
 from . import check_cache
 from .framework import MetalGpu
-from .gpu import Buffer, Gpu, Launch
+from .gpu import Buffer, Gpu, Launch, groups
+from .lowering.rowwise import GROUP_COLUMNS, LIBRARY, THREADS
 from .objc import Runtime
-from .sources import Library
 
 CHILD = (sys.executable, "-P", "-m", __name__)
 PATIENCE = 120  # Seconds. Apple's compiler can be slow to start.
@@ -28,9 +28,9 @@ PATIENCE = 120  # Seconds. Apple's compiler can be slow to start.
 def describe_gpu() -> tuple[str, int]:
     """The GPU's name and working set. Raises DeviceError if it cannot be used."""
     subject = f"preflight: {platform.platform()} {sys.version}"
-    if not check_cache.has_passed(subject):
+    if check_cache.read(subject) is None:
         _try_in_child()
-        check_cache.note_passed(subject)
+        check_cache.write(subject, "passed")
     with contextlib.closing(MetalGpu(Runtime.system())) as gpu:
         gpu.require_apple_silicon()
         return gpu.name, gpu.working_set
@@ -60,8 +60,9 @@ def copy_rows(gpu: Gpu) -> None:
         pages[:] = x.array(np.uint8)
         gpu.wrap(wrapped, pages)
         launch = Launch(
-            *(Library("rowwise.metal"), "copy_rows", (2, 1, 1), 128),
-            {"width": width, "out_width": width, "out_column": 0, "picks": False},
+            *(LIBRARY, "copy_rows", (2, groups(width, GROUP_COLUMNS), 1), THREADS),
+            {"width": width, "x_width": width, "x_column": 0}
+            | {"out_width": width, "out_column": 0, "picks": False},
             {"x": wrapped if wrapped.handle else x, "wanted": None, "out": out},
         )
         gpu.run([gpu.prepare(launch)])

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from bee_core.contracts.options import Settings
 from bee_core.contracts.program import Program
+from bee_core.planning import CacheLayout
 
-from . import host_experts
 from .gpu import Buffer
 from .scratch import Scratch
-from .state import KeyValueCache, RecurrentStates
+from .state import GroupCache, RecurrentStates
 from .tables import Tables
 from .weights import WeightStore
 
@@ -16,17 +15,26 @@ from .weights import WeightStore
 class Resources:
     """Nothing is allocated here, so any machine can make the plan."""
 
-    def __init__(self, program: Program, weights: WeightStore, settings: Settings) -> None:
+    def __init__(
+        self, program: Program, weights: WeightStore, on_matrices: frozenset[str] = frozenset()
+    ) -> None:
         self.program, self.weights = program, weights
-        layers = len(program.cache_layers())
-        self.cache = KeyValueCache(program) if layers else None
-        self.recurrent = RecurrentStates(program) if program.recurrent_layers() else None
-        self.host_experts = host_experts.plan(program, settings)
+        self.on_matrices = on_matrices  # The weight types that decode on SIMD-group matrices.
+        self.layout = layout = CacheLayout(program)
+        limits = program.limits
+        self.caches = {group: GroupCache(group, limits) for group in layout.groups}
+        self.recurrent = RecurrentStates(layout.recurrent, limits) if layout.recurrent else None
+        self.states: list[GroupCache | RecurrentStates] = [*self.caches.values()]
+        self.states += [self.recurrent] if self.recurrent else []
         self.scratch = Scratch()
-        self.tables = Tables(self.scratch, program.limits, layers, self.recurrent is not None)
+        self.tables = Tables(self.scratch, limits, layout)
 
     @property
     def buffers(self) -> list[Buffer]:
         """Those of the program alone. Weights belong to the device."""
-        cache = self.cache.buffers if self.cache else []
-        return [*cache, *([self.recurrent.buffer] if self.recurrent else []), *self.scratch.buffers]
+        return [*(each for state in self.states for each in state.buffers), *self.scratch.buffers]
+
+    def locate(self, layer: int) -> tuple[GroupCache, int]:
+        """A cache layer's group, and its number there."""
+        group, number = self.layout.locate(layer)
+        return self.caches[group], number

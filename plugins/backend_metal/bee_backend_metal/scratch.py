@@ -28,5 +28,6 @@ class Scratch:
 
     def constant(self, name: Hashable, values: np.ndarray) -> Buffer:
         buffer = self.words(name, values.size)
-        self.constants.setdefault(buffer, np.asarray(values, np.float32))
+        if buffer not in self.constants:
+            self.constants[buffer] = values.astype("f4" if values.dtype.kind == "f" else "i4")
         return buffer

@@ -7,10 +7,16 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-_SMALL_TYPES = ("F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0")
-_K_TYPES = ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")
-_CODEBOOK_TYPES = ("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS", "MXFP4")
-WEIGHT_TYPES = frozenset((*_SMALL_TYPES, *_K_TYPES, *_CODEBOOK_TYPES))
+# The bytes of a block, by the number of its values.
+_BLOCK_BYTES = {
+    1: {"F32": 4, "F16": 2, "BF16": 2},
+    32: {"Q4_0": 18, "Q4_1": 20, "Q5_0": 22, "Q5_1": 24, "Q8_0": 34, "IQ4_NL": 18, "MXFP4": 17},
+    128: {"PQ2_0": 34, "PTQ1_0": 28},
+    256: {"Q2_K": 84, "Q3_K": 110, "Q4_K": 144, "Q5_K": 176, "Q6_K": 210, "IQ4_XS": 136}
+    | {"IQ2_XXS": 66, "IQ2_XS": 74, "IQ2_S": 82, "IQ3_XXS": 98, "IQ3_S": 110},
+}
+BLOCKS = {name: (n, size) for n, sizes in _BLOCK_BYTES.items() for name, size in sizes.items()}
+WEIGHT_TYPES = frozenset(BLOCKS)
 
 KERNELS = Path(__file__).parent / "kernels"
 # Even safe math fuses a * b + c where it likes, and two compilations must give the same bits.
@@ -23,7 +29,7 @@ class Library(NamedTuple):
     file: str
     constants: tuple[tuple[str, int], ...] = ()
     weight_type: str = ""
-    fragments: tuple[str, ...] = ()  # The key codec's source, and the value codec's.
+    fragments: tuple[tuple[str, str], ...] = ()  # Plugins' source, by the name that includes it.
 
     def __str__(self) -> str:
         details = [self.weight_type, *(f"{name}={value}" for name, value in self.constants)]
@@ -31,7 +37,7 @@ class Library(NamedTuple):
 
     def text(self) -> str:
         """A library made from source has no include path, so headers are spliced in."""
-        spliced = dict(zip(("key_fragment", "value_fragment"), self.fragments, strict=False))
+        spliced = dict(self.fragments)
 
         def expand(name: str) -> str:
             if name in spliced:
@@ -50,22 +56,23 @@ def read(name: str) -> str:
 
 @functools.cache
 def _weight_constants(name: str) -> list[tuple[str, int | str]]:
-    from bee_core.loading import weight_types
-
     if not name:
         return []
-    kind = weight_types.WEIGHT_TYPES[name]
-    sizes = [("BLOCK_VALUES", kind.block_values), ("BLOCK_BYTES", kind.block_bytes)]
-    codebook = [("CODEBOOK", _codebook(name))] if name in _CODEBOOK_TYPES else []
-    return [(f"TYPE_{name}", 1), *sizes, *codebook]
+    values, nbytes = BLOCKS[name]
+    sizes = [(f"TYPE_{name}", 1), ("BLOCK_VALUES", values), ("BLOCK_BYTES", nbytes)]
+    if not name.startswith(("IQ", "MX")):
+        return [*sizes]
+    words = _codebook(name)
+    return [*sizes, ("ENTRIES", len(words)), ("CODEBOOK", ", ".join(f"{w}u" for w in words))]
 
 
-def _codebook(name: str) -> str:
+def _codebook(name: str) -> list[int]:
+    """As words: a float for each level, or a byte for each coordinate of the grid."""
     import numpy as np
     from gguf import quants  # Late: it takes a while to import.
 
     reference = getattr(quants, "IQ4_NL" if name == "IQ4_XS" else name)
     reference.init_grid()
     if reference.grid is None:
-        return ", ".join(f"{level}.0f" for level in reference.kvalues)
-    return ", ".join(f"{word}u" for word in reference.grid.astype(np.uint8).ravel().view("<u4"))
+        return list(map(int, np.array(reference.kvalues, "<f4").view("<u4")))
+    return list(map(int, reference.grid.astype(np.uint8).ravel().view("<u4")))

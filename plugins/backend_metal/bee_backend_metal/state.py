@@ -2,70 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import attrs
 import numpy as np
 from numpy.typing import NDArray
 
 from bee_core.contracts.arrays import Floats
 from bee_core.contracts.codec import SINK_TOKENS
 from bee_core.contracts.errors import ConfigError
-from bee_core.contracts.program import Encoding, PagedCache, Program
-from bee_core.devices.shapes import DELTA_SIZE_NAMES, delta_sizes, window_reach
+from bee_core.contracts.program import Limits
+from bee_core.planning import GroupLayout, RecurrentLayout
 
 from . import fragments
 from .gpu import Buffer, Part, groups
 from .sources import Library
 
-LARGEST_HEAD = 256  # Beyond it, attention's tiles overflow threadgroup memory.
+# Beyond these, attention's tiles overflow threadgroup memory.
+HEAD_SIZES = (*range(8, 257, 8), 384, 512)
+Held = tuple[NDArray[Any], Any]  # An array, and the index of a snapshot's part of it.
 
 
-class KeyValueCache:
-    """The memory that kernels/cache.h describes."""
+class GroupCache:
+    """The memory that kernels/cache.h describes, for each layer of a group."""
 
-    def __init__(self, program: Program) -> None:
-        layers, limits, cache = program.cache_layers(), program.limits, program.cache
-        self.kv_heads, self.head_dim = layers[0].kv_heads, layers[0].head_dim
-        if self.head_dim % 8 or self.head_dim > LARGEST_HEAD:
+    def __init__(self, layout: GroupLayout, limits: Limits) -> None:
+        if layout.head_dim not in HEAD_SIZES:
             raise ConfigError(
-                f"The Metal backend needs a head size that is a multiple of 8, up to "
-                f"{LARGEST_HEAD}; this model's is {self.head_dim}. Use --backend cpu."
+                "The Metal backend needs a head size of 384, 512 or a multiple of 8 up to 256; "
+                f"this model's is {layout.head_dim}. Use --backend cpu."
             )
-        self.paged = cache if isinstance(cache, PagedCache) else None
-        self._reach = window_reach(program)
-        self._ring = self._reach + max(limits.prefill_rows, limits.draft_rows)
+        self.layout, layers = layout, len(layout.layers)
+        self._ring = layout.reach + max(limits.prefill_rows, limits.draft_rows)
         places = SINK_TOKENS + self._ring
-        self._shape = len(layers), limits.slots, 2 * self.kv_heads, places, self.head_dim
-        self._window = Buffer(2 * int(np.prod(self._shape)))
-        layer_bytes = self.paged.pages * program.page_bytes() // len(layers) if self.paged else 0
-        self.pages = [Buffer(layer_bytes) for _ in layers]
-
-        sides = (self.paged.keys, self.paged.values) if self.paged else (None, None)
-        self._fragments = tuple(map(_fragment, sides))
-        self.bases = [side.format.basis if side else None for side in sides]
-        key_bytes, value_bytes = (side.format.nbytes if side else 0 for side in sides)
+        self._shape = layers, limits.slots, 2 * layout.kv_heads, places, layout.head_dim
+        self._window = Buffer(2 * math.prod(self._shape))
+        self.pages = [Buffer(layout.pages * layout.page_bytes // layers) for _ in range(layers)]
+        self.buffers = [self._window, *self.pages]
+        kept = layers * 4 * layout.kv_heads * (SINK_TOKENS + layout.reach) * layout.head_dim
+        self.snapshot_bytes = kept + layout.snapshot_page_bytes
+        self._fragments = fragments.of_codecs(layout.keys, layout.values)
         self.arguments: dict[str, int | float] = {
-            "kv_heads": self.kv_heads,
+            "kv_heads": layout.kv_heads,
             "places": places,
-            "key_bytes": key_bytes,
-            "value_bytes": value_bytes,
+            "key_bytes": layout.keys.format.nbytes if layout.keys else 0,
+            "value_bytes": layout.values.format.nbytes if layout.values else 0,
         }
-
-    @property
-    def buffers(self) -> list[Buffer]:
-        return [self._window, *self.pages]
-
-    @property
-    def snapshot_bytes(self) -> int:
-        return len(self.pages) * 4 * self.kv_heads * (SINK_TOKENS + self._reach) * self.head_dim
 
     def window(self, layer: int) -> Part:
         return Part(self._window, layer * self._window.nbytes // len(self.pages))
 
     def library(self, file: str, *, reads_pages: bool = False, **constants: int) -> Library:
-        named = (("HEAD_DIM", self.head_dim), *constants.items())
+        named = (("HEAD_DIM", self.layout.head_dim), *constants.items())
         return Library(file, named, fragments=self._fragments if reads_pages else ())
 
     def keep(self, slot: int, start: int, path: Sequence[int]) -> None:
@@ -75,11 +64,12 @@ class KeyValueCache:
             sources = self._places(start + np.array(path))
             window[:, :, self._places(start + np.arange(len(path)))] = window[:, :, sources]
 
-    def save(self, slot: int, length: int) -> NDArray[np.uint16]:
-        return self._slot(slot)[:, :, self._kept_places(length)]
-
-    def restore(self, slot: int, length: int, saved: NDArray[np.uint16]) -> None:
-        self._slot(slot)[:, :, self._kept_places(length)] = saved
+    def held(self, slot: int, length: int) -> Iterator[Held]:
+        first = max(SINK_TOKENS, self.layout.snapshot_tokens(length).start)
+        yield self._slot(slot), np.s_[:, :, self._places(np.r_[:SINK_TOKENS, first:length])]
+        ids = self.layout.snapshot_pages(slot, length)
+        for pages in self.pages if len(ids) else ():
+            yield pages.array(np.uint8).reshape(self.layout.pages, -1), ids
 
     def _slot(self, slot: int) -> NDArray[np.uint16]:
         return self._window.array(np.uint16).reshape(self._shape)[:, slot]
@@ -88,57 +78,29 @@ class KeyValueCache:
         in_ring = SINK_TOKENS + (tokens - SINK_TOKENS) % self._ring
         return np.where(tokens < SINK_TOKENS, tokens, in_ring)
 
-    def _kept_places(self, length: int) -> NDArray[Any]:
-        return self._places(np.r_[:SINK_TOKENS, max(SINK_TOKENS, length - self._reach) : length])
-
-
-def _fragment(encoding: Encoding | None) -> str:
-    if encoding is None:
-        return fragments.floats("f16")  # Never run: there are no pages.
-    if not isinstance(encoding.kernels, str):
-        raise ConfigError(
-            f"The cache type {encoding.codec} gives the Metal backend no source fragment. Use "
-            "another type, or --backend cpu."
-        )
-    return encoding.kernels
-
 
 class RecurrentStates:
-    """The states and replay buffers that kernels/delta.metal describes."""
+    """The states that kernels/delta.metal describes."""
 
-    def __init__(self, program: Program) -> None:
-        layers, limits = program.recurrent_layers(), program.limits
-        op = layers[0]
-        if len(set(map(delta_sizes, layers))) > 1 or op.key_dim % 16 or op.value_dim % 16:
+    def __init__(self, layers: Sequence[RecurrentLayout], limits: Limits) -> None:
+        sizes = layers[0]
+        if len(set(layers)) > 1 or sizes.key_dim % 16 or sizes.value_dim % 16:
             raise ConfigError(
                 "The Metal backend needs DeltaNet layers of one shape, with heads a multiple of 16 "
-                f"wide; this model's are {op.key_dim} and {op.value_dim}. Use --backend cpu."
+                f"wide; this model's are {sizes.key_dim} and {sizes.value_dim}. Use --backend cpu."
             )
-        constants = zip(DELTA_SIZE_NAMES, delta_sizes(op), strict=True)
-        self.library = Library("delta.metal", tuple(constants))
-        self.layers, self.columns = len(layers), op.value_heads * op.value_dim
-        channels, taps = op.convolution.shape
-        self._shape = self.layers, limits.slots, self.columns * op.key_dim + (taps - 1) * channels
-        self.buffer = Buffer(4 * int(np.prod(self._shape)))
-        self.replay_floats = 4 * groups(2 * channels + 2 * op.value_heads, 4)  # For each row.
-
-    @property
-    def snapshot_bytes(self) -> int:
-        return self.buffer.nbytes // self._shape[1]
+        self.library = Library("delta.metal", sizes.defines())
+        self.layers, self.columns = len(layers), sizes.value_heads * sizes.value_dim
+        self.replay_floats = 4 * groups(2 * sizes.channels + 2 * sizes.value_heads, 4)  # A row's.
+        self._shape = self.layers, limits.slots, sizes.state_floats
+        self.snapshot_bytes = 4 * self.layers * sizes.state_floats
+        self.buffers = [Buffer(limits.slots * self.snapshot_bytes)]
 
     def states(self, layer: int) -> Part:
-        return Part(self.buffer, layer * self.buffer.nbytes // self.layers)
+        return Part(self.buffers[0], layer * self.buffers[0].nbytes // self.layers)
 
     def slot(self, slot: int) -> Floats:
-        return self.buffer.array(np.float32).reshape(self._shape)[:, slot]
+        return self.buffers[0].array(np.float32).reshape(self._shape)[:, slot]
 
-
-@attrs.frozen(eq=False)
-class SavedSlot:
-    length: int
-    window: NDArray[np.uint16] | None
-    recurrent: Floats | None
-
-    @property
-    def nbytes(self) -> int:
-        return sum(part.nbytes for part in (self.window, self.recurrent) if part is not None)
+    def held(self, slot: int, length: int) -> Iterator[Held]:
+        yield self.slot(slot), np.arange(self.layers)

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from bee_core.contracts.arrays import Ints
 from bee_core.contracts.batch import Batch, Segment
 from bee_core.contracts.codec import PAGE_TOKENS
 from bee_core.contracts.program import Limits
-from bee_core.devices.trees import Kept, Tree
+from bee_core.planning import CacheLayout, Kept, PathTable, Walk
 
-from .gpu import Buffer, groups
+from .gpu import groups
 from .scratch import Scratch
 
-CHAIN = -1
-SEGMENT_INTS, ROW_INTS, WALK_INTS, SEAL_INTS = 5, 3, 6, 3
+SEGMENT_INTS, ROW_INTS, SEAL_INTS = 4, 3, 3
 
 
 class Shape(NamedTuple):
@@ -55,83 +56,60 @@ def count_splits(keys: int) -> int:
 
 
 class Tables:
-    def __init__(self, scratch: Scratch, limits: Limits, cache_layers: int, walks: bool) -> None:
-        pages = limits.slots * groups(limits.context, PAGE_TOKENS)
-        # A tree's paths are longest in all when half its rows are a stem and the rest leaves.
-        paths = limits.slots * ((limits.draft_rows + 1) ** 2 // 4 + 1)
+    """kernels/tables.h, delta.metal and seal.metal have the structs."""
+
+    def __init__(self, scratch: Scratch, limits: Limits, layout: CacheLayout) -> None:
+        self._layout, self.most_pages = layout, groups(limits.context, PAGE_TOKENS)
+        pages = limits.slots * self.most_pages
+        layers = sum(len(group.layers) for group in layout.groups)
         self.segments = scratch.words("segments", SEGMENT_INTS * limits.slots)
         self.rows = scratch.words("rows", ROW_INTS * limits.rows)
-        self.lists = scratch.words("lists", pages + paths)
-        self.walks = scratch.words("walks", WALK_INTS * limits.rows)
-        self.seals = scratch.words("seals", SEAL_INTS * pages * cache_layers)
+        self.lists = scratch.words("lists", PathTable.most_entries(limits))
+        self.page_ids = {group: scratch.words(group, pages) for group in layout.groups}
+        self.walks = scratch.words("walks", len(Walk._fields) * limits.rows)
+        self.seals = scratch.words("seals", SEAL_INTS * pages * layers)
         self.wanted = scratch.words("wanted", limits.rows)
-        self.tokens = scratch.words("tokens", limits.rows)
-        self._cache_layers, self._has_walks = cache_layers, walks
 
     def write(self, batch: Batch) -> Shape:
-        segments: list[int] = []
-        rows: list[int] = []
-        lists: list[int] = []
-        walks: list[int] = []
-        first_row = 0
-        for number, segment in enumerate(batch.segments):
-            segments += (segment.slot, segment.start, first_row, segment.count, len(lists))
-            lists += [] if segment.pages is None else segment.pages.tolist()
-            if tree := Tree.of_segment(segment):
-                places = []
-                for path, first_output in zip(tree.paths, tree.first_outputs, strict=True):
-                    places.append(len(lists))
-                    walks += (segment.slot, first_row, len(lists), len(path), first_output, False)
-                    lists += path
-                for depth, through in zip(tree.depths, tree.path_of_row, strict=True):
-                    rows += (number, depth, places[through])
-            else:
-                walks += (segment.slot, first_row, CHAIN, segment.count, 0, segment.parents is None)
-                rows += chain.from_iterable((number, row, CHAIN) for row in range(segment.count))
-            first_row += segment.count
-        _write(self.segments, segments)
-        _write(self.rows, rows)
-        _write(self.lists, lists)
-        _write(self.walks, walks)
-        self.wanted.write(np.asarray(batch.wanted, np.int32))
+        segments, table = batch.segments, PathTable.of(batch.segments)
+        places = zip(segments, table.first_rows, strict=True)
+        self.segments.write(_ints([(s.slot, s.start, first, s.count) for s, first in places]))
+        counts = [segment.count for segment in segments]
+        numbers = np.repeat(np.arange(len(segments)), counts)
+        self.rows.write(_ints(np.column_stack([numbers, table.depths, table.paths])))
+        self.wanted.write(_ints(batch.wanted))
+        self._write_paths(table)
+        for group, buffer in self.page_ids.items():
+            for number, ids in enumerate(map(group.page_ids, segments)):
+                buffer.array(np.int32)[number * self.most_pages :][: len(ids)] = ids
         prefill = batch.role == "prefill"
-        return Shape(
-            batch.graph,
-            prefill,
-            first_row,
-            len(batch.wanted),
-            len(batch.segments),
-            max(segment.count for segment in batch.segments),
-            1 if prefill else count_splits(max(each.start + each.count for each in batch.segments)),
-            len(walks) // WALK_INTS if self._has_walks else 0,
-        )
+        splits = 1 if prefill else count_splits(max(each.start + each.count for each in segments))
+        walks = len(table.walks) if self._layout.recurrent else 0
+        rows = sum(counts), len(batch.wanted), len(segments), max(counts)
+        return Shape(batch.graph, prefill, *rows, splits, walks)
 
     def write_seals(self, segments: Sequence[Segment]) -> dict[int, range]:
         """Returns the entries of each layer that has any."""
-        sealing = [segment for segment in segments if segment.seal]
+        due = defaultdict(list)
+        for group in self._layout.groups:
+            for seal in group.seals(segments):
+                for layer in seal.layers:
+                    due[group.layers[layer]].append((seal.slot, seal.page, seal.id))
         entries: list[tuple[int, int, int]] = []
-        by_layer = {}
-        for layer in range(self._cache_layers if sealing else 0):
-            first = len(entries)
-            for segment in sealing:
-                assert segment.pages is not None
-                for page in segment.pages_to_seal(layer, self._cache_layers):
-                    entries.append((segment.slot, page, int(segment.pages[page])))
-            if len(entries) > first:
-                by_layer[layer] = range(first, len(entries))
-        _write(self.seals, list(chain.from_iterable(entries)))
-        return by_layer
+        ranges = {}
+        for layer, own in due.items():
+            ranges[layer] = range(len(entries), len(entries) + len(own))
+            entries += own
+        self.seals.write(_ints(entries))
+        return ranges
 
     def write_accepted(self, kept: Sequence[Kept]) -> None:
-        """Walks that commit and give no output."""
-        walks: list[int] = []
-        lists: list[int] = []
-        for segment, first_row, path in kept:
-            walks += (segment.slot, first_row, len(lists), len(path), len(path), True)
-            lists += path
-        _write(self.walks, walks)
-        _write(self.lists, lists)
+        self._write_paths(PathTable.accepted(kept))
+
+    def _write_paths(self, table: PathTable) -> None:
+        self.lists.write(_ints(table.lists))
+        self.walks.write(_ints(table.walks))
 
 
-def _write(buffer: Buffer, values: list[int]) -> None:
-    buffer.array(np.int32)[: len(values)] = values
+def _ints(values: ArrayLike) -> Ints:
+    return np.asarray(values, np.int32)

@@ -5,6 +5,7 @@ import logging
 
 import numpy as np
 import pytest
+from bee_backend_metal import tuning
 from metal_emulator import EmulatedGpu, emulated
 
 from bee_core.contracts.errors import DeviceError
@@ -46,15 +47,19 @@ def files(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize(("architecture", "cache"), [("qwen3", "f16"), ("qwen35moe", "turbo3")])
+@pytest.mark.parametrize(
+    ("architecture", "cache", "matvec"),
+    [("qwen3", "f16", "matrix"), ("qwen35moe", "turbo3", "scalar")],
+)
 def test_speculation_gives_the_text_of_plain_decoding(
-    emulator, files, architecture, cache, strategy
+    emulator, files, architecture, cache, matvec, strategy
 ):
     target, drafter = files(architecture)
 
     def replies(**options):
         # With this tail, a reply starts to read the first page in its encoded form.
         options |= {"cache_type_k": cache, "cache_type_v": cache, "kv_tail_tokens": 32}
+        options |= {"metal_matvec": matvec}
         with emulator.load(target, ctx_size=512, max_tokens=40, **options) as engine:
             streams = [engine.stream(PROMPT, temperature=t, seed=1) for t in (0, 1.2)]
             return [stream.result for stream in streams]
@@ -137,14 +142,52 @@ def test_a_wrong_kernel_is_named_and_auto_takes_the_cpu(emulator, tmp_path, capl
         return wrong_silu(text) if "TYPE_F16 1" in text and "void matmul" in text else text
 
     broken = emulated(functools.partial(EmulatedGpu, edit), self_check=True)
-    with pytest.raises(DeviceError, match=r"matvec and matmul with silu failed.*--backend cpu"):
+    with pytest.raises(DeviceError, match=r"ops/silu failed.*--backend cpu"):
         emulator.load(path, broken, ctx_size=256)
     with (
         caplog.at_level(logging.WARNING, "bee"),
         emulator.load(path, broken, backend="auto", ctx_size=256, threads=1) as engine,
     ):
         assert engine.device.startswith("CPU")
-    assert "matmul with silu" in caplog.text and "Using the CPU" in caplog.text
+    assert "ops/silu" in caplog.text and "Using the CPU" in caplog.text
+
+
+def decoding_kernels(emulator, monkeypatch, path, costs, edit=None, **options):
+    """Those that a checked run ends up with, if a dispatch of each costs so much by its rows."""
+    gpu = EmulatedGpu(edit)
+
+    def clock():
+        rows = {key: dict(key[0].constants).get("ROWS") for key in gpu.dispatched}
+        return sum(count * costs.get(rows[key], 0) for key, count in gpu.dispatched.items())
+
+    monkeypatch.setattr(tuning, "perf_counter", clock)
+    monkeypatch.setattr(tuning, "LEAST_BYTES", 1)
+    metal = emulated(lambda: gpu, self_check=True)
+    with emulator.load(path, metal, ctx_size=256, **options) as engine:
+        gpu.dispatched.clear()
+        engine.generate([5], max_tokens=2, temperature=0, ignore_eos=True)
+    return {kernel for _, kernel in gpu.dispatched if kernel.startswith("matvec")}
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("empty_cache")
+def test_the_faster_matvec_is_kept_whatever_the_strategy(emulator, monkeypatch, tmp_path, caplog):
+    run = functools.partial(decoding_kernels, emulator, monkeypatch)
+    first, second = (write_tiny_model(tmp_path / f"{n}.gguf", layers=n) for n in (1, 2))
+    slow_verifying, slow_matrices = {1: 20, 4: 80, 8: 21}, {1: 20, 4: 120, 8: 40}
+
+    def wrong_lanes(text):
+        return text.replace("lane / 16 * 4 + lane / 2 % 4", "lane / 4")
+
+    with caplog.at_level(logging.WARNING, "bee"):
+        assert run(first, slow_verifying, wrong_lanes) == {"matvec"}
+    assert "take the scalar kernel" in caplog.text
+    assert run(first, slow_verifying) == {"matvec_matrix"}
+    assert run(first, slow_matrices, spec_type="copyspec") == {"matvec_matrix"}
+    assert run(first, slow_verifying, metal_matvec="scalar") == {"matvec"}
+    with caplog.at_level(logging.INFO, "bee"):
+        assert run(second, slow_matrices, spec_type="copyspec") == {"matvec"}
+    assert "--metal-matvec matrix" in caplog.text and "2.0 times as long" in caplog.text
 
 
 @pytest.mark.slow

@@ -3,18 +3,27 @@
 import functools
 import re
 
+import numpy as np
 import pytest
 from metal_emulator import EmulatedGpu, emulated
 
+from bee_core.contracts import ops
+from bee_core.contracts.errors import ConfigError
+from bee_core.models.builder import GraphBuilder
 from bee_core.testing.conformance import Check, backend_checks, golden_checks, kernel_checks, select
 from bee_core.testing.conformance.subject import Subject
-from bee_core.testing.driver import installed
+from bee_core.testing.driver import Feed, drive, installed
 
 CHECKS = backend_checks(emulated())
 QUICK = select(
     CHECKS,
     *("weights/Q4_K", "ops/projections", "ops/layer-norm", "experts/F16", "attention/gated"),
     *("pages/tail-0", "recent/bidirectional", "turbo3/values-64", "delta-rule/heads-of-64"),
+)
+MATRIX = select(
+    backend_checks(emulated(), metal_matvec="matrix"),
+    *("weights/Q4_K", "weights/Q4_0", "weights/F16", "weights/IQ3_XXS", "weights/PTQ1_0"),
+    *("shapes/F32-33x7", "shapes/Q4_0", "ops/projections", "ops/silu-Q4_K", "experts/F16"),
 )
 
 
@@ -27,6 +36,51 @@ def test_conformance(emulator, check):
     if outcome.status == "skipped":
         pytest.skip(outcome.detail)
     assert outcome.status == "passed", outcome.detail
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        pytest.param(
+            c, id=c.name, marks=[] if c.name.endswith("weights/Q4_0") else pytest.mark.slow
+        )
+        for c in MATRIX
+    ],
+)
+def test_conformance_on_simd_group_matrices(emulator, check):
+    check.run()
+
+
+SOFTMAX_PLUS = """
+inline void apply(device const float* x, device const float* y, device float* out, uint lane) {
+    float total = 0.0f;
+    for (uint c = lane; c < WIDTH_0; c += 32) total += exp(x[c]);
+    total = simd_sum(total);
+    for (uint c = lane; c < WIDTH; c += 32) out[c] = exp(x[c]) / total + y[c % WIDTH_1];
+}
+"""
+
+
+def test_a_plugins_op_runs_from_its_fragment(emulator):
+    def reference(x, y):
+        return np.exp(x) / np.exp(x).sum(axis=1, keepdims=True) + np.tile(y, 10)
+
+    def graph(kernel):
+        builder = GraphBuilder()
+        inputs = builder.input("x", 70), builder.input("y", 7)
+        fields = {"name": "softmax", "reference": reference, "kernels": {"metal": kernel}}
+        return builder.finish(builder.emit(ops.Custom, 70, inputs=inputs, **fields))
+
+    rng = np.random.default_rng(0)
+    inputs = {"x": rng.normal(size=(5, 70)), "y": rng.normal(size=(5, 7)) / 100}
+    with drive(emulated(), graph(SOFTMAX_PLUS)) as driver:
+        got = driver.run(Feed([0] * 5), inputs=inputs).result
+    assert np.abs(got - reference(**inputs)).max() < 1e-6
+    with (
+        pytest.raises(ConfigError, match="softmax needs a source fragment"),
+        drive(emulated(), graph(None)),
+    ):
+        pass
 
 
 @pytest.mark.slow
@@ -52,7 +106,8 @@ def outcome_with(edit, kernel, check):
 
     backend = emulated(functools.partial(EmulatedGpu, edit and edit_one))
     if isinstance(check, str):
-        return select(backend_checks(backend), check)[0].outcome()
+        matvec = "matrix" if kernel == "matvec_matrix" else "scalar"
+        return select(backend_checks(backend, metal_matvec=matvec), check)[0].outcome()
     subject = Subject(backend, installed(), installed().settings())
     return Check(check.__name__, functools.partial(check, subject)).outcome()
 
@@ -63,14 +118,17 @@ def test_a_small_basis(emulator):
 
 
 BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
+HEADS_OF_512 = "groups/heads-of-512"
 # A kernel of each file that has barriers, and for each barrier a check that depends on it.
 BARRIERS = {
     "norm_rows": ["ops/layer-norm"],
-    "matmul": ["weights/F16"] * 3,
+    "matmul": ["weights/IQ4_NL", *["weights/F16"] * 3],
+    "matvec_matrix": [None, "weights/F16"],  # The first is the table's, as in matmul.
+    "hadamard": ["ops/hadamard-1024"] * 2,
     "gather": ["experts/F16"],
     "store_heads": [small_basis, small_basis, "rope/adjacent", "rope/adjacent"],
     "seal_pages": ["q4_0/wild-tokens"] * 3,
-    "attend": ["rope/adjacent"] * 4,
+    "attend": ["turbo3/values-64", HEADS_OF_512, *["rope/adjacent"] * 3, *[HEADS_OF_512] * 2],
 }
 
 
@@ -79,7 +137,8 @@ BARRIERS = {
     [
         pytest.param(kernel, number, marks=[] if kernel == "norm_rows" else pytest.mark.slow)
         for kernel, checks in BARRIERS.items()
-        for number in range(len(checks))
+        for number, check in enumerate(checks)
+        if check
     ],
 )
 def test_deleting_any_barrier_fails_a_check(emulator, kernel, number):
@@ -97,8 +156,8 @@ def test_deleting_any_barrier_fails_a_check(emulator, kernel, number):
     ("old", "new", "message"),
     [
         ("threadgroup float* partial", "device float* partial", "clang refused"),
-        ("device const float* row =", "thread const float* row =", "clang refused"),
-        ("c < args.width; c += ROW_THREADS) {", "c < 999; c += ROW_THREADS) {", "buffer overrun"),
+        ("device const Chunk* row =", "thread const Chunk* row =", "clang refused"),
+        ("c < chunks; c += ROW_THREADS) {", "c < 999; c += ROW_THREADS) {", "buffer overrun"),
         ("float sum = simd_sum(x);", "float sum = index % 2 ? simd_sum(x) : x;", "diverged"),
         ("partial[2 * ROW_THREADS / LANES]", "partial[9000]", "32 KB"),
     ],

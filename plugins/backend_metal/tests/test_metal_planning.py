@@ -69,19 +69,19 @@ def test_bee_plugins_says_that_no_mac_has_run_it():
 
 
 def test_experts_go_to_the_cpu_only_when_they_overfill_the_gpu():
-    program = make_program(METAL, tiny_model("qwen3moe").graph)
+    graph = tiny_model("qwen3moe").graph
 
-    def size(**values):
-        return METAL.size([program], installed().settings(threads=1).replace(**values))[0]
+    def on_host(**values):
+        settings = installed().settings().replace(**values)
+        return [op.kind for op in METAL.leaves_to_host(graph, settings)]
 
-    assert size(memory=1 << 30).notes == size(memory=1 << 20, metal_experts="gpu").notes == ()
-    assert "run on the CPU" in size(memory=1 << 20).notes[0]
-    assert size(memory=1 << 20).weights.device < size(memory=1 << 30).weights.device
+    assert on_host(memory=1 << 30) == on_host(memory=1 << 20, metal_experts="gpu") == []
+    assert on_host(memory=1 << 20) == on_host(metal_experts="cpu") == ["Experts"] * 2
 
 
 @pytest.mark.parametrize(
     ("architecture", "options", "message"),
-    [("llama", {"head_dim": 512}, "head size.*512"), ("qwen35", {"delta_dim": 24}, "DeltaNet.*24")],
+    [("llama", {"head_dim": 320}, "head size.*320"), ("qwen35", {"delta_dim": 24}, "DeltaNet.*24")],
 )
 def test_a_shape_without_kernels_is_refused_before_loading(architecture, options, message):
     program = make_program(METAL, tiny_model(architecture, **options).graph)

@@ -4,6 +4,7 @@ import contextlib
 import sys
 
 import pytest
+from bee_backend_metal import fragments
 from bee_backend_metal.framework import MetalGpu, find_device
 from bee_backend_metal.objc import Runtime
 from bee_backend_metal.sources import KERNELS, WEIGHT_TYPES, Library
@@ -13,23 +14,32 @@ from bee_core.testing.driver import installed
 
 DELTA = (("KEY_HEADS", 16), ("VALUE_HEADS", 32), ("KEY_DIM", 128), ("VALUE_DIM", 128), ("TAPS", 4))
 HEAD = ("HEAD_DIM", 128)
+ONE_INPUT = (("INPUTS", 1), ("WIDTH", 32), ("WIDTH_0", 32))
+COPY = "inline void apply(device const float* x, device float* out, uint lane) { *out = *x; }"
 CODECS = [codec for codec, backend in installed().kernels if backend == "metal"]
 
 
 def with_codec(file, codec, *constants):
-    fragment = installed().encoding(codec, 128, "metal").kernels
-    return Library(file, (HEAD, *constants), fragments=(fragment, fragment))
+    encoding = installed().encoding(codec, 128, "metal")
+    return Library(file, (HEAD, *constants), fragments=fragments.of_codecs(encoding, encoding))
 
 
 ONE_OF_EACH = [
     Library("rowwise.metal"),
+    Library("norm.metal", (("QUADS", 1),)),
+    Library("hadamard.metal", (("SIZE", 1024),)),
+    Library("custom.metal", ONE_INPUT, fragments=(("op_fragment", COPY),)),
     Library("experts.metal"),
     Library("delta.metal", DELTA),
     Library("heads.metal", (HEAD,)),
-    Library("matvec.metal", (("ROWS", 8),), "Q4_K"),
+    Library("matvec.metal", (("ROWS", 4),), "Q4_K"),
+    Library("matvec_matrix.metal", (("ROWS", 16),), "Q4_0"),
     Library("matmul.metal", (), "IQ3_XXS"),
     with_codec("seal.metal", "q5_1"),
     with_codec("attention.metal", "f16", ("TILES", 4)),
+    Library(
+        "attention.metal", (("HEAD_DIM", 512), ("TILES", 2)), "", fragments.of_codecs(None, None)
+    ),
 ]
 BY_TYPE = [Library("matvec.metal", (("ROWS", 1),), kind) for kind in sorted(WEIGHT_TYPES)]
 BY_CODEC = [with_codec("attention.metal", codec, ("TILES", 1)) for codec in CODECS]

@@ -35,6 +35,9 @@ inline uint4 spread_bits(uint bits) {
     return (nibbles * uint4(0x00204081u)) & uint4(0x01010101u);
 }
 
-inline float4 byte_values(uint word) {
-    return float4(as_type<uchar4>(word));
+// Each byte where it stands, which saves a shift for each. Times BYTE_PLACES, they are the bytes.
+#define BYTE_PLACES float4(1.0f, 1.0f / 256.0f, 1.0f / 65536.0f, 1.0f / 16777216.0f)
+
+inline float4 bytes_in_place(uint word) {
+    return float4(uint4(word) & uint4(0xffu, 0xff00u, 0xff0000u, 0xff000000u));
 }

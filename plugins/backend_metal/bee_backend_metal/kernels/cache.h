@@ -1,4 +1,4 @@
-// One layer's cache. The host supplies HEAD_DIM, a multiple of 8.
+// One layer of a cache group. The host supplies HEAD_DIM, a multiple of 8.
 //
 // Window  half [slot][keys, values][KV head][places][HEAD_DIM]. The first 4 places hold the first
 //         4 tokens, and the others are a ring. Row r of a segment is stored as token start + r,
@@ -32,10 +32,24 @@ inline ulong page_offset(constant Cache& cache, int id, uint head) {
     return (ulong(id) * cache.kv_heads + head) * (cache.key_bytes + cache.value_bytes);
 }
 
+// The first arguments of the kernels that split attention and join it again.
+struct Splitting {
+    Cache cache;
+    uint group;     // Query heads for each KV head.
+    uint capacity;  // Of the sums, in queries.
+    uint splits;    // The last takes all the keys that remain.
+    uint by_page;
+    int span;  // Of the sliding window.
+    uint causal;
+};
+
 // Decoding cuts the keys into splits that run side by side. They begin at fixed cache indices, so
 // that no batch changes a row's sums: 8 of one page each, then 8 of two pages, 8 of four...
-inline int split_start(uint split) {
-    return int((((8 + split % 8) << (split / 8)) - 8) * PAGE_TOKENS);
+// A short sliding window would lie within one of those, so it is split `by_page`, from the first
+// page that a segment with `start` committed tokens sees.
+inline int split_start(constant Splitting& args, int start, uint split) {
+    if (args.by_page == 0) return int((((8 + split % 8) << (split / 8)) - 8) * PAGE_TOKENS);
+    return (max(start - args.span + 1, 0) / PAGE_TOKENS + int(split)) * PAGE_TOKENS;
 }
 
 // Attention's sums are kept by split, KV head and query. A segment's queries are numbered row by

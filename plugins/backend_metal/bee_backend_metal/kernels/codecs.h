@@ -54,8 +54,10 @@ inline float4 read_mean(device const uchar* page, uint channel) {
 
 namespace key_codec {
 #include "key_fragment"
+#include "fragment_end.h"
 }
 
 namespace value_codec {
 #include "value_fragment"
+#include "fragment_end.h"
 }

@@ -26,6 +26,18 @@ inline float silu(float x) {
     return x * logistic(x);
 }
 
+// One of the size / 2 independent steps in a stage of the Walsh-Hadamard transform.
+inline void butterfly(threadgroup float* values, uint pair, uint span) {
+    uint low = 2 * pair - (pair & (span - 1));
+    float a = values[low], b = values[low + span];
+    values[low] = a + b;
+    values[low + span] = a - b;
+}
+
+inline float sum_of_four(float4 x) {
+    return (x.x + x.y) + (x.z + x.w);
+}
+
 // The sum over each aligned run of four lanes, the same in all four.
 inline float sum_of_four_lanes(float x) {
     x += simd_shuffle_xor(x, 1);

@@ -20,6 +20,7 @@
 
 struct Walk {
     int slot;
+    int start;
     int first_row;
     int path;
     int length;
@@ -88,7 +89,7 @@ kernel void convolve(constant Delta& args [[buffer(0)]],
 }
 
 inline float across_column(float4 x) {
-    return sum_of_four_lanes((x.x + x.y) + (x.z + x.w));
+    return sum_of_four_lanes(sum_of_four(x));
 }
 
 // The recurrence. Columns of S are independent: four lanes hold one in registers for the whole

@@ -8,43 +8,56 @@
 struct Routing {
     uint experts;
     uint top_k;  // At most 32.
+    uint sigmoid;
+    uint has_biases;
+    uint has_scales;
 };
 
-// A row's best experts, ties to the lower, and their softmax. Grid (rows), 32 threads.
-// Lane r keeps the expert of rank r. NaN counts as lowest, so that every route is in range.
+// What experts are chosen by. NaN counts as lowest, so that every route is in range.
+inline float merit(constant Routing& args, device const float* logits, device const float* biases,
+                   uint expert) {
+    float score = args.sigmoid != 0 ? logistic(logits[expert]) : logits[expert];
+    if (args.has_biases != 0) score += biases[expert];
+    return score > LOWEST ? score : LOWEST;
+}
+
+// A row's best experts, ties to the lower, and their shares. Grid (rows), 32 threads.
+// Lane r keeps the expert of rank r.
 kernel void route(constant Routing& args [[buffer(0)]],
                   device const float* logits [[buffer(1)]],
-                  device uint* routes [[buffer(2)]],
-                  device float* shares [[buffer(3)]],
+                  device const float* biases [[buffer(2)]],
+                  device const float* scales [[buffer(3)]],
+                  device uint* routes [[buffer(4)]],
+                  device float* shares [[buffer(5)]],
                   uint3 place [[threadgroup_position_in_grid]],
                   uint lane [[thread_index_in_simdgroup]]) {
     device const float* own = logits + ulong(place.x) * args.experts;
-    float last_logit = 0.0f, my_logit = LOWEST;
+    float last_score = 0.0f;
     uint last_expert = 0, my_expert = 0;
     for (uint rank = 0; rank < args.top_k; rank++) {
         float best = 2.0f * LOWEST;
         uint best_expert = args.experts - 1;
         for (uint expert = lane; expert < args.experts; expert += LANES) {
-            float logit = own[expert] > LOWEST ? own[expert] : LOWEST;
-            bool is_left = logit < last_logit || (logit == last_logit && expert > last_expert);
-            if ((rank == 0 || is_left) && logit > best) {
-                best = logit;
+            float score = merit(args, own, biases, expert);
+            bool is_left = score < last_score || (score == last_score && expert > last_expert);
+            if ((rank == 0 || is_left) && score > best) {
+                best = score;
                 best_expert = expert;
             }
         }
-        last_logit = simd_max(best);
-        last_expert = simd_min(best == last_logit ? best_expert : args.experts - 1);
-        if (lane == rank) {
-            my_logit = last_logit;
-            my_expert = last_expert;
-        }
+        last_score = simd_max(best);
+        last_expert = simd_min(best == last_score ? best_expert : args.experts - 1);
+        if (lane == rank) my_expert = last_expert;
     }
-    float highest = simd_max(my_logit);
-    float power = lane < args.top_k ? exp(my_logit - highest) : 0.0f;
-    float total = simd_sum(power);
-    if (lane < args.top_k) {
+    bool is_chosen = lane < args.top_k;
+    float logit = is_chosen && own[my_expert] > LOWEST ? own[my_expert] : LOWEST;
+    float highest = simd_max(logit);
+    float weight = args.sigmoid != 0 ? logistic(logit) : exp(max(logit - highest, -100.0f));
+    float total = simd_sum(is_chosen ? weight : 0.0f);
+    if (is_chosen) {
+        float scale = args.has_scales != 0 ? scales[my_expert] : 1.0f;
         routes[place.x * args.top_k + lane] = my_expert;
-        shares[place.x * args.top_k + lane] = power / total;
+        shares[place.x * args.top_k + lane] = weight / total * scale;
     }
 }
 

@@ -4,6 +4,8 @@
 //         one; the codes. A value is mean + scale * LEVELS[code] + minimum.
 // Host    Declares BITS, HAS_MINIMUM, IS_EVEN (the levels are consecutive) and LEVELS.
 
+#define STAGED_LEVELS (IS_EVEN != 0 ? 1 : 1 << BITS)
+
 enum {
     FACTORS = 1 + HAS_MINIMUM,
     CODES_AT = 2 * HEAD_DIM + 2 * FACTORS * PAGE_TOKENS * HEAD_DIM / 32,
@@ -41,7 +43,8 @@ inline void encode(device const half* values, threadgroup const float* mean, uin
     }
 }
 
-inline void decode(device const uchar* page, uint token, uint channel, thread float4* out) {
+inline void decode(device const uchar* page, uint token, uint channel,
+                   threadgroup const float* levels, thread float4* out) {
     uint at = token * HEAD_DIM + channel;
     device const half* factors = (device const half*)page + HEAD_DIM + at / 32 * FACTORS;
     float scale = float(factors[0]);
@@ -52,7 +55,7 @@ inline void decode(device const uchar* page, uint token, uint channel, thread fl
         float4 chosen = float4(0.0f);
         UNROLL for (uint j = 0; j < 4; j++) {
             uint code = codes[4 * i + j];
-            chosen[j] = IS_EVEN != 0 ? LEVELS[0] + float(code) : LEVELS[code];
+            chosen[j] = IS_EVEN != 0 ? LEVELS[0] + float(code) : levels[code];
         }
         out[i] = fma(chosen, float4(scale), read_mean(page, channel + 4 * i) + float4(minimum));
     }

@@ -1,5 +1,5 @@
 // The cache types f16, bf16 and f32: [token][channel]. The host defines STORED, the type of four
-// stored values, and IS_BF16.
+// stored values, IS_BF16 and PLAIN_HALVES.
 
 inline void encode(device const half* values, threadgroup const float* mean, uint token,
                    device uchar* page) {

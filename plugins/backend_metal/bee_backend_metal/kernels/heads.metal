@@ -12,12 +12,7 @@ inline void change_basis(threadgroup float* head, uint size, device const float*
     for (uint c = lane; c < HEAD_DIM; c += LANES) head[c] *= before[c & (size - 1)];
     for (uint span = 1; span < size; span *= 2) {
         threadgroup_barrier(mem_flags::mem_threadgroup);
-        for (uint pair = lane; pair < HEAD_DIM / 2; pair += LANES) {
-            uint low = 2 * pair - (pair & (span - 1));
-            float a = head[low], b = head[low + span];
-            head[low] = a + b;
-            head[low + span] = a - b;
-        }
+        for (uint pair = lane; pair < HEAD_DIM / 2; pair += LANES) butterfly(head, pair, span);
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     float factor = rsqrt(float(size));
@@ -26,20 +21,23 @@ inline void change_basis(threadgroup float* head, uint size, device const float*
 
 struct Storing {
     Cache cache;
+    uint first_head;    // Of the grid: the queries' first, if the layer is already stored.
     uint heads;         // Of queries. 0 when keys and values are only stored.
     uint query_pitch;   // Twice the head's size, where a gate follows each query.
     uint norms_queries;
     uint norms_keys;
+    uint norms_values;
     float epsilon;
     uint pairs;  // That RoPE rotates.
     uint adjacent;
     uint has_scales;
+    uint scales_queries;
     uint key_basis;
     uint value_basis;
 };
 
 // Norm, RoPE, key scales and basis. The grid's heads are the keys', the values', then the queries'.
-// `rotations` is each row's cosine and sine for each pair.
+// `rotations` is each row's cosine and sine for each pair, and `query_scales` a factor for it.
 kernel void store_heads(constant Storing& args [[buffer(0)]],
                         device const float* q [[buffer(1)]],
                         device const float* k [[buffer(2)]],
@@ -48,31 +46,34 @@ kernel void store_heads(constant Storing& args [[buffer(0)]],
                         device const float* key_gains [[buffer(5)]],
                         device const float2* rotations [[buffer(6)]],
                         device const float* key_scales [[buffer(7)]],
-                        device const float* key_signs [[buffer(8)]],
-                        device const float* value_signs [[buffer(9)]],
-                        device const Segment* segments [[buffer(10)]],
-                        device const Row* rows [[buffer(11)]],
-                        device half* window [[buffer(12)]],
-                        device half* queries [[buffer(13)]],
+                        device const float* query_scales [[buffer(8)]],
+                        device const float* key_signs [[buffer(9)]],
+                        device const float* value_signs [[buffer(10)]],
+                        device const Segment* segments [[buffer(11)]],
+                        device const Row* rows [[buffer(12)]],
+                        device half* window [[buffer(13)]],
+                        device half* queries [[buffer(14)]],
                         uint3 place [[threadgroup_position_in_grid]],
                         uint lane [[thread_index_in_simdgroup]]) {
     threadgroup float head[HEAD_DIM];
     ulong row = place.x;
-    uint kv_heads = args.cache.kv_heads;
-    bool is_query = place.y >= 2 * kv_heads;
-    bool is_value = !is_query && place.y >= kv_heads;
-    uint number = is_query ? place.y - 2 * kv_heads : place.y % kv_heads;
+    uint kv_heads = args.cache.kv_heads, in_grid = args.first_head + place.y;
+    bool is_query = in_grid >= 2 * kv_heads;
+    bool is_value = !is_query && in_grid >= kv_heads;
+    uint number = is_query ? in_grid - 2 * kv_heads : in_grid % kv_heads;
     uint kv_head = is_query ? number / (args.heads / kv_heads) : number;
 
     device const float* source = is_query
         ? q + (row * args.heads + number) * args.query_pitch
         : (is_value ? v : k) + (row * kv_heads + number) * HEAD_DIM;
-    if (!is_value && (is_query ? args.norms_queries : args.norms_keys) != 0) {
+    if ((is_query ? args.norms_queries : is_value ? args.norms_values : args.norms_keys) != 0) {
         device const float* gains = is_query ? query_gains : key_gains;
         float squares = 0.0f;
         for (uint c = lane; c < HEAD_DIM; c += LANES) squares = fma(source[c], source[c], squares);
         float factor = rsqrt(simd_sum(squares) / float(HEAD_DIM) + args.epsilon);
-        for (uint c = lane; c < HEAD_DIM; c += LANES) head[c] = source[c] * factor * gains[c];
+        for (uint c = lane; c < HEAD_DIM; c += LANES) {
+            head[c] = source[c] * factor * (is_value ? 1.0f : gains[c]);
+        }
     } else {
         for (uint c = lane; c < HEAD_DIM; c += LANES) head[c] = source[c];
     }
@@ -103,15 +104,13 @@ kernel void store_heads(constant Storing& args [[buffer(0)]],
         ? queries + (row * args.heads + number) * HEAD_DIM
         : window + window_head(args.cache, segment->slot, is_value ? 1 : 0, number) +
               window_token(args.cache, token);
-    for (uint c = lane; c < HEAD_DIM; c += LANES) target[c] = finite_half(head[c]);
+    float scale = is_query && args.scales_queries != 0 ? query_scales[row] : 1.0f;
+    for (uint c = lane; c < HEAD_DIM; c += LANES) target[c] = finite_half(head[c] * scale);
 }
 
 struct Merging {
-    Cache cache;
-    uint group;  // Query heads for each KV head.
-    uint capacity;
-    uint splits;
-    uint causal;
+    Splitting splitting;
+    uint has_sinks;
     uint gated;
     uint value_basis;
 };
@@ -122,26 +121,29 @@ kernel void merge_splits(constant Merging& args [[buffer(0)]],
                          device const float* sums [[buffer(1)]],
                          device const float2* totals [[buffer(2)]],
                          device const float* q [[buffer(3)]],
-                         device const float* value_signs [[buffer(4)]],
-                         device const Segment* segments [[buffer(5)]],
-                         device const Row* rows [[buffer(6)]],
-                         device float* out [[buffer(7)]],
+                         device const float* sink_logits [[buffer(4)]],
+                         device const float* value_signs [[buffer(5)]],
+                         device const Segment* segments [[buffer(6)]],
+                         device const Row* rows [[buffer(7)]],
+                         device float* out [[buffer(8)]],
                          uint3 place [[threadgroup_position_in_grid]],
                          uint lane [[thread_index_in_simdgroup]]) {
     threadgroup float head[HEAD_DIM];
+    constant Splitting& cut = args.splitting;
     uint number = uint(rows[place.x].segment);
-    int depth = args.causal != 0 ? rows[place.x].depth : segments[number].count - 1;
-    uint query = place.x * args.group + place.y % args.group;
-    ulong first = sums_index(place.y / args.group, args.capacity, number, query);
-    ulong pitch = ulong(args.cache.kv_heads) * args.capacity;
+    int start = segments[number].start;
+    int depth = cut.causal != 0 ? rows[place.x].depth : segments[number].count - 1;
+    uint query = place.x * cut.group + place.y % cut.group;
+    ulong first = sums_index(place.y / cut.group, cut.capacity, number, query);
+    ulong pitch = ulong(cut.cache.kv_heads) * cut.capacity;
 
     uint splits = 0;
-    float highest = LOWEST;
-    while (splits < args.splits && split_start(splits) <= segments[number].start + depth) {
+    float sink = args.has_sinks != 0 ? sink_logits[place.y] : LOWEST, highest = sink;
+    while (splits < cut.splits && split_start(cut, start, splits) <= start + depth) {
         highest = max(highest, totals[first + splits * pitch].x);
         splits++;
     }
-    float total = 0.0f;
+    float total = args.has_sinks != 0 ? exp(max(sink - highest, -100.0f)) : 0.0f;
     for (uint c = lane; c < HEAD_DIM; c += LANES) head[c] = 0.0f;
     for (uint split = 0; split < splits; split++) {
         ulong at = first + split * pitch;
@@ -153,7 +155,7 @@ kernel void merge_splits(constant Merging& args [[buffer(0)]],
     }
     change_basis(head, args.value_basis, value_signs + args.value_basis, value_signs, lane);
 
-    ulong at = (ulong(place.x) * args.cache.kv_heads * args.group + place.y) * HEAD_DIM;
+    ulong at = (ulong(place.x) * cut.cache.kv_heads * cut.group + place.y) * HEAD_DIM;
     for (uint c = lane; c < HEAD_DIM; c += LANES) {
         float gate = args.gated != 0 ? logistic(q[2 * at + HEAD_DIM + c]) : 1.0f;
         out[at + c] = head[c] / total * gate;

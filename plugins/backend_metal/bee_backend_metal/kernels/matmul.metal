@@ -30,6 +30,9 @@ kernel void matmul(constant MatMul& args [[buffer(0)]],
     threadgroup half* staged_inputs = staged_weights + TILE_OUTPUTS * PITCH;
     threadgroup float* staged_sums = (threadgroup float*)staged;
 
+    threadgroup uint table[ENTRIES];
+    stage_table(table, index);
+
     bool routed = args.fan != 0;
     uint first_row = place.x * TILE_ROWS;
     uint first_output = place.y * TILE_OUTPUTS;
@@ -54,7 +57,7 @@ kernel void matmul(constant MatMul& args [[buffer(0)]],
     for (uint first_piece = 0; first_piece < args.pieces; first_piece += STEP / PIECE) {
         // An odd last piece is read twice, and meets inputs of zero the second time.
         float4 w[4];
-        decode(source, min(first_piece + index % 2, args.pieces - 1), w);
+        expand(source, min(first_piece + index % 2, args.pieces - 1), table, w);
         UNROLL for (uint i = 0; i < 4; i++) my_weights[i] = clamped_half4(w[i]);
         UNROLL for (uint i = 0; i < 2; i++) {
             uint at = first_piece * 4 + index % 4 * 2 + i;
@@ -87,7 +90,7 @@ kernel void matmul(constant MatMul& args [[buffer(0)]],
     if (index / 4 >= count) return;
     for (uint o = index % 4; o < TILE_OUTPUTS && first_output + o < args.outputs; o += 4) {
         float sum = staged_sums[member * TILE_OUTPUTS + o];
-        finish(args, sum, row, first_output + o, biases, other, out);
+        finish(args, sum, expert, row, first_output + o, biases, other, out);
     }
 }
 
@@ -97,18 +100,20 @@ struct Lookup {
 };
 
 // The host copies each token's row of the table into `entries`, so that the table is never wired.
-// It has filled `out` already where the token is negative. Grid (rows), 32 threads.
+// It has filled `out` already where the token is negative. Grid (rows), 128 threads.
 kernel void embed(constant Lookup& args [[buffer(0)]],
                   device const uchar* entries [[buffer(1)]],
                   device const int* tokens [[buffer(2)]],
                   device float4* out [[buffer(3)]],
                   uint3 place [[threadgroup_position_in_grid]],
-                  uint lane [[thread_index_in_simdgroup]]) {
+                  uint index [[thread_index_in_threadgroup]]) {
+    threadgroup uint table[ENTRIES];
+    stage_table(table, index);
     if (tokens[place.x] < 0) return;
     device float4* row = out + ulong(place.x) * args.pieces * 4;
-    for (uint piece = lane; piece < args.pieces; piece += LANES) {
+    for (uint piece = index; piece < args.pieces; piece += MATMUL_THREADS) {
         float4 w[4];
-        decode(entries + ulong(place.x) * args.row_bytes, piece, w);
+        expand(entries + ulong(place.x) * args.row_bytes, piece, table, w);
         UNROLL for (uint i = 0; i < 4; i++) row[4 * piece + i] = w[i];
     }
 }

@@ -1,51 +1,15 @@
-// Norms and copies. Grid (rows), ROW_THREADS threads.
+// Copies and element-wise arithmetic. Grid (rows, groups of 1,024 columns), 128 threads.
 
 #include "common.h"
+#include "activations.h"
 
 #define ROW_THREADS 128
-
-// The sum over the threadgroup, in every thread. Each call needs its own `partial`.
-inline float row_total(float x, threadgroup float* partial, uint index) {
-    float sum = simd_sum(x);
-    if (index % LANES == 0) partial[index / LANES] = sum;
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-    return (partial[0] + partial[1]) + (partial[2] + partial[3]);
-}
-
-struct Norming {
-    uint width;
-    uint centred;
-    uint has_biases;
-    float epsilon;
-};
-
-kernel void norm_rows(constant Norming& args [[buffer(0)]],
-                      device const float* x [[buffer(1)]],
-                      device const float* gains [[buffer(2)]],
-                      device const float* biases [[buffer(3)]],
-                      device float* out [[buffer(4)]],
-                      uint3 place [[threadgroup_position_in_grid]],
-                      uint index [[thread_index_in_threadgroup]]) {
-    threadgroup float partial[2 * ROW_THREADS / LANES];
-    device const float* row = x + ulong(place.x) * args.width;
-    float mean = 0.0f;
-    if (args.centred != 0) {
-        for (uint c = index; c < args.width; c += ROW_THREADS) mean += row[c];
-        mean = row_total(mean, partial + ROW_THREADS / LANES, index) / float(args.width);
-    }
-    float squares = 0.0f;
-    for (uint c = index; c < args.width; c += ROW_THREADS) {
-        squares = fma(row[c] - mean, row[c] - mean, squares);
-    }
-    float factor = rsqrt(row_total(squares, partial, index) / float(args.width) + args.epsilon);
-    for (uint c = index; c < args.width; c += ROW_THREADS) {
-        float normed = (row[c] - mean) * factor * gains[c];
-        out[ulong(place.x) * args.width + c] = args.has_biases != 0 ? normed + biases[c] : normed;
-    }
-}
+#define GROUP_COLUMNS 1024
 
 struct Copying {
     uint width;
+    uint x_width;
+    uint x_column;
     uint out_width;
     uint out_column;
     uint picks;  // Whether row r comes from row wanted[r].
@@ -57,7 +21,46 @@ kernel void copy_rows(constant Copying& args [[buffer(0)]],
                       device float* out [[buffer(3)]],
                       uint3 place [[threadgroup_position_in_grid]],
                       uint index [[thread_index_in_threadgroup]]) {
-    device const float* row = x + ulong(args.picks != 0 ? wanted[place.x] : place.x) * args.width;
+    ulong row = args.picks != 0 ? wanted[place.x] : place.x;
+    device const float* source = x + row * args.x_width + args.x_column;
     device float* target = out + ulong(place.x) * args.out_width + args.out_column;
-    for (uint c = index; c < args.width; c += ROW_THREADS) target[c] = row[c];
+    uint first = place.y * GROUP_COLUMNS, stop = min(first + GROUP_COLUMNS, args.width);
+    for (uint c = first + index; c < stop; c += ROW_THREADS) target[c] = source[c];
+}
+
+#define MULTIPLY 0
+#define ADD 1
+#define MINIMUM 2
+#define MAXIMUM 3
+#define SOFT_CAP 4
+
+struct Combining {
+    uint width;
+    uint activation;  // Of x, beforehand.
+    uint operation;
+    uint y_row_step;  // In floats. With both steps 0, y is one number.
+    uint y_column_step;
+};
+
+inline float operate(uint operation, float x, float y) {
+    if (operation == ADD) return x + y;
+    if (operation == MINIMUM) return min(x, y);
+    if (operation == MAXIMUM) return max(x, y);
+    if (operation == SOFT_CAP) return y * precise::tanh(clamp(x / y, -20.0f, 20.0f));
+    return x * y;
+}
+
+kernel void combine(constant Combining& args [[buffer(0)]],
+                    device const float* x [[buffer(1)]],
+                    device const float* y [[buffer(2)]],
+                    device float* out [[buffer(3)]],
+                    uint3 place [[threadgroup_position_in_grid]],
+                    uint index [[thread_index_in_threadgroup]]) {
+    ulong row = place.x;
+    uint first = place.y * GROUP_COLUMNS, stop = min(first + GROUP_COLUMNS, args.width);
+    for (uint c = first + index; c < stop; c += ROW_THREADS) {
+        float own = activate(x[row * args.width + c], args.activation);
+        float other = y[row * args.y_row_step + c * args.y_column_step];
+        out[row * args.width + c] = operate(args.operation, own, other);
+    }
 }

@@ -1,4 +1,4 @@
-// A batch, as tables.py writes it. `lists` holds page ids, and paths down draft trees.
+// A batch, as tables.py writes it. `lists` holds paths down draft trees.
 
 #define CHAIN (-1)
 
@@ -7,7 +7,6 @@ struct Segment {
     int start;  // Committed tokens.
     int first_row;
     int count;
-    int pages;  // Where its page ids are in `lists`.
 };
 
 struct Row {

@@ -1,6 +1,12 @@
 // The K types: blocks of 256 values, with a small integer factor for every 16 or 32 of them.
 // `part` is the piece's place in its block. Runs of 32 values share the bytes of a bit plane.
 
+#if defined(TYPE_Q2_K) || defined(TYPE_Q3_K) || defined(TYPE_Q4_K) || defined(TYPE_Q5_K) || \
+    defined(TYPE_Q6_K)
+#define HAS_OFFSET true
+#define PLACES BYTE_PLACES
+#endif
+
 #if defined(TYPE_Q2_K) || defined(TYPE_Q3_K)
 inline uint4 two_bit_codes(device const uchar* plane, uint part) {
     return byte_fields(words_at(plane + part / 8 * 32 + part % 2 * 16), part / 2 % 4 * 2, 2);
@@ -9,25 +15,27 @@ inline uint4 two_bit_codes(device const uchar* plane, uint part) {
 
 #if defined(TYPE_Q2_K)
 // 16 bytes of a factor and a minimum each; 64 of codes; the two scales.
-inline void decode(device const uchar* row, uint piece, thread float4* w) {
+inline float2 decode(device const uchar* row, uint piece, Table table, thread float4* w) {
     device const uchar* block = block_of(row, piece);
     uint part = piece % 16;
     uint factors = block[part];
     float scale = half_at(block + 80) * float(factors & 15u);
     float offset = -half_at(block + 82) * float(factors >> 4);
-    scale_codes(two_bit_codes(block + 16, part), scale, offset, w);
+    spread_codes(two_bit_codes(block + 16, part), w);
+    return float2(scale, offset);
 }
 
 #elif defined(TYPE_Q3_K)
 // 32 bytes of third bits; 64 of low bits; 8 of the factors' nibbles and 4 of their tops; a scale.
-inline void decode(device const uchar* row, uint piece, thread float4* w) {
+inline float2 decode(device const uchar* row, uint piece, Table table, thread float4* w) {
     device const uchar* block = block_of(row, piece);
     uint part = piece % 16;
     uint4 third = byte_fields(words_at(block + part % 2 * 16), part / 2, 1);
     uint low = (uint(block[96 + part % 8]) >> (part / 8 * 4)) & 15u;
     uint top = (uint(block[104 + part % 4]) >> (part / 4 * 2)) & 3u;
     float scale = half_at(block + 108) * (float(low | (top << 4)) - 32.0f);
-    scale_codes(two_bit_codes(block + 32, part) | (third << uint4(2u)), scale, -4.0f * scale, w);
+    spread_codes(two_bit_codes(block + 32, part) | (third << uint4(2u)), w);
+    return float2(scale, -4.0f * scale);
 }
 
 #elif defined(TYPE_Q4_K) || defined(TYPE_Q5_K)
@@ -39,7 +47,7 @@ inline float six_bit_number(uint first, uint rest, uint run) {
 }
 
 // Two scales; 12 bytes of factors and minima; 32 of fifth bits (Q5_K); 128 of nibbles.
-inline void decode(device const uchar* row, uint piece, thread float4* w) {
+inline float2 decode(device const uchar* row, uint piece, Table table, thread float4* w) {
     device const uchar* block = block_of(row, piece);
     uint run = piece % 16 / 2;
     uint4 header = aligned_words_at(block);
@@ -51,18 +59,20 @@ inline void decode(device const uchar* row, uint piece, thread float4* w) {
     float2 scales = float2(as_type<half2>(uint(header.x)));
     float scale = scales.x * six_bit_number(header.y, header.w, run);
     float offset = -scales.y * six_bit_number(header.z, header.w >> 4, run);
-    scale_codes(codes, scale, offset, w);
+    spread_codes(codes, w);
+    return float2(scale, offset);
 }
 
 #elif defined(TYPE_Q6_K)
 // 128 bytes of nibbles; 64 of top bits; 16 signed factors; a scale.
-inline void decode(device const uchar* row, uint piece, thread float4* w) {
+inline float2 decode(device const uchar* row, uint piece, Table table, thread float4* w) {
     device const uchar* block = block_of(row, piece);
     uint part = piece % 16;
     uint4 low = byte_fields(words_at(block + part / 8 * 64 + part % 4 * 16), part / 4 % 2 * 4, 4);
     uint4 top = words_at(block + 128 + part / 8 * 32 + part % 2 * 16);
     float scale = half_at(block + 208) * float(((device const char*)block)[192 + part]);
     uint4 codes = low | (byte_fields(top, part / 2 % 4 * 2, 2) << uint4(4u));
-    scale_codes(codes, scale, -32.0f * scale, w);
+    spread_codes(codes, w);
+    return float2(scale, -32.0f * scale);
 }
 #endif

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from bee_core.contracts import ops
 
 from ..gpu import Buffer, Launch, Part
@@ -27,26 +29,18 @@ class Seal(NamedTuple):
     layer: int
 
 
-class ExpertsOnHost(NamedTuple):
-    """Where the GPU stops, and the CPU runs an op."""
-
-    op: ops.Experts
-    x: Matrix
-    residual: Matrix | None
-    out: Matrix
-
-
 class Pass:
     def __init__(self, resources: Resources, shape: Shape) -> None:
         self.resources, self.shape = resources, shape
         self.tables, self.weights = resources.tables, resources.weights
         self.graph = resources.program.graphs[shape.graph]
-        self.steps: list[Launch | Seal | ExpertsOnHost] = []
+        self.steps: list[Launch | Seal | ops.Offload] = []
         self.values: dict[ops.Value, Matrix] = {}
-        # What the host fills before the pass: inputs, table rows, and RoPE's cosines and sines.
+        # What the host fills before the pass: inputs, table rows, and functions of the position.
         self.inputs: dict[ops.Input, Matrix] = {}
-        self.lookups: dict[ops.Embed, tuple[Buffer, Matrix]] = {}
+        self.lookups: dict[ops.Embed, tuple[Buffer, Buffer, Matrix]] = {}  # Entries, ids, out.
         self.rotations: dict[ops.Rope, Buffer] = {}
+        self.query_scales: dict[ops.PositionScale, Buffer] = {}
         self.taps: Matrix | None = None
         self.tapped = 0  # Columns.
         self._in_use: dict[ops.Value, tuple[int, int]] = {}
@@ -54,6 +48,10 @@ class Pass:
     def scratch(self, name: Hashable, rows: int, width: int) -> Matrix:
         """Memory that the next op to ask for it may overwrite."""
         return Matrix(self.resources.scratch.words(name, rows * width), rows, width)
+
+    def constant(self, values: np.ndarray | None) -> Buffer | None:
+        """For an array that the program holds. Ops that share the array share the buffer."""
+        return None if values is None else self.resources.scratch.constant(id(values), values)
 
     def define(self, value: ops.Value, rows: int) -> Matrix:
         """The first free buffer of the value's width. Every shape gets the same one."""

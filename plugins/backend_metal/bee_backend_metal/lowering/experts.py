@@ -5,7 +5,7 @@ from bee_core.contracts.errors import ConfigError
 
 from ..gpu import groups
 from ..sources import Library
-from .context import ExpertsOnHost, Matrix, Pass
+from .context import Matrix, Pass
 from .matmul import TILE_ROWS, Routes, mlp, multiply
 
 LIBRARY = Library("experts.metal")
@@ -15,10 +15,7 @@ MOST_CHOSEN = 32  # A lane keeps each.
 def experts(work: Pass, op: ops.Experts) -> None:
     x, residual = work.values[op.x], work.find(op.residual)
     out = work.define(op.out, x.rows)
-    if work.resources.host_experts:
-        work.steps += [ExpertsOnHost(op, x, residual, out)] if x.rows else []
-        return
-    routes, shares = _route(work, op, x)
+    routes, shares = _route(work, op, work.values[op.router_x or op.x])
     visits = work.scratch("visits", x.rows * op.top_k, out.width)
     mlp(work, op.experts, x, visits, routes=routes)
     shared = gates = None
@@ -55,10 +52,20 @@ def _route(work: Pass, op: ops.Experts, x: Matrix) -> tuple[Routes, Matrix]:
     count, visits = op.router.rows, x.rows * op.top_k
     logits = work.scratch("router", x.rows, count)
     routes, shares = (work.scratch(name, x.rows, op.top_k) for name in ("routes", "shares"))
-    multiply(work, ops.Linear(op.router), x, logits, exact=True)  # Rounding would change routes.
+    router = ops.Linear(op.router, op.router_bias)
+    multiply(work, router, x, logits, exact=True)  # Rounding would change routes.
+    rule = {
+        "experts": count,
+        "top_k": op.top_k,
+        "sigmoid": op.sigmoid,
+        "has_biases": op.selection_bias is not None,
+        "has_scales": op.expert_scales is not None,
+    }
     work.launch(
-        *(LIBRARY, "route", (x.rows,), 32, {"experts": count, "top_k": op.top_k}),
+        *(LIBRARY, "route", (x.rows,), 32, rule),
         logits=logits,
+        biases=work.weights.vector(op.selection_bias),
+        scales=work.weights.vector(op.expert_scales),
         routes=routes,
         shares=shares,
     )

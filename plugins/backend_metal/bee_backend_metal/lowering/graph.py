@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from bee_core.contracts import ops
+from bee_core.planning import last_uses
 
 from ..resources import Resources
 from ..tables import Shape
@@ -15,6 +16,10 @@ LOWERINGS: dict[type[ops.Op], Callable[[Pass, Any], None]] = {
     ops.Norm: rowwise.norm,
     ops.Tap: rowwise.tap,
     ops.Select: rowwise.select,
+    ops.Elementwise: rowwise.elementwise,
+    ops.HadamardTransform: rowwise.hadamard,
+    ops.Custom: rowwise.custom,
+    ops.Offload: rowwise.offload,
     ops.Embed: matmul.embed,
     ops.MatMul: matmul.project,
     ops.FeedForward: matmul.feed_forward,
@@ -27,13 +32,10 @@ LOWERINGS: dict[type[ops.Op], Callable[[Pass, Any], None]] = {
 
 def lower(resources: Resources, shape: Shape) -> Pass:
     work = Pass(resources, shape)
-    used = [(op, [*op.reads(), *op.writes()]) for op in work.graph.ops]
-    last_use = {value: op for op, values in used for value in values}
-    for op, values in used:
+    for op, ending in last_uses(work.graph).items():
         LOWERINGS[type(op)](work, op)
-        for value in values:
-            if last_use[value] is op and value is not work.graph.result:
-                work.release(value)
+        for value in ending:
+            work.release(value)
     return work
 
 

@@ -9,15 +9,15 @@ from bee_core.contracts.errors import ConfigError
 
 from ..gpu import Buffer, groups
 from ..sources import Library
-from ..weights import PIECE, pieces, row_bytes
+from ..weights import PIECE, expert_rows, pieces, row_bytes
 from .context import Matrix, Pass
-from .rowwise import copy
+from .rowwise import ACTIVATIONS, copy
 
-ACTIVATIONS = {"": 0, "silu": 1, "gelu": 2, "gelu_tanh": 3}
 ADD, MULTIPLY = 1, 2
-MATVEC_ROWS = (1, 4, 8)  # Each is a compilation of the same arithmetic.
-MATVEC_OUTPUTS = 8
-TILE_ROWS, TILE_OUTPUTS = 32, 64
+THREADS = 128
+TILE_ROWS, TILE_OUTPUTS, MATVEC_OUTPUTS = 32, 64, 16
+# The rows that decoding's two kernels are compiled for. Each keeps one arithmetic throughout.
+SCALAR_ROWS, MATRIX_ROWS = (1, 2, 4), (8, 16)
 
 
 class Routes(NamedTuple):
@@ -47,26 +47,28 @@ def multiply(
         copy(work, x, padded)
         x = padded
     if work.shape.prefill and not exact:
-        library, kernel, threads = Library("matmul.metal", (), weight.type), "matmul", 128
+        library, kernel = Library("matmul.metal", (), weight.type), "matmul"
         tile_rows, tile_outputs = TILE_ROWS, TILE_OUTPUTS
     else:
-        enough = (rows for rows in MATVEC_ROWS if routes or rows >= out.rows)
-        tile_rows, tile_outputs = next(enough, MATVEC_ROWS[-1]), MATVEC_OUTPUTS
-        library = Library("matvec.metal", (("ROWS", tile_rows),), weight.type)
-        kernel, threads = "matvec", 64
+        on_matrices = weight.type in work.resources.on_matrices and not routes
+        kernel, sizes = ("matvec_matrix", MATRIX_ROWS) if on_matrices else ("matvec", SCALAR_ROWS)
+        enough = (rows for rows in sizes if routes or rows >= out.rows)
+        tile_rows, tile_outputs = next(enough, sizes[-1]), MATVEC_OUTPUTS
+        library = Library(f"{kernel}.metal", (("ROWS", tile_rows),), weight.type)
     grid = routes.tiles if routes else groups(out.rows, tile_rows), groups(out.width, tile_outputs)
     arguments = {
         "rows": out.rows,
         "outputs": out.width,
         "pieces": pieces(weight),
         "row_bytes": row_bytes(weight),
+        "expert_rows": expert_rows(weight),
         "has_biases": linear.bias is not None,
-        "activation": ACTIVATIONS[activation],
+        "activation": ACTIVATIONS.index(activation),
         "join": ADD if plus else MULTIPLY if times else 0,
         "fan": routes.fan if routes else 0,
     }
     work.launch(
-        *(library, kernel, grid, threads, arguments),
+        *(library, kernel, grid, THREADS, arguments),
         weights=work.weights.matrix(weight),
         x=x,
         biases=work.weights.vector(linear.bias),
@@ -88,8 +90,10 @@ def mlp(
     hidden = work.scratch("hidden", out.rows, layer.down.weight.columns)
     if layer.gate:
         gate = work.scratch("gate", hidden.rows, hidden.width)
-        multiply(work, layer.gate, x, gate, activation=layer.activation, routes=routes)
-        multiply(work, layer.up, x, hidden, times=gate, routes=routes)
+        clamped = layer.activation == "clamped_swiglu"
+        of_gate, of_up = ("clamped gate", "clamped up") if clamped else (layer.activation, "")
+        multiply(work, layer.gate, x, gate, activation=of_gate, routes=routes)
+        multiply(work, layer.up, x, hidden, activation=of_up, times=gate, routes=routes)
     else:
         multiply(work, layer.up, x, hidden, activation=layer.activation, routes=routes)
     multiply(work, layer.down, hidden, out, plus=plus, routes=routes and routes._replace(fan=1))
@@ -115,11 +119,12 @@ def embed(work: Pass, op: ops.Embed) -> None:
     rows, number = work.shape.rows, len(work.lookups)
     entries = work.scratch(("entries", number), rows, groups(row_bytes(op.table), 4)).buffer
     out = work.values[op.out] = work.scratch(("embedded", number), rows, op.out.width)
-    work.lookups[op] = entries, out
+    tokens = work.scratch(("tokens", number), rows, 1).buffer
+    work.lookups[op] = entries, tokens, out
     work.launch(
-        *(Library("matmul.metal", (), op.table.type), "embed", (rows,), 32),
+        *(Library("matmul.metal", (), op.table.type), "embed", (rows,), THREADS),
         {"pieces": pieces(op.table), "row_bytes": row_bytes(op.table)},
         entries=entries,
-        tokens=work.tables.tokens,
+        tokens=tokens,
         out=out,
     )

@@ -15,19 +15,32 @@ from bee_core.contracts.errors import DeviceError
 
 HERE = Path(__file__).parent
 CACHE = Path(os.environ.get("BEE_EMULATOR_CACHE", HERE.parent.parent / "build" / "emulator"))
+EXTENSIONS = "-cl-ext=-all,+cl_khr_fp16,+__opencl_c_generic_address_space"
 LANGUAGE = (
     *("-x", "clcpp", "-cl-std=clc++2021", "-cl-no-stdinc", f"-I{HERE / 'include'}"),
-    *("-Xclang", "-cl-ext=-all,+cl_khr_fp16,+__opencl_c_generic_address_space"),
+    *("-Xclang", EXTENSIONS),
     *("-Werror", "-Wno-unknown-attributes", "-Wno-pass-failed"),
 )
 SHARED = ("-O1", "-mavx2", "-mfma", "-mf16c", "-fno-strict-aliasing", "-fPIC", "-shared")
 TRAPS = ("-fsanitize=alignment,array-bounds", "-fsanitize-trap=all")
+NVIDIA = (
+    *("--target=nvptx64-nvidia-cuda", "-march=sm_80", "-S", "-O3", "-fno-strict-aliasing"),
+    *("-Xclang", "-target-feature", "-Xclang", "+ptx70", "-fno-unroll-loops"),
+    *("-Xclang", f"{EXTENSIONS},+__opencl_c_program_scope_global_variables"),
+)
+_REGISTER = "__nvvm_read_ptx_sreg_"
 
 POSITIONS = {
     "threadgroup_position_in_grid": "uint3{emu_place[0], emu_place[1], emu_place[2]}",
     "thread_index_in_threadgroup": "emu_index",
     "simdgroup_index_in_threadgroup": "emu_index / 32",
     "thread_index_in_simdgroup": "emu_index % 32",
+}
+ON_CARD = {
+    attribute: re.sub(
+        r"emu_place\[(\d)\]", lambda m: f"uint({_REGISTER}ctaid_{'xyz'[int(m[1])]}())", value
+    ).replace("emu_index", f"uint({_REGISTER}tid_x())")
+    for attribute, value in POSITIONS.items()
 }
 
 
@@ -100,10 +113,31 @@ def compile_library(text):
     """A library with the function `emu_<kernel>` for each kernel."""
     # Threadgroup arrays are announced, to be poisoned and counted.
     announced = re.sub(r"(threadgroup \w+ (\w+)\[[^;]*;)", r"\1 emu_declare(\2, sizeof(\2));", text)
-    announced = announced.replace("#pragma METAL fp", "#pragma clang fp")
     entries = "".join(_entry(*kernel) for kernel in signatures(text).items())
     flags = (*LANGUAGE, *SHARED, *TRAPS, "-Wl,-Bsymbolic")
-    return ctypes.CDLL(str(_build(announced + entries, flags, str(_threads_path()), "-lm")))
+    return ctypes.CDLL(
+        str(_build(_for_clang(announced) + entries, flags, str(_threads_path()), "-lm"))
+    )
+
+
+def ptx(text):
+    """For an NVIDIA card. It is kept by its source alone, so that the card needs no clang."""
+    path = CACHE / f"{hashlib.sha256((text + _headers()).encode()).hexdigest()[:32]}.ptx"
+    if not path.exists():
+        # A card has no position arguments, so they become the kernel's first statements.
+        for name, parameters in signatures(text).items():
+            buffers = ", ".join(f"{p.type} {p.name}" for p in parameters if p.index is not None)
+            positions = (p for p in parameters if p.index is None)
+            first = "".join(f"{p.type} {p.name} = {ON_CARD[p.attribute]};" for p in positions)
+            head = f"kernel void {name}({buffers}) {{{first}"
+            text = re.sub(rf"kernel void {name}\(.*?\) \{{", head, text, count=1, flags=re.S)
+        CACHE.mkdir(parents=True, exist_ok=True)
+        path.write_text(_clang(*LANGUAGE, *NVIDIA, "-", "-o", "-", given=_for_clang(text)))
+    return path.read_text()
+
+
+def _for_clang(text):
+    return text.replace("#pragma METAL fp", "#pragma clang fp")
 
 
 def _entry(name, parameters):
@@ -126,7 +160,12 @@ def _threads_path():
 
 @functools.cache
 def _toolchain():
-    return _clang("--version") + (HERE / "include" / "metal_stdlib").read_text()
+    return _clang("--version") + _headers()
+
+
+@functools.cache
+def _headers():
+    return "".join(path.read_text() for path in sorted((HERE / "include").iterdir()))
 
 
 def _build(source, flags, *libraries):

@@ -12,7 +12,7 @@
 #include <string.h>
 
 enum { LANES = 32, MOST_THREADS = 256, STACK_BYTES = 32768 + 192, MOST_SHARED = 32768 };
-enum { SUM, MAX, MIN_UINT, SHUFFLE_XOR, BARRIER, FINISHED };
+enum { SUM, MAX, MIN_UINT, SHUFFLE_XOR, MULTIPLY, BARRIER, FINISHED };
 
 typedef void (*kernel_entry)(void *const *buffers, const uint32_t *place, uint32_t index);
 typedef union { uint32_t bits; float value; } word;
@@ -21,6 +21,7 @@ static struct fiber {
     void *stack_pointer;
     uint64_t stop;  // The operation that it waits at, its line, and its count of matrix calls.
     word given, result;
+    float *elements;  // Its two of each of three matrices: left, right, and the sums.
 } fibers[MOST_THREADS];
 static _Alignas(64) char stacks[MOST_THREADS][STACK_BYTES];
 
@@ -62,6 +63,26 @@ static void exchange(struct fiber *lanes, int operation, uint32_t argument) {
     }
 }
 
+// Lanes hold a matrix as on Apple's GPUs: the lane's bits 4, 2 and 1 are its row, and bits 3 and
+// 0 are its pair of columns.
+static void multiply(struct fiber *lanes) {
+    float *held[8][4], left[8][8], right[8][8];
+    for (int i = 0; i < LANES; i++) {
+        int row = (i >> 2 & 4) | (i >> 1 & 3), pair = (i >> 2 & 2) | (i & 1);
+        held[row][pair] = lanes[reversed ? LANES - 1 - i : i].elements;
+        memcpy(&left[row][2 * pair], held[row][pair], 8);
+        memcpy(&right[row][2 * pair], held[row][pair] + 2, 8);
+    }
+    for (int row = 0; row < 8; row++) {
+        float sums[8];
+        for (int pair = 0; pair < 4; pair++) memcpy(sums + 2 * pair, held[row][pair] + 4, 8);
+        for (int k = 0; k < 8; k++) {
+            for (int c = 0; c < 8; c++) sums[c] += left[row][k] * right[k][c];
+        }
+        for (int pair = 0; pair < 4; pair++) memcpy(held[row][pair] + 4, sums + 2 * pair, 8);
+    }
+}
+
 // The last lane of a SIMD group has stopped: finish the operation, and pick who runs next.
 static void end_round(int operation, uint32_t argument) {
     struct fiber *lanes = fibers + turn - LANES;
@@ -69,7 +90,8 @@ static void end_round(int operation, uint32_t argument) {
         if (lanes[i].stop != lanes[0].stop) fail("the lanes of a SIMD group diverged");
     }
     if (operation < BARRIER) {
-        exchange(lanes, operation, argument);
+        if (operation == MULTIPLY) multiply(lanes);
+        else exchange(lanes, operation, argument);
         turn -= LANES;
     } else if (turn == threads) {
         for (uint32_t i = 0; i < threads; i += LANES) {
@@ -90,6 +112,11 @@ uint32_t emu_simd(int operation, uint32_t bits, uint32_t argument, int line) {
 }
 
 void emu_barrier(int line) { emu_simd(BARRIER, 0, 0, line); }
+
+void emu_multiply_by_lanes(float *elements, int line) {
+    fibers[turn].elements = elements;
+    emu_simd(MULTIPLY, 0, 0, line);
+}
 
 int emu_matrix_call(void) {
     matrix_calls++;

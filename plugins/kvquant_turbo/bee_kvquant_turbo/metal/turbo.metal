@@ -5,6 +5,8 @@
 // Host    Declares BITS, BLOCK, TRIES, LEVELS, and GAINS, each times the codebook's deviation.
 // Error   The encoder makes the reference's choices, up to float rounding.
 
+#define STAGED_LEVELS (1 << BITS)
+
 enum { CODES_AT = 2 * HEAD_DIM + 2 * PAGE_TOKENS * HEAD_DIM / BLOCK };
 
 inline void encode(device const half* values, threadgroup const float* mean, uint token,
@@ -50,14 +52,15 @@ inline void encode(device const half* values, threadgroup const float* mean, uin
     }
 }
 
-inline void decode(device const uchar* page, uint token, uint channel, thread float4* out) {
+inline void decode(device const uchar* page, uint token, uint channel,
+                   threadgroup const float* levels, thread float4* out) {
     uint at = token * HEAD_DIM + channel;
     float4 scale = float4(float(((device const half*)page)[HEAD_DIM + at / BLOCK]));
     uint codes[8];
     read_codes(page + CODES_AT, BITS, at / 8, codes);
     UNROLL for (uint i = 0; i < 2; i++) {
-        float4 chosen = float4(LEVELS[codes[4 * i]], LEVELS[codes[4 * i + 1]],
-                               LEVELS[codes[4 * i + 2]], LEVELS[codes[4 * i + 3]]);
+        float4 chosen = float4(levels[codes[4 * i]], levels[codes[4 * i + 1]],
+                               levels[codes[4 * i + 2]], levels[codes[4 * i + 3]]);
         out[i] = fma(chosen, scale, read_mean(page, channel + 4 * i));
     }
 }
