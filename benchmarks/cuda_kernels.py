@@ -22,9 +22,9 @@ import numpy as np
 from bee_backend_cuda import CUDA, cards
 from bee_backend_cuda.device import CudaDevice
 from bee_backend_cuda.gpu import Gpu
-from bee_backend_cuda.launches import Gemm, Work
-from bee_backend_cuda.lowering import lower
-from bee_backend_cuda.lowering.context import Pass, Resources
+from bee_backend_cuda.launches import Gemm, Launch, Work
+from bee_backend_cuda.lowering.context import Resources
+from bee_backend_cuda.varying import Resolved
 
 from bee_core.contracts.batch import Batch, Segment
 from bee_core.contracts.codec import PAGE_TOKENS
@@ -48,11 +48,11 @@ def seconds(gpu: Gpu, task: Callable[[], object], repeats: int = 8) -> float:
     return statistics.median(times[1:])
 
 
-def graph_seconds(gpu: Gpu, work: Sequence[Work]) -> float:
+def graph_seconds(gpu: Gpu, work: Sequence[Work], sizes: Resolved) -> float:
     tasks = [gpu.prepare(each) for each in work]
     if any(isinstance(each, Gemm) for each in work):  # CuPy's cuBLAS cannot be recorded.
-        return seconds(gpu, lambda: [task() for task in tasks], 1)
-    with contextlib.closing(gpu.record(tasks)) as graph:
+        return seconds(gpu, lambda: [task(sizes) for task in tasks], 1)
+    with contextlib.closing(gpu.record(tasks, sizes)) as graph:
         return seconds(gpu, graph)
 
 
@@ -82,52 +82,69 @@ def loaded(device: CudaDevice, model: Model, context: int, **options: Any) -> It
     program = make_program(CUDA, model.graph, context=context, **options)
     limits = attrs.evolve(program.limits, wanted_rows=program.limits.draft_rows)
     with contextlib.closing(device.load(attrs.evolve(program, limits=limits))) as runner:
-        assert runner.resources.cache is not None
-        pages = runner.resources.cache.pages_buffer
-        # Bytes under 56 make float16 values under 0.5.
-        noise = np.random.default_rng(0).integers(0, 56, min(2**24, pages.nbytes), np.uint8)
-        device.gpu.upload(pages.address, noise)
-        for at in range(len(noise), pages.nbytes, len(noise)):
-            device.gpu.copy(pages.address + at, pages.address, min(len(noise), pages.nbytes - at))
+        for pages in (cache.pages_buffer for cache in runner.resources.caches):
+            # Bytes under 56 make float16 values under 0.5.
+            noise = np.random.default_rng(0).integers(0, 56, min(2**24, pages.nbytes), np.uint8)
+            device.gpu.upload(pages.address, noise)
+            for at in range(len(noise), pages.nbytes, len(noise)):
+                nbytes = min(len(noise), pages.nbytes - at)
+                device.gpu.copy(pages.address + at, pages.address, nbytes)
         yield runner
 
 
-def describe_work(work: Work, resources: Resources, depth: int) -> tuple[str, int]:
+def describe_work(work: Work, sizes: Resolved, resources: Resources, depth: int) -> tuple[str, int]:
     """A name, and the bytes that must come from memory."""
     if isinstance(work, Gemm):
         return "cuBLAS", 0
-    if work.kernel == "attend" and resources.cache:
-        page_bytes = resources.program.page_bytes() // resources.cache.layers
-        return work.kernel, depth // PAGE_TOKENS * page_bytes
+    defines = dict(sizes.of(work.module).defines)
+    if work.kernel == "attend":
+        name, shape = f"attend, heads of {defines['HEAD_DIM']}", defines["HEAD_DIM"]
+        group = next(group for group in resources.layout.groups if group.head_dim == shape)
+        pages = min(depth, group.sliding or depth) // PAGE_TOKENS
+        return name, pages * group.page_bytes // len(group.layers)
+    if work.kernel == "row_ops":
+        stages = (str(kind).lower() for key, kind in defines.items() if key.startswith("STAGE"))
+        return ", ".join(kind for kind in stages if kind != "no_stage"), 0
     if work.kernel != "matmul":
         return work.kernel, 0
-    parts = [part for part in work.arguments[0][:4] if part[0]]
-    defines = dict(work.module.defines)
+    *parts, _, x, _, (_, experts, *_), _ = work.arguments[0]
+    parts = [part for part in parts if part[0]]
     kinds = "+".join(str(defines[key]) for key in ("FIRST", "SECOND") if key in defines)
-    shape = f"{'+'.join(str(part[4]) for part in parts)} x {work.arguments[0][4].pitch}"
-    nbytes = sum(part[0].nbytes for part in parts)
-    if defines["ROUTED"]:
-        experts = next(op.router.rows for op in resources.program.ops() if hasattr(op, "router"))
-        return f"experts {kinds} {shape}", nbytes * min(work.grid[0], experts) // experts
-    return f"matmul {kinds} {shape}", nbytes
+    shape = f"{'+'.join(str(part[3]) for part in parts)} x {x.pitch}"
+    if not experts:
+        return f"matmul {kinds} {shape}", sum(matrix.nbytes for matrix in work.weights)
+    routed = 1 + defines["GATED"]
+    banks, shared = (
+        sum(part[0].nbytes for part in some) for some in (parts[:routed], parts[routed:])
+    )
+    chosen = min(sizes.of(work.grid[0]) - bool(shared), experts)
+    return f"experts {kinds} {shape}", banks * chosen // experts + shared
 
 
-def kernels(runner: Any, batch: Batch) -> dict[tuple[str, int], list[Work]]:
-    """Run the batch, so that its tables are on the card, and sort its launches."""
-    runner.forward(batch)
+def kernels(runner: Any, batch: Batch, sizes: Resolved) -> dict[tuple[str, int], list[Work]]:
+    """The launches of a batch by kind, without their lookahead, which would hide the memory."""
     groups = defaultdict(list)
-    for work in lower(Pass(runner.resources, runner.tables(batch).shape)):
-        groups[describe_work(work, runner.resources, batch.segments[0].start)].append(work)
+    for work in runner.lowered[batch.graph, batch.role == "prefill"]:
+        if isinstance(work, Launch) and work.idle:
+            work = work._replace(grid=work.grid[:2])
+        if isinstance(work, Gemm) or all(map(sizes.of, work.grid)):
+            depth = batch.segments[0].start
+            groups[describe_work(work, sizes, runner.resources, depth)].append(work)
     return groups
 
 
 def report(gpu: Gpu, runner: Any, batch: Batch, most: float) -> None:
-    for (name, nbytes), work in kernels(runner, batch).items():
-        taken = graph_seconds(gpu, work * max(1, 32 // len(work))) / max(1, 32 // len(work))
+    runner.forward(batch)  # This puts its tables on the card.
+    sizes, all_bytes = Resolved(runner.tables(batch).shape), 0
+    for (name, nbytes), work in kernels(runner, batch, sizes).items():
+        times = max(1, 32 // len(work))
+        taken = graph_seconds(gpu, work * times, sizes) / times
         share = f"{nbytes * len(work) / taken / most:4.0%}" if nbytes else ""
         print(f"{name:46} {len(work):3} x {taken / len(work) * 1e6:7.1f} us {share}")
+        all_bytes += nbytes * len(work)
     step = seconds(gpu, lambda: runner.forward(batch).result.top(1))
-    print(f"whole pass: {step * 1e3:.3f} ms, {len(batch.tokens) / step:.0f} tokens/s")
+    rate = f"{len(batch.tokens) / step:.0f} tokens/s"
+    print(f"whole pass: {step * 1e3:.3f} ms, {rate}, {all_bytes / step / most:.0%}")
 
 
 def main() -> None:

@@ -3,28 +3,28 @@
 from collections.abc import Sequence
 
 import bee_core
-from bee_core.contracts.backend import TAPS, TREES, Backend, Device, Footprint
+from bee_core.contracts.backend import (
+    CACHE_GROUPS,
+    SHARED_PREFILL,
+    TAPS,
+    TREES,
+    Backend,
+    Device,
+    Footprint,
+)
 from bee_core.contracts.codec import CodecKernels
+from bee_core.contracts.ops import NEEDS_OF_CONTRACT_2
 from bee_core.contracts.options import Settings
 from bee_core.contracts.program import Program
 
 from . import cards, fragments
 from .formats import FORMATS
 
-BEE_CONTRACT = 1
+BEE_CONTRACT = 2
 
 OPS = (
-    "Attention",
-    "DeltaRule",
-    "Embed",
-    "Experts",
-    "FeedForward",
-    "Input",
-    "MatMul",
-    "Norm",
-    "Select",
-    "StoreKeys",
-    "Tap",
+    *("Attention", "Custom", "DeltaRule", "Elementwise", "Embed", "Experts", "FeedForward"),
+    *("HadamardTransform", "Input", "MatMul", "Norm", "Offload", "Select", "StoreKeys", "Tap"),
 )
 
 
@@ -48,7 +48,7 @@ CUDA = Backend(
     priority=100,
     ops=frozenset(OPS),
     weight_types=frozenset(FORMATS),
-    features=frozenset({TREES, TAPS}),
+    features=frozenset({CACHE_GROUPS, SHARED_PREFILL, TAPS, TREES, *NEEDS_OF_CONTRACT_2}),
     probe=cards.probe,
     size=_size,
     open=_open,

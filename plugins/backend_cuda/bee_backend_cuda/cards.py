@@ -22,7 +22,7 @@ CONTEXT_BYTES = 512 * 2**20  # What the driver takes of a card before any model.
 GPU_SETTINGS = {"gpu_layers", "device"}
 
 _NO_DEVICE = 100
-_ATTRIBUTES = (75, 76, 16, 97)  # Major, minor, multiprocessors, and a block's shared memory.
+_ATTRIBUTES = (75, 76, 16, 97, 38)  # Major, minor, and the last three fields of a Card.
 
 
 class UnavailableError(ConfigError):
@@ -40,6 +40,7 @@ class Card:
     architecture: int  # 86 for sm_86.
     multiprocessors: int
     shared_bytes: int  # The most that one block may have.
+    l2_bytes: int = 0
 
     def __str__(self) -> str:
         return f"{self.name} (CUDA{self.index}, sm_{self.architecture})"

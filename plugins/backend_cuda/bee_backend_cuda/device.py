@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from bee_core import ConfigError
-from bee_core.contracts.program import PagedCache, Program
+from bee_core.contracts.program import Program
 
 from .lowering.context import Resources
 from .rows import TOP, Ranker
 from .runner import CudaRunner
-from .sizing import plan
+from .sizing import modules, plan
 from .weights import WeightStore
 
 if TYPE_CHECKING:
@@ -34,12 +34,12 @@ class CudaDevice:
         self.gpu.enter()
         try:
             resources = Resources(program, self._weights, self.gpu.card)
-            modules = plan(resources, every_kernel=True)
-            self.gpu.load({TOP, *modules, *self._weights.modules})
+            lowered = plan(resources)
+            self.gpu.load({TOP, *modules(resources, lowered), *self._weights.modules})
             self._weights.upload(self.gpu)
         finally:
             self._weights.forget_planned()
-        self._runners.append(CudaRunner(self.gpu, self._ranker, resources))
+        self._runners.append(CudaRunner(self.gpu, self._ranker, resources, lowered))
         return self._runners[-1]
 
     def close(self) -> None:
@@ -55,9 +55,9 @@ class CudaDevice:
 
 
 def _require_fragments(program: Program) -> None:
-    if not isinstance(program.cache, PagedCache):
-        return
-    for encoding in (program.cache.keys, program.cache.values):
+    for encoding in (
+        side for group in program.cache_groups() for side in (group.keys, group.values)
+    ):
         if not isinstance(encoding.kernels, str):
             raise ConfigError(
                 f"The cache type {encoding.codec} has no CUDA kernels. Use f16, or --backend cpu."

@@ -42,6 +42,8 @@ FORMATS = {
     "IQ4_NL": Format(9),
     "IQ4_XS": Format(9),
     "MXFP4": Format(9),
+    "PQ2_0": Format(4, header=4),
+    "PTQ1_0": Format(3, header=8),
 }
 
 

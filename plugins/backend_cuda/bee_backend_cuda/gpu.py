@@ -19,9 +19,10 @@ from bee_core.contracts.errors import DeviceError
 
 from . import cards
 from .compiler import Compiler
-from .launches import Gemm, Launch, Module, Work, pack
+from .launches import Gemm, Launch, Module, Parameters, Work
+from .varying import Resolved, varying
 
-Task = Callable[[], None]
+Task = Callable[[Resolved], None]
 
 _OUT_OF_MEMORY = 2
 _STATIC_SHARED, _MAX_DYNAMIC_SHARED = 1, 8
@@ -44,12 +45,12 @@ class _LaunchConfig(ctypes.Structure):
 class Graph:
     """Tasks recorded once, and then launched as one."""
 
-    def __init__(self, runtime: Any, stream: int, tasks: Sequence[Task]) -> None:
+    def __init__(self, runtime: Any, stream: int, tasks: Sequence[Task], sizes: Resolved) -> None:
         self._runtime, self._stream = runtime, stream
         runtime.streamBeginCapture(stream)
         try:
             for task in tasks:
-                task()
+                task(sizes)
         finally:
             recorded = runtime.streamEndCapture(stream)
         self._executable = runtime.graphInstantiate(recorded)
@@ -148,11 +149,15 @@ class Gpu:
             self._modules[module] = self._driver.moduleLoadData(image)
 
     def prepare(self, work: Work) -> Task:
-        """A call that queues this work, each time it is made."""
+        """A call that queues this work, for a batch of the sizes that it is given."""
         return self._launch(work) if isinstance(work, Launch) else self._gemm(work)
 
-    def record(self, tasks: Sequence[Task]) -> Graph:
-        return Graph(self._runtime, self.stream, tasks)
+    def run(self, work: Work) -> None:
+        """Queue work of which nothing varies."""
+        self.prepare(work)(Resolved())
+
+    def record(self, tasks: Sequence[Task], sizes: Resolved) -> Graph:
+        return Graph(self._runtime, self.stream, tasks, sizes)
 
     def close(self) -> None:
         self.wait()
@@ -174,38 +179,49 @@ class Gpu:
             "`bee doctor --backend cuda`."
         )
 
-    def _function(self, launch: Launch) -> ctypes.c_void_p:
-        key = (launch.module, launch.kernel)
-        if key not in self._functions:
-            self.load([launch.module])
-            function = self._driver.moduleGetFunction(self._modules[launch.module], launch.kernel)
+    def _function(self, module: Module, kernel: str) -> ctypes.c_void_p:
+        if (module, kernel) not in self._functions:
+            self.load([module])
+            function = self._driver.moduleGetFunction(self._modules[module], kernel)
             room = self.card.shared_bytes - self._driver.funcGetAttribute(_STATIC_SHARED, function)
             self._driver.funcSetAttribute(function, _MAX_DYNAMIC_SHARED, room)
-            self._functions[key] = ctypes.c_void_p(function)
-        return self._functions[key]
+            self._functions[module, kernel] = ctypes.c_void_p(function)
+        return self._functions[module, kernel]
 
-    def _launch(self, launch: Launch) -> Task:
-        function, packed = self._function(launch), pack(launch.arguments)
-        parameters = ctypes.create_string_buffer(packed, len(packed))
-        size = ctypes.c_size_t(len(packed))
-        extra = (ctypes.c_void_p * 5)(
-            _PARAMETERS, ctypes.addressof(parameters), _PARAMETER_BYTES, ctypes.addressof(size)
-        )
+    def _launcher(
+        self, module: Module, kernel: str, threads: int, shared_bytes: int, *grid: int
+    ) -> Callable[[object], int] | None:
+        """The driver's call, which lacks only the parameters; None for an empty grid."""
+        if not all(grid):
+            return None
         config = _LaunchConfig(
-            (*launch.grid, 1, 1)[:3],
-            (launch.threads, 1, 1),
-            launch.shared_bytes,
+            (*grid, 1, 1)[:3],
+            (threads, 1, 1),
+            shared_bytes,
             self.stream,
             ctypes.addressof(self._early_start),
             self._compiler.architecture >= 90,
         )
-        call = functools.partial(
-            cards.driver().cuLaunchKernelEx, ctypes.byref(config), function, None, extra
+        function = self._function(module, kernel)
+        return functools.partial(
+            cards.driver().cuLaunchKernelEx, ctypes.byref(config), function, None
         )
 
-        def task(keep_alive: object = (parameters, size)) -> None:
-            if status := call():
-                raise self._failure(f"{launch.kernel}: {cards.describe_status(status)}")
+    def _launch(self, launch: Launch) -> Task:
+        module, kernel, grid, threads, arguments, shared_bytes, *_ = launch
+        launcher = varying(self._launcher, module, kernel, threads, shared_bytes, *grid)
+        parameters = Parameters(arguments)
+        size = ctypes.c_size_t(len(parameters.packed))
+        extra = (ctypes.c_void_p * 5)(
+            *(_PARAMETERS, ctypes.addressof(parameters.packed)),
+            *(_PARAMETER_BYTES, ctypes.addressof(size)),
+        )
+
+        def task(sizes: Resolved, keep_alive: object = size) -> None:
+            if call := sizes[launcher]:
+                parameters.pack(sizes)
+                if status := call(extra):
+                    raise self._failure(f"{kernel}: {cards.describe_status(status)}")
 
         return task
 
@@ -214,11 +230,12 @@ class Gpu:
             self._blas = self._cublas.create()
         factors = np.array([gemm.scale, 0], np.float32)
 
-        def task() -> None:
+        def task(sizes: Resolved) -> None:
+            rows = sizes.of(gemm.rows)
             # cuBLAS is column-major, so it sees weights.T and x.T, and makes out.T.
             with self._cupy_stream:  # CuPy points cuBLAS at its current stream on every call.
                 self._cublas.gemmEx(
-                    *(self._blas, 1, 0, gemm.outputs, gemm.rows, gemm.columns, factors.ctypes.data),
+                    *(self._blas, 1, 0, gemm.outputs, rows, gemm.columns, factors.ctypes.data),
                     *(gemm.weights.address, _FLOAT16, gemm.columns),
                     *(gemm.x.address, _FLOAT16, gemm.columns, factors.ctypes.data + 4),
                     *(gemm.out.address, _FLOAT32, gemm.pitch, _COMPUTE_FLOAT32, _ANY_ALGORITHM),

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import struct
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import attrs
+
+from .varying import Resolved, Size, Varying
 
 
 @attrs.define(eq=False)
@@ -16,20 +19,21 @@ class Buffer:
     nbytes: int
     address: int = 0
 
-    def at(self, offset: int) -> Place:
+    def at(self, offset: Size) -> Place:
         return Place(self, offset)
 
 
 @attrs.frozen
 class Place:
     buffer: Buffer
-    offset: int
+    offset: Size
 
     @property
-    def address(self) -> int:
+    def address(self) -> Any:
+        """An int, unless the offset varies."""
         return self.buffer.address + self.offset
 
-    def at(self, offset: int) -> Place:
+    def at(self, offset: Size) -> Place:
         return Place(self.buffer, self.offset + offset)
 
 
@@ -49,13 +53,17 @@ class Module(NamedTuple):
 
 
 class Launch(NamedTuple):
-    module: Module
+    """Any part but the kernel's name may vary with the batch. An empty grid launches nothing."""
+
+    module: Module | Varying
     kernel: str
-    grid: tuple[int, ...]
-    threads: int
+    grid: tuple[Size, ...]
+    threads: Size
     # A pointer or None, an int, a float, or a tuple for a struct that holds a pointer.
     arguments: tuple[Any, ...]
-    shared_bytes: int = 0
+    shared_bytes: Size = 0
+    weights: tuple[Buffer, ...] = ()  # Matrices that it reads whole.
+    idle: bool = False  # It leaves the memory idle, and its last argument is a lookahead.
 
 
 class Gemm(NamedTuple):
@@ -64,7 +72,7 @@ class Gemm(NamedTuple):
     weights: Pointer  # float16, as is x.
     x: Pointer
     out: Pointer
-    rows: int
+    rows: Size
     outputs: int
     columns: int
     pitch: int  # Of `out`.
@@ -74,23 +82,40 @@ class Gemm(NamedTuple):
 Work = Launch | Gemm
 
 
-def pack(arguments: Iterable[Any]) -> bytes:
+class HostStage(NamedTuple):
+    """An Offload op. Each input and output is a place of float32 rows, and their width."""
+
+    name: str
+    inputs: tuple[tuple[Buffer, int], ...]
+    outputs: tuple[tuple[Buffer, int], ...]
+    rows: Size
+
+
+class Parameters:
     """A kernel's parameters, aligned as C aligns them."""
-    codes: list[str] = []
-    values: list[int | float] = []
-    _flatten(arguments, codes, values)
-    return struct.pack("".join(codes), *values)
 
+    def __init__(self, arguments: Iterable[Any]) -> None:
+        self._codes: list[str] = []
+        self._values: list[Any] = []
+        self._flatten(arguments)
+        self._layout = struct.Struct("".join(self._codes))
+        self._varying = [(i, v) for i, v in enumerate(self._values) if isinstance(v, Varying)]
+        self.packed = ctypes.create_string_buffer(self._layout.size)
 
-def _flatten(arguments: Iterable[Any], codes: list[str], values: list[int | float]) -> None:
-    for argument in arguments:
-        if isinstance(argument, int | float):
-            codes.append("f" if isinstance(argument, float) else "i")
-            values.append(argument)
-        elif isinstance(argument, tuple):
-            codes.append("0P")
-            _flatten(argument, codes, values)
-            codes.append("0P")
-        else:
-            codes.append("P")
-            values.append(0 if argument is None else argument.address)
+    def pack(self, sizes: Resolved) -> None:
+        for index, expression in self._varying:
+            self._values[index] = sizes[expression]
+        self._layout.pack_into(self.packed, 0, *self._values)
+
+    def _flatten(self, arguments: Iterable[Any]) -> None:
+        for argument in arguments:
+            if isinstance(argument, tuple):
+                self._codes.append("0P")
+                self._flatten(argument)
+                self._codes.append("0P")
+            elif isinstance(argument, int | float | Varying):
+                self._codes.append("f" if isinstance(argument, float) else "i")
+                self._values.append(argument)
+            else:
+                self._codes.append("P")
+                self._values.append(0 if argument is None else argument.address)

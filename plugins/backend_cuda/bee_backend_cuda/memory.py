@@ -31,17 +31,13 @@ def allocate(gpu: Gpu, buffers: list[Buffer]) -> int:
 
 
 class Scratch:
-    """Working memory. The same requests always get the same buffers.
-
-    Planning makes the largest requests there will be. After that, nothing may grow.
-    """
+    """Working memory. A buffer grows to the largest request that planning makes of it."""
 
     def __init__(self) -> None:
         self._named: dict[Hashable, Buffer] = {}
         self._lent: dict[Buffer, Hashable] = {}
         self._taken: defaultdict[Hashable, set[Buffer]] = defaultdict(set)
         self.contents: dict[Buffer, np.ndarray] = {}
-        self.planned = False
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -49,13 +45,11 @@ class Scratch:
 
     def named(self, name: Hashable, nbytes: int) -> Buffer:
         buffer = self._named.setdefault(name, Buffer(0))
-        if nbytes > buffer.nbytes:
-            assert not self.planned, f"{name} needs {nbytes} bytes, which is more than planned"
-            buffer.nbytes = nbytes
+        buffer.nbytes = max(buffer.nbytes, nbytes)
         return buffer
 
-    def constant(self, owner: Hashable, values: np.ndarray) -> Buffer:
-        buffer = self.named(("constant", owner), values.nbytes)
+    def constant(self, values: np.ndarray) -> Buffer:
+        buffer = self.named(values.tobytes(), values.nbytes)
         self.contents[buffer] = values
         return buffer
 

@@ -14,6 +14,7 @@ from bee_core.host_rows import HostRows
 
 from .formats import blocks
 from .launches import Buffer, Launch, Module, Pointer
+from .varying import Resolved
 
 if TYPE_CHECKING:
     from .gpu import Gpu, Task
@@ -34,6 +35,7 @@ class Ranker:
         self._mapped = gpu.allocate_mapped(2 * RANKING_BYTES)
         self._answer = Buffer(self._mapped.nbytes, self._mapped.ctypes.data)
         self._tasks: dict[tuple[int, ...], list[Task]] = {}
+        self._fixed = Resolved()
 
     def most_rows(self, width: int, k: int) -> int:
         return RANKING_BYTES // (8 * k * blocks(width, SLICE))
@@ -42,11 +44,11 @@ class Ranker:
         key = (address, rows, width, k, log_total)
         if key not in self._tasks:
             if len(self._tasks) == KEPT_RANKINGS:
-                self._tasks.clear()
+                self._tasks, self._fixed = {}, Resolved()
             launches = self._launches(Buffer(0, address), rows, width, k, log_total)
             self._tasks[key] = [self.gpu.prepare(launch) for launch in launches]
         for task in self._tasks[key]:
-            task()
+            task(self._fixed)
         self.gpu.wait()
         values, ids = self._mapped[: 8 * rows * k].view(np.int32).reshape(2, rows, k).copy()
         totals = None

@@ -2,135 +2,152 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict, deque
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-import attrs
 import numpy as np
 
-from bee_core.contracts import ops
 from bee_core.contracts.backend import Snapshot
 from bee_core.contracts.batch import Batch, Output, Segment
-from bee_core.devices.shapes import segments_fit
-from bee_core.devices.trees import kept_paths
+from bee_core.planning import PathTable, SlotSnapshot, kept_paths
 
 from . import memory
-from .lowering import attention, delta, lower
-from .lowering.context import Pass, Resources
+from .launches import HostStage, Work
+from .lowering import attention, delta
+from .lowering.context import Resources
 from .rows import DeviceRows, Ranker
-from .sizing import state_buffers
-from .state import SavedSlot
-from .tables import Shape, Tables, commit_tables, offsets
+from .splits import prompt_rows
+from .state import Region
+from .tables import WALK_INTS, Shape, Tables, commit_tables
+from .varying import Resolved
 
 if TYPE_CHECKING:
     from .gpu import Gpu, Graph, Task
+    from .sizing import Lowered
 
-KEPT_SHAPES = 48
-WATCHED_SHAPES = 8  # Prefill shapes that were not kept, but will be if they come again.
+KEPT_SHAPES = 64
 
 
-@attrs.define
-class Compiled:
-    """One shape's launches. They become a graph when a decoding shape comes a second time."""
+class Stage(NamedTuple):
+    """Launches that follow each other on the card, and then what the host does, if anything."""
 
     tasks: list[Task]
-    graph: Graph | None = None
+    then: HostStage | None
 
 
 class CudaRunner:
-    def __init__(self, gpu: Gpu, ranker: Ranker, resources: Resources) -> None:
-        self._gpu, self._ranker, self.resources = gpu, ranker, resources
-        cache, recurrent = state_buffers(resources)
-        self._allocation = memory.allocate(gpu, [*cache, *recurrent, *resources.scratch.buffers])
+    def __init__(self, gpu: Gpu, ranker: Ranker, resources: Resources, lowered: Lowered) -> None:
+        self._gpu, self._ranker, self.resources, self.lowered = gpu, ranker, resources, lowered
+        buffers = [*resources.cache_buffers, *resources.recurrent_buffers]
+        self._allocation = memory.allocate(gpu, [*buffers, *resources.scratch.buffers])
         for buffer, values in resources.scratch.contents.items():
             gpu.upload(buffer.address, values)
-        graphs = resources.program.graphs
-        self._fed = {
-            name: [op for op in graph.ops if isinstance(op, ops.Input | ops.Embed)]
-            for name, graph in graphs.items()
+        self._stages = {key: list(self._prepare(work)) for key, work in lowered.items()}
+        self._embeddings = {
+            name: [(op.table.bytes(), op.placeholder) for op in uses.embeds]
+            for name, uses in resources.uses.items()
         }
-        self._embeddings = {name: u.table.bytes() for name, u in resources.uses.items() if u.table}
-        self._tap_widths = {name: graph.tap_width for name, graph in graphs.items()}
-        self._compiled: OrderedDict[Shape, Compiled] = OrderedDict()
-        self._watched: deque[Shape] = deque(maxlen=WATCHED_SHAPES)
+        # A shape that has come once has no graphs yet. Those of a second visit are recorded.
+        self._graphs: OrderedDict[Shape, list[Graph]] = OrderedDict()
         self._segments: Sequence[Segment] = ()
         self.preparations = 0
 
     def tables(self, batch: Batch) -> Tables:
-        resources = self.resources
-        layers = resources.cache.layers if resources.cache else 0
-        table = self._embeddings.get(batch.graph)
-        return Tables(batch, table, resources.splitting, layers, resources.recurrent is not None)
+        tokens = batch.tokens
+        entries = [
+            table[tokens if placeholder is None else np.where(tokens < 0, placeholder, tokens)]
+            for table, placeholder in self._embeddings[batch.graph]
+        ]
+        return Tables(batch, entries, self.resources.layout, self.resources.splittings)
 
     def forward(self, batch: Batch) -> Output:
-        resources, gpu, tables = self.resources, self._gpu, self.tables(batch)
-        cache, shape = resources.cache, tables.shape
-        self._check(batch, tables)
+        resources, gpu = self.resources, self._gpu
+        tables = self._checked_tables(batch)
         gpu.enter()
-        self._feed(batch, shape.rows)
+        self._feed(batch, tables.shape.rows)
         gpu.upload(resources.tables.address, tables.values)
-        if cache and tables.early_seals:
-            seals = resources.tables.at(4 * offsets(shape).lists)
-            gpu.prepare(attention.seal(cache, seals, tables.early_seals, tables.early_layers))()
-        self._run(shape)
+        for group, seals, layers in tables.early_seals:
+            place = resources.tables.at(seals.at)
+            gpu.run(attention.seal(resources.caches[group], place, seals.entries, layers))
+        self._run(batch, tables.shape)
         self._segments = batch.segments
-        return self._output(shape)
+        return self._output(tables.shape)
 
     def commit(self, paths: Mapping[int, Sequence[int]]) -> None:
         resources, kept = self.resources, kept_paths(self._segments, paths)
+        walks, lists = resources.tables, resources.tables.at(4 * WALK_INTS * len(kept))
         launches = []
-        if resources.cache and any(path[-1] != len(path) - 1 for *_, path in kept):
-            launches.append(attention.keep_path(resources.cache, resources.tables, len(kept)))
+        if any(path[-1] != len(path) - 1 for *_, path in kept):
+            launches += [attention.keep_path(c, lists, walks, len(kept)) for c in resources.caches]
         if resources.recurrent and kept:
-            launches.append(delta.replay(resources.recurrent, resources.tables, len(kept)))
+            launches.append(delta.replay(resources.recurrent, lists, walks, len(kept)))
         if launches:
             self._gpu.enter()
-            self._gpu.upload(resources.tables.address, commit_tables(kept))
+            self._gpu.upload(walks.address, commit_tables(PathTable.accepted(kept)))
         for launch in launches:
-            self._gpu.prepare(launch)()
+            self._gpu.run(launch)
 
     def save(self, slot: int, length: int) -> Snapshot:
-        saved = SavedSlot.empty(length, self.resources.cache, self.resources.recurrent)
-        self._transfer(slot, saved, restore=False)
-        return saved
+        regions = self._regions(slot, length)
+        arrays = [np.empty((region.lines, region.nbytes), np.uint8) for region in regions]
+        self._gpu.enter()
+        for (start, pitch, nbytes, lines), array in zip(regions, arrays, strict=True):
+            self._gpu.copy_lines((array.ctypes.data, nbytes), (start.address, pitch), nbytes, lines)
+        self._gpu.wait()
+        return SlotSnapshot(length, arrays)
 
     def restore(self, slot: int, snapshot: Snapshot) -> None:
-        assert isinstance(snapshot, SavedSlot)
-        self._transfer(slot, snapshot, restore=True)
+        assert isinstance(snapshot, SlotSnapshot)
+        regions = self._regions(slot, snapshot.length)
+        self._gpu.enter()
+        for (start, pitch, nbytes, lines), array in zip(regions, snapshot.arrays, strict=True):
+            self._gpu.copy_lines((start.address, pitch), (array.ctypes.data, nbytes), nbytes, lines)
+        self._gpu.wait()
 
     def close(self) -> None:
         if not self._allocation:
             return
         self._gpu.enter()
         self._gpu.wait()
-        while self._compiled:
+        while self._graphs:
             self._forget_oldest()
         self._gpu.free(self._allocation)
         self._allocation = 0
 
-    def _check(self, batch: Batch, tables: Tables) -> None:
+    def _prepare(self, work: Iterable[Work | HostStage]) -> Iterator[Stage]:
+        tasks: list[Task] = []
+        for each in work:
+            if isinstance(each, HostStage):
+                yield Stage(tasks, each)
+                tasks = []
+            else:
+                tasks.append(self._gpu.prepare(each))
+        yield Stage(tasks, None)
+
+    def _checked_tables(self, batch: Batch) -> Tables:
         """Kernels trust the tables, and a fault on the device would end the process's context."""
-        limits, shape = self.resources.program.limits, tables.shape
+        resources, limits = self.resources, self.resources.program.limits
         if not self._allocation:
             raise ValueError("the runner is closed")
-        if (
-            not segments_fit(batch, limits)
-            or (shape.wanted > limits.wanted_rows and self.resources.uses[shape.graph].selects)
-            or tables.values.nbytes > self.resources.tables.nbytes
-        ):
+        resources.layout.check(batch)
+        tables = self.tables(batch)
+        too_many = len(batch.wanted) > limits.wanted_rows and resources.uses[batch.graph].selects
+        prompts = [segment.count for segment in batch.segments if segment.prompt]
+        too_many |= sum(prompts) > prompt_rows(limits)
+        if too_many or tables.values.nbytes > resources.tables.nbytes:
             raise ValueError(f"the batch exceeds the program's {limits}")
+        return tables
 
     def _feed(self, batch: Batch, count: int) -> None:
-        for op in self._fed[batch.graph]:
-            address = self.resources.fed(op.out, count).address
-            if isinstance(op, ops.Embed):
-                if batch.embeddings is not None:
-                    values = np.zeros((count, op.out.width), np.float32)
-                    values[batch.tokens < 0] = batch.embeddings
-                    self._gpu.upload(address, values)
-                continue
-            rows = batch.inputs[op.name]
+        uses = self.resources.uses[batch.graph]
+        for embed in uses.embeds:
+            if batch.embeddings is not None and embed.placeholder is None:
+                values = np.zeros((count, embed.out.width), np.float32)
+                values[batch.tokens < 0] = batch.embeddings
+                self._gpu.upload(self.resources.fed(embed.out).address, values)
+        for op in uses.inputs:
+            rows, address = batch.inputs[op.name], self.resources.fed(op.out).address
             if isinstance(rows, DeviceRows) and rows.ranker is self._ranker:
                 assert (len(rows), rows.width) == (count, op.out.width)
                 rows.copy_to(address)
@@ -139,61 +156,55 @@ class CudaRunner:
                 self._gpu.enter()  # The rows may have come from another card.
                 self._gpu.upload(address, values)
 
-    def _run(self, shape: Shape) -> None:
-        compiled = self._compiled.get(shape)
-        if compiled is None:
-            self._lower_and_run(shape)
-            return
-        self._compiled.move_to_end(shape)
-        if compiled.tasks and not shape.prefill:
+    def _run(self, batch: Batch, shape: Shape) -> None:
+        stages, sizes = self._stages[shape.graph, shape.prefill], Resolved(shape)
+        # A prompt's shape seldom comes again, and its kernels outlast their launches.
+        recurs = not shape.prefill and not batch.segments[-1].prompt
+        graphs = self._recorded(shape, stages, sizes) if recurs else []
+        for number, (tasks, then) in enumerate(stages):
+            if graphs:
+                graphs[number]()
+            else:
+                for task in tasks:
+                    task(sizes)
+            if then and (rows := sizes.of(then.rows)):
+                self._visit_host(batch, then, rows)
+
+    def _recorded(self, shape: Shape, stages: list[Stage], sizes: Resolved) -> list[Graph]:
+        graphs = self._graphs.get(shape)
+        if not graphs:
             self.preparations += 1
-            compiled.graph, compiled.tasks = self._gpu.record(compiled.tasks), []
-        if compiled.graph:
-            compiled.graph()
-        for task in compiled.tasks:
-            task()
-
-    def _lower_and_run(self, shape: Shape) -> None:
-        self.preparations += 1
-        keep, tasks = self._will_recur(shape), []
-        for work in lower(Pass(self.resources, shape)):
-            task = self._gpu.prepare(work)
-            task()  # The card works while the rest is lowered.
-            if keep:
-                tasks.append(task)
-        if not keep:
-            self._watched.append(shape)
-            return
-        self._compiled[shape] = Compiled(tasks)
-        if len(self._compiled) > KEPT_SHAPES:
+            recorded = [] if graphs is None else [self._gpu.record(s.tasks, sizes) for s in stages]
+            self._graphs[shape] = graphs = recorded
+        self._graphs.move_to_end(shape)
+        if len(self._graphs) > KEPT_SHAPES:
             self._forget_oldest()
-
-    def _will_recur(self, shape: Shape) -> bool:
-        """A prompt's length seldom does, and hoarded tasks make garbage collections long."""
-        full = shape.rows == self.resources.program.limits.prefill_rows
-        return not shape.prefill or full or shape in self._watched
+        return graphs
 
     def _forget_oldest(self) -> None:
-        _, compiled = self._compiled.popitem(last=False)
-        if compiled.graph:
-            compiled.graph.close()
+        for graph in self._graphs.popitem(last=False)[1]:
+            graph.close()
+
+    def _visit_host(self, batch: Batch, stage: HostStage, rows: int) -> None:
+        assert batch.offload is not None
+        inputs = [self._rows(place.address, width, rows).numpy() for place, width in stage.inputs]
+        outputs = batch.offload(stage.name, inputs)
+        self._gpu.enter()
+        for (place, width), values in zip(stage.outputs, outputs, strict=True):
+            self._gpu.upload(place.address, np.asarray(values, np.float32).reshape(rows, width))
 
     def _output(self, shape: Shape) -> Output:
         resources, result, taps = self.resources, None, None
+        uses = resources.uses[shape.graph]
         if value := resources.program.graphs[shape.graph].result:
-            rows = shape.wanted if resources.uses[shape.graph].selects else shape.rows
-            address = resources.result(value.width, rows).address
-            result = DeviceRows(self._ranker, address, value.width, range(rows))
-        if width := self._tap_widths[shape.graph]:
-            address = resources.taps(width, shape.rows).address
-            taps = DeviceRows(self._ranker, address, width, range(shape.rows))
+            rows = shape.wanted.entries if uses.selects else shape.rows
+            result = self._rows(resources.result.address, value.width, rows)
+        if uses.tap_width:
+            taps = self._rows(resources.taps.address, uses.tap_width, shape.rows)
         return Output(result, taps)
 
-    def _transfer(self, slot: int, saved: SavedSlot, *, restore: bool) -> None:
-        gpu, cache, recurrent = self._gpu, self.resources.cache, self.resources.recurrent
-        gpu.enter()
-        if cache:
-            cache.transfer(gpu, slot, saved.length, saved.window, restore=restore)
-        if recurrent:
-            recurrent.transfer(gpu, slot, saved.recurrent, restore=restore)
-        gpu.wait()
+    def _rows(self, address: int, width: int, count: int) -> DeviceRows:
+        return DeviceRows(self._ranker, address, width, range(count))
+
+    def _regions(self, slot: int, length: int) -> list[Region]:
+        return [region for state in self.resources.states for region in state.regions(slot, length)]

@@ -1,8 +1,8 @@
-"""Plan a program by lowering its largest batches. Loading allocates exactly what this counts."""
+"""Plan a program by lowering its graphs. Loading allocates exactly what this counts."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from bee_core.contracts import ops
 from bee_core.contracts.backend import Footprint, Memory
@@ -10,54 +10,45 @@ from bee_core.contracts.program import Program
 from bee_core.contracts.weights import Weight
 
 from .cards import LARGEST
-from .launches import Buffer, Launch, Module
+from .launches import HostStage, Launch, Module, Work
 from .lowering import lower
-from .lowering.context import Pass, Resources
+from .lowering.context import Pass, Resources, most_rows
 from .memory import total_bytes
 from .rows import RANKING_BYTES
-from .tables import Shape
+from .tables import GroupShape, Queries, Shape, Span
+from .varying import Resolved
 from .weights import WeightStore
 
 # Once for a device: cuBLAS and its workspace, compiled kernels, graphs, and staging while loading.
 RUNTIME_BYTES = 256 * 2**20
 HOST_RUNTIME_BYTES = 512 * 2**20  # The driver and the libraries.
-# Between them, these batches meet the variants of every kernel.
-VARIED_ROWS = (1, 2, 4, 8, 16, 24, 32)
+
+Lowered = dict[tuple[str, bool], list[Work | HostStage]]  # By graph, and whether it is prefill.
 
 
-def plan(resources: Resources, *, every_kernel: bool = False) -> set[Module]:
-    """Make every request for memory that a pass can make. Returns the modules that were met."""
-    modules: set[Module] = set()
-    for shape in _shapes(resources, every_kernel):
-        work = lower(Pass(resources, shape))
-        modules.update(launch.module for launch in work if isinstance(launch, Launch))
-    resources.scratch.planned = True
-    return modules
+def plan(resources: Resources) -> Lowered:
+    """The launches of every batch that can come. Making them requests all their memory."""
+    return {
+        (graph, prefill): lower(Pass(resources, graph, prefill))
+        for graph in resources.program.graphs
+        for prefill in (True, False)
+    }
 
 
-def _shapes(resources: Resources, every_kernel: bool) -> Iterator[Shape]:
-    limits, splitting = resources.program.limits, resources.splitting
-    most = limits.slots * limits.draft_rows
-    narrower = [rows for rows in VARIED_ROWS if rows < most and every_kernel]
-    seals = int(resources.cache is not None and resources.cache.paged is not None)
-    for graph in resources.program.graphs:
-        for prefill, rows in (
-            (True, limits.prefill_rows),
-            *((False, n) for n in (most, *narrower)),
-        ):
-            longest = rows if prefill else min(rows, limits.draft_rows)
-            queries = splitting.queries(longest) if splitting else 0
-            wanted = min(rows, limits.wanted_rows)
-            yield Shape(graph, prefill, rows, wanted, queries=queries, seals=seals)
-
-
-def state_buffers(resources: Resources) -> tuple[list[Buffer], list[Buffer]]:
-    """Those of the KV cache, and those of the recurrent layers."""
-    cache, recurrent = resources.cache, resources.recurrent
-    return (
-        [cache.window_buffer, cache.pages_buffer] if cache else [],
-        [recurrent.buffer, recurrent.tape] if recurrent else [],
-    )
+def modules(resources: Resources, lowered: Lowered) -> set[Module]:
+    """Every variant of every kernel, so that no request waits for the compiler."""
+    limits, found = resources.program.limits, set()
+    for (graph, prefill), work in lowered.items():
+        choices = {launch.module for launch in work if isinstance(launch, Launch)}
+        most = most_rows(limits, prefill)
+        for rows in {*range(1, min(most, 32)), *range(32, most, 8), most}:
+            groups = tuple(
+                GroupShape(*[Queries(most=splitting.queries(rows))] * 2)
+                for splitting in resources.splittings
+            )
+            wanted = Span(entries=min(rows, limits.wanted_rows))
+            found.update(map(Resolved(Shape(graph, prefill, rows, wanted, groups)).of, choices))
+    return found
 
 
 def footprints(programs: Sequence[Program]) -> list[Footprint]:
@@ -71,19 +62,16 @@ def footprints(programs: Sequence[Program]) -> list[Footprint]:
         # An embedding table stays where it is: a pass sends only the rows that it needs.
         own = {op.table for op in program.ops() if isinstance(op, ops.Embed)} - tables
         tables |= own
-        cache, recurrent = state_buffers(resources)
         scratch = Memory(device=total_bytes(resources.scratch.buffers))
         if not found:
             scratch += Memory(HOST_RUNTIME_BYTES, RUNTIME_BYTES + 2 * RANKING_BYTES)
-        snapshot = resources.recurrent.slot_bytes if resources.recurrent else 0
-        snapshot += resources.cache.snapshot_bytes(program.limits.context) if resources.cache else 0
         found.append(
             Footprint(
                 weights=Memory(sum(table.nbytes for table in own), store.nbytes - before),
-                kv_cache=Memory(device=total_bytes(cache)),
-                recurrent_state=Memory(device=total_bytes(recurrent)),
+                kv_cache=Memory(device=total_bytes(resources.cache_buffers)),
+                recurrent_state=Memory(device=total_bytes(resources.recurrent_buffers)),
                 scratch=scratch,
-                snapshot=snapshot,
+                snapshot=sum(state.most_snapshot_bytes for state in resources.states),
                 pageable=sum(table.nbytes for table in own if table.storage.mapped),
             )
         )

@@ -2,98 +2,86 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
-
-import attrs
-import numpy as np
+from typing import Any, NamedTuple
 
 from bee_core import ConfigError
-from bee_core.contracts.arrays import Bytes
 from bee_core.contracts.codec import PAGE_TOKENS, SINK_TOKENS
-from bee_core.contracts.ops import Attention
-from bee_core.contracts.program import Encoding, PagedCache, Program
-from bee_core.devices.shapes import DELTA_SIZE_NAMES, delta_sizes, window_reach
+from bee_core.contracts.program import Encoding, Limits, PagedCache, Program
+from bee_core.planning import GroupLayout, RecurrentLayout
 
 from .formats import blocks, round_up
 from .fragments import plain_fragment
-from .launches import Buffer, Module
+from .launches import Buffer, Module, Place
+from .splits import prompt_rows
 
-if TYPE_CHECKING:
-    from .gpu import Gpu
-
-LARGEST_HEAD = 256
-LARGEST_GROUP = 64
+LARGEST_HEAD, LARGEST_DELTA_HEAD = 512, 256
+MOST_QUERIES_PER_HEAD = 64
 RECURRENCE_THREADS = 128
 
 
-class KeyValueCache:
+class Region(NamedTuple):
+    """Part of a snapshot: `lines` runs of `nbytes`, which lie `pitch` bytes apart."""
+
+    start: Place
+    pitch: int
+    nbytes: int
+    lines: int
+
+
+class GroupCache:
     """The memory that kernels/cache.cuh describes."""
 
-    def __init__(self, program: Program) -> None:
-        layers, limits, cache = program.cache_layers(), program.limits, program.cache
-        self.layers = len(layers)
-        self.kv_heads, self.head_dim = layers[0].kv_heads, layers[0].head_dim
-        attending = [op for op in program.ops() if isinstance(op, Attention)]
-        self.group = max((op.heads // op.kv_heads for op in attending), default=1)
-        if self.head_dim % 8 or self.head_dim > LARGEST_HEAD or self.group > LARGEST_GROUP:
+    def __init__(self, layout: GroupLayout, program: Program) -> None:
+        head_dim, queries, limits = layout.head_dim, layout.queries_per_head, program.limits
+        if head_dim % 8 or head_dim > LARGEST_HEAD or queries > MOST_QUERIES_PER_HEAD:
             raise ConfigError(
                 f"The CUDA backend needs a head size that is a multiple of 8, up to "
-                f"{LARGEST_HEAD}, and at most {LARGEST_GROUP} query heads to a KV head; this "
-                f"model has {self.head_dim} and {self.group}. Use --backend cpu."
+                f"{LARGEST_HEAD}, and at most {MOST_QUERIES_PER_HEAD} query heads to a KV head; "
+                f"this model has {head_dim} and {queries}. Use --backend cpu."
             )
-        self.paged = cache if isinstance(cache, PagedCache) else None
-        self.reach = window_reach(program)
-        self.ring = round_up(self.reach + max(limits.prefill_rows, limits.draft_rows), PAGE_TOKENS)
-        self._heads = 2 * self.layers * self.kv_heads  # Of one slot.
-        self._head_bytes = (self.ring + SINK_TOKENS) * self.head_dim * 2
-        self.window_buffer = Buffer(limits.slots * self._heads * self._head_bytes)
-        self.pages_buffer = Buffer(self.paged.pages * program.page_bytes() if self.paged else 0)
-
-    @property
-    def window(self) -> tuple[Any, ...]:
-        return self.window_buffer, self.layers, self.ring
-
-    @property
-    def pages(self) -> tuple[Any, ...]:
-        if self.paged is None:
-            return None, 0, 0, 0
-        keys, values = self.paged.keys.format, self.paged.values.format
-        return self.pages_buffer, self.paged.pages, keys.nbytes, values.nbytes
+        self.layout, layers = layout, len(layout.layers)
+        self.tail = program.cache.tail if isinstance(program.cache, PagedCache) else -1
+        longest = max(limits.prefill_rows, limits.draft_rows)
+        self._ring = round_up(layout.reach + longest, PAGE_TOKENS)
+        self.heads = 2 * layers * layout.kv_heads  # Of one slot, on both sides.
+        self._head_bytes = (self._ring + SINK_TOKENS) * head_dim * 2
+        self.window_buffer = Buffer(limits.slots * self.heads * self._head_bytes)
+        self.pages_buffer = Buffer(layout.pages * layout.page_bytes)
+        sides = layout.keys, layout.values
+        self.window: tuple[Any, ...] = self.window_buffer, layers, self._ring
+        page_bytes = (side.format.nbytes if side else 0 for side in sides)
+        self.pages: tuple[Any, ...] = self.pages_buffer, layout.pages, *page_bytes
+        names = "key_fragment.cuh", "value_fragment.cuh"
+        self._fragments = tuple(zip(names, map(_fragment, sides), strict=True))
 
     def module(self, file: str, **defines: int) -> Module:
-        return Module.of(file, HEAD_DIM=self.head_dim, KV_HEADS=self.kv_heads, **defines)
+        layout = self.layout
+        return Module.of(file, HEAD_DIM=layout.head_dim, KV_HEADS=layout.kv_heads, **defines)
 
     def spliced_module(self, file: str, **defines: int) -> Module:
         return self.module(file, **defines)._replace(headers=self._fragments)
 
-    @functools.cached_property
-    def _fragments(self) -> tuple[tuple[str, str], ...]:
-        keys, values = (self.paged.keys, self.paged.values) if self.paged else (None, None)
-        return ("key_fragment.cuh", _fragment(keys)), ("value_fragment.cuh", _fragment(values))
+    @property
+    def most_snapshot_bytes(self) -> int:
+        window = self.heads * (self.layout.reach + SINK_TOKENS) * self.layout.head_dim * 2
+        return window + self.layout.snapshot_page_bytes
 
-    def snapshot_bytes(self, length: int) -> int:
-        return self._heads * (min(length, self.reach) + SINK_TOKENS) * self.head_dim * 2
-
-    def transfer(self, gpu: Gpu, slot: int, length: int, saved: Bytes, *, restore: bool) -> None:
-        token_bytes = 2 * self.head_dim
-        window = self.window_buffer.address + slot * self._heads * self._head_bytes
-        host = saved.ctypes.data
-        for place, count in self._saved_runs(length):
-            here = host, saved.nbytes // self._heads
-            there = window + place * token_bytes, self._head_bytes
-            target, source = (there, here) if restore else (here, there)
-            gpu.copy_lines(target, source, count * token_bytes, self._heads)
-            host += count * token_bytes
-
-    def _saved_runs(self, length: int) -> Iterator[tuple[int, int]]:
-        yield self.ring, SINK_TOKENS
-        position = max(0, length - self.reach)
-        while position < length:
-            count = min(length - position, self.ring - position % self.ring)
-            yield position % self.ring, count
-            position += count
+    def regions(self, slot: int, length: int) -> Iterator[Region]:
+        layout, token_bytes = self.layout, 2 * self.layout.head_dim
+        window = self.window_buffer.at(slot * self.heads * self._head_bytes)
+        tokens = layout.snapshot_tokens(length)
+        first = tokens.start % self._ring
+        unwrapped = min(len(tokens), self._ring - first)
+        runs = (self._ring, SINK_TOKENS), (first, unwrapped), (0, len(tokens) - unwrapped)
+        for place, count in runs:
+            if count:
+                start = window.at(place * token_bytes)
+                yield Region(start, self._head_bytes, count * token_bytes, self.heads)
+        nbytes = layout.page_bytes // len(layout.layers)
+        for page in layout.snapshot_pages(slot, length).tolist():
+            start = self.pages_buffer.at(page * nbytes)
+            yield Region(start, layout.pages * nbytes, nbytes, len(layout.layers))
 
 
 def _fragment(encoding: Encoding | None) -> str:
@@ -106,53 +94,28 @@ def _fragment(encoding: Encoding | None) -> str:
 class RecurrentStates:
     """The states and tapes that kernels/delta.cu describes."""
 
-    def __init__(self, program: Program) -> None:
-        layers, limits = program.recurrent_layers(), program.limits
-        op = layers[0]
-        usual = all(n % 4 == 0 and n <= LARGEST_HEAD for n in (op.key_dim, op.value_dim))
-        if not usual or len({delta_sizes(layer) for layer in layers}) > 1:
+    def __init__(self, layers: list[RecurrentLayout], limits: Limits) -> None:
+        layout = layers[0]
+        dims = layout.key_dim, layout.value_dim
+        if len(set(layers)) > 1 or any(n % 4 or n > LARGEST_DELTA_HEAD for n in dims):
             raise ConfigError(
                 "The CUDA backend needs DeltaNet layers of one shape, with head sizes that are "
-                f"multiples of 4, up to {LARGEST_HEAD}; this model's are {op.key_dim} and "
-                f"{op.value_dim}. Use --backend cpu."
+                f"multiples of 4, up to {LARGEST_DELTA_HEAD}; this model's are {layout.key_dim} "
+                f"and {layout.value_dim}. Use --backend cpu."
             )
         self.layers = len(layers)
-        lanes = next(lanes for lanes in (8, 4, 2, 1) if op.key_dim % (4 * lanes) == 0)
-        self.columns = op.value_heads * op.value_dim
-        self.blocks = op.value_heads * blocks(op.value_dim * lanes, 2 * RECURRENCE_THREADS)
-        channels, taps = op.convolution.shape
-        defines = zip(DELTA_SIZE_NAMES, delta_sizes(op), strict=True)
-        self.module = Module("delta.cu", (*defines, ("LANES", lanes)))
-        state_floats = self.columns * op.key_dim + (taps - 1) * channels
-        self.slot_bytes = 4 * self.layers * state_floats
-        self.tape_row_bytes = 4 * (2 * channels + 4 * op.value_heads)
+        lanes = next(lanes for lanes in (8, 4, 2, 1) if layout.key_dim % (4 * lanes) == 0)
+        self.blocks = layout.value_heads * blocks(layout.value_dim * lanes, 2 * RECURRENCE_THREADS)
+        self.module = Module("delta.cu", (*layout.defines(), ("LANES", lanes)))
+        self.most_snapshot_bytes = 4 * self.layers * layout.state_floats
+        self.buffer = Buffer(limits.slots * self.most_snapshot_bytes)
+        self.states: tuple[Any, ...] = self.buffer, self.layers
+        self.tape_row_bytes = 4 * (2 * layout.channels + 4 * layout.value_heads)
         self.tape_rows = limits.slots * limits.draft_rows  # Of each layer.
-        self.buffer = Buffer(limits.slots * self.slot_bytes)
-        self.tape = Buffer(self.layers * self.tape_rows * self.tape_row_bytes)
+        # Prompts are never replayed, so their rows may run on into the next layers' tapes.
+        rows = self.layers * self.tape_rows + prompt_rows(limits)
+        self.tape = Buffer(rows * self.tape_row_bytes)
 
-    @property
-    def states(self) -> tuple[Any, ...]:
-        return self.buffer, self.layers
-
-    def transfer(self, gpu: Gpu, slot: int, saved: Bytes, *, restore: bool) -> None:
-        here, there = saved.ctypes.data, self.buffer.address + slot * self.slot_bytes
-        target, source = (there, here) if restore else (here, there)
-        gpu.copy(target, source, self.slot_bytes)
-
-
-@attrs.frozen(eq=False)
-class SavedSlot:
-    length: int
-    window: Bytes
-    recurrent: Bytes
-
-    @classmethod
-    def empty(
-        cls, length: int, cache: KeyValueCache | None, states: RecurrentStates | None
-    ) -> SavedSlot:
-        window = np.empty(cache.snapshot_bytes(length) if cache else 0, np.uint8)
-        return cls(length, window, np.empty(states.slot_bytes if states else 0, np.uint8))
-
-    @property
-    def nbytes(self) -> int:
-        return self.window.nbytes + self.recurrent.nbytes
+    def regions(self, slot: int, length: int) -> Iterator[Region]:
+        nbytes = self.most_snapshot_bytes
+        yield Region(self.buffer.at(slot * nbytes), nbytes, nbytes, 1)

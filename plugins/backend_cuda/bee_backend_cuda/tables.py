@@ -5,25 +5,47 @@ What a `Shape` fixes comes first, so a recorded graph finds it in the same place
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from bee_core.contracts.arrays import Bytes, Ints
-from bee_core.contracts.batch import Batch, Segment
+from bee_core.contracts.batch import Batch
 from bee_core.contracts.codec import PAGE_TOKENS
 from bee_core.contracts.program import Limits
-from bee_core.contracts.weights import Weight
-from bee_core.devices.trees import Kept, Tree
+from bee_core.planning import CacheLayout, PathTable, Seal
 
 from .formats import blocks
 from .splits import Splitting
 
-CHAIN = -1
-ROW_INTS, TILE_INTS, WALK_INTS, SEAL_INTS = 10, 2, 7, 5
-DEPTH, PATH, COORDINATES = 5, 6, 7  # Columns of a row.
+ROW_INTS, TILE_INTS, WALK_INTS, SEAL_INTS = 11, 2, 7, 5
+DEPTH, PATH, COORDINATES = 6, 7, 8  # Columns of a row.
+
+
+class Span(NamedTuple):
+    """A part of the tables."""
+
+    at: int = 0  # In bytes.
+    entries: int = 0
+
+
+class Queries(NamedTuple):
+    """Consecutive rows that one launch of attention serves."""
+
+    first_row: int = 0
+    rows: int = 0
+    most: int = 0  # Queries in one tile.
+    near: Span = Span()  # Query tiles.
+    far: Span = Span()
+    far_splits: int = 0
+
+
+class GroupShape(NamedTuple):
+    replies: Queries
+    prompts: Queries
+    seals: Span = Span()  # Pages that this pass completes, and seals layer by layer.
 
 
 class Shape(NamedTuple):
@@ -32,173 +54,128 @@ class Shape(NamedTuple):
     graph: str
     prefill: bool
     rows: int
-    wanted: int
-    embedding_ints: int = 0  # The rows' entries in the embedding table.
-    queries: int = 0  # The most in one query tile.
-    near_tiles: int = 0
-    far_tiles: int = 0
-    far_splits: int = 0
-    walks: int = 0
-    seals: int = 0  # Pages that this pass completes, and seals layer by layer.
+    wanted: Span
+    groups: tuple[GroupShape, ...]
+    tokens: Span = Span()
+    embeddings: tuple[Span, ...] = ()  # The rows' entries in each embedding table.
+    walks: Span = Span()
+    lists: Span = Span()
 
 
-class Offsets(NamedTuple):
-    """Where each part of the tables starts, in ints."""
-
-    rows: int
-    tokens: int
-    wanted: int
-    embeddings: int
-    near_tiles: int
-    far_tiles: int
-    walks: int
-    seals: int
-    lists: int
-
-
-@functools.lru_cache(256)
-def offsets(shape: Shape) -> Offsets:
-    sizes = (
-        *(shape.rows * ROW_INTS, shape.rows, shape.wanted, shape.embedding_ints),
-        *(shape.near_tiles * TILE_INTS, shape.far_tiles * TILE_INTS),
-        *(shape.walks * WALK_INTS, shape.seals * SEAL_INTS),
-    )
-    return Offsets(0, *map(int, np.cumsum(sizes)))
-
-
-def most_ints(limits: Limits, table: Weight | None) -> int:
+def most_bytes(limits: Limits, groups: int, embedding_bytes: Iterable[int]) -> int:
     pages = limits.context // PAGE_TOKENS + 1
-    embedding = blocks(table.nbytes // table.rows, 4) if table else 0
-    per_row = ROW_INTS + 2 + embedding + 2 * TILE_INTS + WALK_INTS
-    per_slot = pages * (1 + SEAL_INTS) + (limits.draft_rows + 1) ** 2 // 4
-    return limits.rows * per_row + limits.slots * per_slot
+    embeddings = sum(blocks(nbytes, 4) for nbytes in embedding_bytes)
+    per_row = ROW_INTS + 2 + embeddings + 2 * groups * TILE_INTS + WALK_INTS
+    per_slot = groups * pages * (1 + SEAL_INTS)
+    return 4 * (limits.rows * per_row + limits.slots * per_slot + PathTable.most_entries(limits))
 
 
 class Tables:
-    """A batch, written out. `early_seals` are pages that were complete before this pass."""
+    """A batch, written out. `embeddings` are its rows' entries in each table."""
 
     def __init__(
         self,
         batch: Batch,
-        table: Bytes | None,
-        splitting: Splitting | None,
-        cache_layers: int,
-        recurrent: bool,
+        embeddings: Sequence[Bytes],
+        layout: CacheLayout,
+        splittings: Sequence[Splitting],
     ) -> None:
-        self._trees = [Tree.of_segment(segment) for segment in batch.segments]
-        self._seals: list[int] = []
-        self._early_seals: list[int] = []
-        self._near: list[int] = []
-        self._far: list[int] = []
-        rows = sum(segment.count for segment in batch.segments)
-        queries, far_splits = 0, 0
-        if splitting:
-            queries, far_splits = self._plan_attention(batch, splitting, cache_layers)
+        self._batch, self._paths = batch, PathTable.of(batch.segments)
+        rows, walks = len(self._paths.depths), self._paths.walks if layout.recurrent else []
+        self._start = 4 * rows * ROW_INTS
+        self._ints: list[int] = []
+        wanted, tokens = self._add(batch.wanted.tolist()), self._add(batch.tokens.tolist())
+        seals = [list(group.seals(batch.segments)) for group in layout.groups]
+        groups = tuple(map(self._group_shape, splittings, seals))
+        walk_span = self._add(chain.from_iterable(walks), WALK_INTS)
+        parts = [np.array(self._ints, np.int32), *map(_as_ints, embeddings)]
+        starts = [self._start]
+        for part in parts:
+            starts.append(starts[-1] + part.nbytes)
+        entries, lists = tuple(map(Span, starts[1:-1])), Span(starts[-1])
+        prefill = batch.role == "prefill"
         self.shape = Shape(
-            batch.graph,
-            batch.role == "prefill",
-            rows,
-            len(batch.wanted),
-            0 if table is None else blocks(rows * table.shape[1], 4),
-            queries,
-            len(self._near) // TILE_INTS,
-            len(self._far) // TILE_INTS,
-            far_splits,
-            sum(len(tree.paths) if tree else 1 for tree in self._trees) if recurrent else 0,
-            len(self._seals) // SEAL_INTS,
+            batch.graph, prefill, rows, wanted, groups, tokens, entries, walk_span, lists
         )
-        self.early_seals = len(self._early_seals) // SEAL_INTS
-        self.early_layers = range(
-            min(self._early_seals[3::SEAL_INTS], default=0),
-            max(self._early_seals[4::SEAL_INTS], default=0),
-        )
-        self.values = self._write(batch, table)
 
-    def _plan_attention(self, batch: Batch, splitting: Splitting, layers: int) -> tuple[int, int]:
-        queries = splitting.queries(max(segment.count for segment in batch.segments))
-        tile_rows, first_row, last_index = splitting.tile_rows, 0, 0
-        for segment, tree in zip(batch.segments, self._trees, strict=True):
-            rows = range(first_row, first_row + segment.count)
-            self._far += _query_tiles(rows, tile_rows)
-            self._near += _query_tiles(rows, 1 if tree else tile_rows)
-            self._plan_seals(segment, layers)
-            first_row = rows.stop
+        # For each group, the pages that were complete before this pass, and their layers.
+        self.early_seals: list[tuple[int, Span, range]] = []
+        self._start, self._ints = lists.at, list(self._paths.lists)
+        for number, group in enumerate(seals):
+            if early := [seal for seal in group if seal.early]:
+                layers = range(
+                    min(s.layers.start for s in early), max(s.layers.stop for s in early)
+                )
+                self.early_seals.append((number, self._add_seals(early), layers))
+        pages = [[group.page_ids(each) for group in layout.groups] for each in batch.segments]
+        listed = np.array(self._ints, np.int32), *chain.from_iterable(pages)
+        self.values: Ints = np.concatenate([self._rows(pages), *parts, *listed], dtype=np.int32)
+
+    def _add(self, ints: Iterable[int], entry_ints: int = 1) -> Span:
+        before = len(self._ints)
+        self._ints += ints
+        return Span(self._start + 4 * before, (len(self._ints) - before) // entry_ints)
+
+    def _add_seals(self, seals: Iterable[Seal]) -> Span:
+        entries = ((s.slot, s.page, s.id, s.layers.start, s.layers.stop) for s in seals)
+        return self._add(chain.from_iterable(entries), SEAL_INTS)
+
+    def _group_shape(self, splitting: Splitting, seals: list[Seal]) -> GroupShape:
+        segments = self._batch.segments
+        replies = 0 if self._batch.role == "prefill" else sum(not s.prompt for s in segments)
+        return GroupShape(
+            self._queries(splitting, range(replies)),
+            self._queries(splitting, range(replies, len(segments))),
+            self._add_seals(seal for seal in seals if not seal.early),
+        )
+
+    def _queries(self, splitting: Splitting, numbers: range) -> Queries:
+        if not numbers:
+            return Queries()
+        near: list[int] = []
+        far: list[int] = []
+        last_index = longest = 0
+        for number in numbers:
+            segment, tree = self._batch.segments[number], self._paths.trees[number]
+            first = self._paths.first_rows[number]
+            rows = range(first, first + segment.count)
+            tiles = _query_tiles(rows, splitting.tile_rows)
+            far += tiles
+            near += _query_tiles(rows, 1) if tree else tiles
             depth = max(tree.depths) if tree else segment.count - 1
-            last_index = max(last_index, segment.start + depth)
-        if batch.role == "prefill":
-            return queries, splitting.prefill_far(
-                last_index, first_row, len(self._far) // TILE_INTS
-            )
-        return queries, splitting.decode_far(last_index)
+            last_index, longest = max(last_index, segment.start + depth), max(longest, len(rows))
+        first_row, count = far[0], rows.stop - far[0]
+        if self._batch.role == "prefill":
+            splits = splitting.prefill_far(last_index, count, len(far) // TILE_INTS)
+        elif segment.prompt:
+            splits = splitting.shared_prompt_far(last_index)
+        else:
+            splits = splitting.reply_far(last_index)
+        spans = self._add(near, TILE_INTS), self._add(far, TILE_INTS)
+        return Queries(first_row, count, splitting.queries(longest), *spans, splits)
 
-    def _plan_seals(self, segment: Segment, layers: int) -> None:
-        if not segment.seal:
-            return
-        assert segment.pages is not None
-        for page in range(segment.seal.start // layers, blocks(segment.seal.stop, layers)):
-            first = max(segment.seal.start - page * layers, 0)
-            stop = min(segment.seal.stop - page * layers, layers)
-            complete = (page + 1) * PAGE_TOKENS <= segment.start
-            seals = self._early_seals if complete else self._seals
-            seals += (segment.slot, page, int(segment.pages[page]), first, stop)
-
-    def _write(self, batch: Batch, table: Bytes | None) -> Ints:
-        at = offsets(self.shape)
-        size = at.lists + len(self._early_seals)
-        for segment, tree in zip(batch.segments, self._trees, strict=True):
-            size += 0 if segment.pages is None else len(segment.pages)
-            size += sum(map(len, tree.paths)) if tree else 0
-        values = np.empty(size, np.int32)
-        walks = self._write_rows(batch, values, at.lists + len(self._early_seals))
-        values[at.wanted : at.embeddings] = batch.wanted
-        if table is not None:
-            values[at.tokens : at.wanted] = batch.tokens
-            entries = table[batch.tokens].ravel()
-            values[at.embeddings : at.near_tiles].view(np.uint8)[: len(entries)] = entries
-        rest = self._near + self._far + (walks if self.shape.walks else [])
-        rest += self._seals + self._early_seals
-        values[at.near_tiles : at.near_tiles + len(rest)] = rest
-        return values
-
-    def _write_rows(self, batch: Batch, values: Ints, free: int) -> list[int]:
-        """Write the rows, and their lists from `free` on. Returns the walks."""
-        rows = values[: self.shape.rows * ROW_INTS].reshape(-1, ROW_INTS)
-        rows[:, COORDINATES:] = batch.coordinates
-        walks: list[int] = []
-        first_row = 0
-        for segment, tree in zip(batch.segments, self._trees, strict=True):
-            own = rows[first_row : first_row + segment.count]
-            where = (segment.slot, segment.start, first_row)
-            own[:, :COORDINATES] = (*where, segment.count, free, 0, CHAIN)
-            first_row += segment.count
-            if segment.pages is not None:
-                values[free : free + len(segment.pages)] = segment.pages
-                free += len(segment.pages)
-            if tree is None:
-                own[:, DEPTH] = np.arange(segment.count)
-                walks += (*where, CHAIN, segment.count, 0, segment.parents is None)
-                continue
-            places = []
-            for path, first_output in zip(tree.paths, tree.first_outputs, strict=True):
-                values[free : free + len(path)] = path
-                walks += (*where, free, len(path), first_output, False)
-                places.append(free)
-                free += len(path)
-            own[:, DEPTH] = tree.depths
-            own[:, PATH] = [places[path] for path in tree.path_of_row]
-        return walks
+    def _rows(self, pages: list[list[Ints]]) -> Ints:
+        paths, free = self._paths, len(self._ints)
+        rows = np.empty((len(paths.depths), ROW_INTS), np.int32)
+        for segment, first, ids in zip(self._batch.segments, paths.first_rows, pages, strict=True):
+            count, page_count = segment.count, len(ids[0]) if ids else 0
+            own = segment.slot, segment.start, first, count, free, page_count
+            rows[first : first + count, :DEPTH] = own
+            free += page_count * len(ids)
+        rows[:, DEPTH], rows[:, PATH] = paths.depths, paths.paths
+        rows[:, COORDINATES:] = self._batch.coordinates
+        return rows.ravel()
 
 
 def _query_tiles(rows: range, tile_rows: int) -> list[int]:
     return [n for first in rows[::tile_rows] for n in (first, min(tile_rows, rows.stop - first))]
 
 
-def commit_tables(kept: Sequence[Kept]) -> Ints:
-    """A walk for each segment, its first row and its accepted path; and then the paths."""
-    walks: list[int] = []
-    lists: list[int] = []
-    for segment, first_row, path in kept:
-        place = len(kept) * WALK_INTS + len(lists)
-        walks += (segment.slot, segment.start, first_row, place, len(path), len(path), True)
-        lists += list(path)
-    return np.array(walks + lists, np.int32)
+def _as_ints(entries: Bytes) -> Ints:
+    flat = entries.ravel()
+    return (np.pad(flat, (0, -len(flat) % 4)) if len(flat) % 4 else flat).view(np.int32)
+
+
+def commit_tables(accepted: PathTable) -> Ints:
+    """The walks, and then their paths."""
+    return np.array([*chain.from_iterable(accepted.walks), *accepted.lists], np.int32)

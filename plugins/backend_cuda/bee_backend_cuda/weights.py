@@ -126,6 +126,6 @@ def _repack(
             gpu.upload(staging.address, chunk)
             arguments = (staging, target.at(offset), len(chunk), weight.columns, row_bytes)
             grid = (tiles, tiling.steps)
-            gpu.prepare(Launch(weights_module(weight), "repack", grid, 64, arguments))()
+            gpu.run(Launch(weights_module(weight), "repack", grid, 64, arguments))
             offset += tiles * tiling.tile_bytes
             advance(chunk.nbytes)

@@ -28,6 +28,13 @@ PATTERNS = (
     "/q4_1/values-64",
     "turbo4/attention-256",
     "turbo3_tcq/attention-128",
+    "weights/PTQ1_0",
+    "elementwise/concatenate",
+    "ops/hadamard-1024",
+    "ops/second-table",
+    "experts/biased-MXFP4",
+    "groups/heads-of-512",
+    "groups/ring",
 )
 
 

@@ -44,7 +44,7 @@ class Driver:
         return 0
 
     def cuDeviceGetAttribute(self, value, key, device):
-        return self.answer(value, self.devices[device][{75: 1, 76: 2, 16: 3, 97: 4}[key]])
+        return self.answer(value, self.devices[device][{75: 1, 76: 2, 16: 3, 97: 4, 38: 4}[key]])
 
     def cuDevicePrimaryCtxRetain(self, context, device):
         self.current = device

@@ -10,6 +10,7 @@ from bee_backend_cuda.formats import FORMATS
 from bee_backend_cuda.launches import Module
 from bee_backend_cuda.lowering.context import Resources
 from bee_backend_cuda.rows import TOP
+from bee_backend_cuda.sizing import modules as modules_in
 from bee_backend_cuda.sizing import plan
 from bee_backend_cuda.weights import WeightStore
 
@@ -21,7 +22,10 @@ ELF = b"\x7fELF"
 
 
 def modules_of(card, model, **options):
-    return plan(Resources(make_program(CUDA, model.graph, **options), WeightStore(), card))
+    """One variant of each kernel for each of its formats and fragments."""
+    resources = Resources(make_program(CUDA, model.graph, **options), WeightStore(), card)
+    found = sorted(modules_in(resources, plan(resources)), key=repr)
+    return {(m.file, m.headers, dict(m.defines).get("ROUTED")): m for m in found}.values()
 
 
 def in_pairs(names):
@@ -39,16 +43,15 @@ def test_every_kernel_and_fragment_compiles(nvrtc, architecture):
         found = modules_of(card, dense, keys=keys, values=values, prefill_rows=8, draft_rows=8)
         modules.update(module for module in found if module.headers)
     modules.update(Module.of("weights.cu", FORMAT=kind) for kind in FORMATS)
-    plain = {
-        "WARPS": 4,
-        "TILES": 1,
-        "ROW_TILES": 1,
-        "GATED": 0,
-        "ROUTED": 0,
-        "TILED": 1,
-        "RESIDENT": 4,
-    }
-    modules.update(Module.of("matmul.cu", FIRST=a, SECOND=b, **plain) for a, b in in_pairs(FORMATS))
+    plain = {"WARPS": 4, "TILES": 1, "ROW_TILES": 1, "GATED": 0, "FUNCTION": "COPY"}
+    narrow, wide = {"ROUTED": 0, "TILED": 1, "RESIDENT": 4}, {"TILES": 2, "ROW_TILES": 8}
+    for first, second in in_pairs(FORMATS):
+        modules.add(Module.of("matmul.cu", FIRST=first, SECOND=second, **plain, **narrow))
+    modules.add(Module.of("matmul_wide.cu", FIRST="Q4_K", **plain | wide))
+    fragment = (
+        "constexpr int WIDTH = 1, INPUT_WIDTHS[] = {1}; void apply(const float **, float *) {}"
+    )
+    modules.add(Module("custom.cu", headers=(("op_fragment.cuh", f"__device__ {fragment}"),)))
 
     assert {module.file for module in modules} == {name for name in sources() if name[-3:] == ".cu"}
     assert all(image.startswith(ELF) for image in Compiler(architecture).images(modules).values())

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import attrs
 import numpy as np
 import pytest
-from bee_backend_cuda import runner, weights
+from bee_backend_cuda import lowering, runner, weights
 from bee_backend_cuda.lowering import matmul
 
 from bee_core import Engine
@@ -77,12 +77,15 @@ def test_a_batch_beyond_the_limits_never_reaches_the_card(emulated):
         driver.draft([1, 2, 3, 4, 5])
 
 
-def test_only_prefill_shapes_that_recur_are_kept(emulated, monkeypatch):
-    monkeypatch.setattr(runner, "KEPT_SHAPES", 3)
+def test_no_batch_is_lowered_and_only_decoding_shapes_that_recur_are_recorded(
+    emulated, monkeypatch
+):
+    monkeypatch.setattr(runner, "KEPT_SHAPES", 2)
     graph = GraphBuilder()
     weight = random_weight("F16", (32, 256), np.random.default_rng(0))
     projection = graph.finish(graph.linear(graph.input("x", 256), Linear(weight)))
     with drive(emulated, projection, prefill_rows=8) as driver:
+        monkeypatch.setattr(lowering, "LOWERINGS", {})
 
         def is_prepared(role, rows):
             before, x = driver.runner.preparations, np.ones((rows, 256), np.float32)
@@ -92,17 +95,12 @@ def test_only_prefill_shapes_that_recur_are_kept(emulated, monkeypatch):
             return driver.runner.preparations > before
 
         assert [is_prepared("decode", 1) for _ in range(3)] == [True, True, False]
-        assert [is_prepared("prefill", 8) for _ in range(2)] == [True, False]
-        last_rows = []
-        for rows in range(2, 8):  # A prompt, and then its last row alone.
-            assert is_prepared("prefill", rows)
-            last_rows.append(is_prepared("prefill", 1))
-        assert last_rows == [True, True, False, False, False, False]
-        assert not is_prepared("decode", 1)
-        assert not is_prepared("prefill", 8)
+        assert not any(is_prepared("prefill", rows) for rows in range(1, 9))
+        assert [is_prepared("decode", rows) for rows in (2, 1, 3, 1)] == [True, False, True, False]
+        assert [is_prepared("decode", 2) for _ in range(3)] == [True, True, False]
 
 
-def test_a_controller_hears_which_steps_lowered_or_recorded_a_shape(emulated, tmp_path):
+def test_a_controller_hears_which_steps_ran_without_a_graph(emulated, tmp_path):
     """The drafter is the target, so each drafting step is like the last."""
     reports = []
     spy = SimpleNamespace(budget=lambda limit: Budget(len(reports) // 4), observe=reports.append)

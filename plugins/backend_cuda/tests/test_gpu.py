@@ -36,6 +36,8 @@ def test_golden_models_and_blocks(shared):
         "q8_0/attention-256",
         "q4_0/invariance",
         "weights/Q5_K",
+        "groups/heads-of-512",
+        "groups/mixed-tail-0",
         "invariance/trees-qwen35moe",
     ],
 )

@@ -4,18 +4,15 @@ import ctypes
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 from bee_backend_cuda import CUDA
 from bee_backend_cuda.formats import FORMATS, Tiling
-from bee_backend_cuda.launches import Buffer, pack
-from hypothesis import given
-from hypothesis import strategies as st
+from bee_backend_cuda.launches import Buffer, Parameters
+from bee_backend_cuda.varying import SHAPE, Resolved
 
 from bee_core import ConfigError
 from bee_core.contracts.options import Settings
 from bee_core.contracts.weights import Weight
-from bee_core.devices.trees import Tree
 from bee_core.loading.weight_types import WEIGHT_TYPES
 from bee_core.testing.driver import make_program
 from bee_core.testing.tiny_models import tiny_model
@@ -62,7 +59,7 @@ def test_a_longer_context_costs_its_pages():
     ("architecture", "options", "fault"),
     [
         ("llama", {"head_dim": 36}, "multiple of 8.*36"),
-        ("llama", {"head_dim": 512}, "256.*512"),
+        ("llama", {"head_dim": 576}, "512.*576"),
         ("qwen35", {"delta_dim": 30}, "multiples of 4.*30"),
         ("qwen3moe", {"experts": 40, "top_k": 33}, "32 of 1024.*33 of 40"),
     ],
@@ -73,19 +70,6 @@ def test_a_shape_without_kernels_is_refused_while_sizing(architecture, options, 
         sizes(program)
 
 
-@given(st.lists(st.integers(0, 10**6), max_size=60))
-def test_a_trees_paths_lead_to_every_row_and_write_each_once(picks):
-    parents = [-1, *(pick % (row + 1) for row, pick in enumerate(picks))]
-    tree = Tree.of(parents)
-    for row, depth in enumerate(tree.depths):
-        path = tree.paths[tree.path_of_row[row]][: depth + 1]
-        assert path[-1] == row
-        assert [parents[step] for step in path] == [-1, *path[:-1]]
-    written = [path[first:] for path, first in zip(tree.paths, tree.first_outputs, strict=True)]
-    assert sorted(np.concatenate(written)) == list(range(len(parents)))
-    assert sum(map(len, tree.paths)) <= (len(parents) + 1) ** 2 // 4
-
-
 def test_parameters_are_packed_as_c_lays_them_out():
     class Inner(ctypes.Structure):
         _fields_ = (("count", ctypes.c_int), ("data", ctypes.c_void_p), ("flag", ctypes.c_int))
@@ -93,5 +77,7 @@ def test_parameters_are_packed_as_c_lays_them_out():
     class Outer(ctypes.Structure):
         _fields_ = (("x", ctypes.c_float), ("inner", Inner), ("none", ctypes.c_void_p))
 
-    place = Buffer(64, 2**40).at(16)
-    assert pack((1.5, (-3, place, True), None)) == bytes(Outer(1.5, Inner(-3, 2**40 + 16, 1)))
+    parameters = Parameters((1.5, (SHAPE * -3, Buffer(64, 2**40).at(16 * SHAPE), True), None))
+    for rows in (1, 2):
+        parameters.pack(Resolved(rows))
+        assert parameters.packed.raw == bytes(Outer(1.5, Inner(-3 * rows, 2**40 + 16 * rows, 1)))

@@ -31,16 +31,18 @@ struct Operand {
 
 // Eight columns of a row, from a multiple of eight on. Those past the row's end are zero.
 struct Eight {
-    float values[8];
+    float values[8] = {};
 
+    Eight() = default;
     DEVICE Eight(const float *row, int column, int width) {
-        if (row && width % 8 == 0 && column < width) {
+        if (!row) return;
+        if (u64(row) % 16 == 0 && column + 8 <= width) {
             const float4 a = read<float4>(row + column), b = read<float4>(row + column + 4);
             values[0] = a.x, values[1] = a.y, values[2] = a.z, values[3] = a.w;
             values[4] = b.x, values[5] = b.y, values[6] = b.z, values[7] = b.w;
         } else {
             UNROLL for (int i = 0; i < 8; ++i)
-                values[i] = row && column + i < width ? row[column + i] : 0.0f;
+                values[i] = column + i < width ? row[column + i] : 0.0f;
         }
     }
 

@@ -8,8 +8,11 @@
 // Bits    A query meets the same tiles in the same order in any batch.
 // Trees   A near query tile of a tree has a single row, so that it can gather that row's ancestors.
 // Timing  Values are decoded while keys are multiplied, and the next keys while the values are.
+//         Where shared memory is short, keys and values take turns in ONE_TILE of lines instead.
 
 #include "attention_sums.cuh"
+
+constexpr int VALUE_LINES = ONE_TILE ? 0 : TILE;  // Where they begin.
 
 struct Splits {
     const QueryTile *tiles;
@@ -34,7 +37,7 @@ struct Job {
     Partials partials;
     Splits near, far;
     Visibility sees;
-    int layer;
+    int cache_group, layer;
     int group;    // Query heads to a KV head.
     float scale;  // Times log2(e).
 };
@@ -106,13 +109,15 @@ DEVICE void run_tiles(const Job &job, const Share &share, const Keys &keys, cons
         const u32 next = key + share.stride, later_id = id_of(next + share.stride);
         const bool more = next < share.stop;
         if (more) keys.stage(next_id, next);
-        values.fill(id, key);
+        if (!ONE_TILE) values.fill(id, key);
         if (sums.count > 0) sums.score(keys.lines);
+        if (ONE_TILE) sync_copies(), values.fill(id, key);
         sync_copies();
         if (more) values.stage(next_id, next);
-        if (more) keys.fill(next_id, next);
+        if (more && !ONE_TILE) keys.fill(next_id, next);
         if (sums.count > 0) sums.gather(values.lines, key, job.scale);
         if (!more) return;
+        if (ONE_TILE) __syncthreads(), keys.fill(next_id, next);
         sync_copies();
         key = next, id = next_id, next_id = later_id;
     }
@@ -121,7 +126,7 @@ DEVICE void run_tiles(const Job &job, const Share &share, const Keys &keys, cons
 DEVICE void run_share(const Job &job, const Share &share, Sums &sums) {
     Line *lines = reinterpret_cast<Line *>(dynamic_shared());  // Keys, values, queries.
     if (CHANNELS > HEAD_DIM)
-        for (int line = threadIdx.x; line < 2 * TILE + share.queries; line += THREADS)
+        for (int line = threadIdx.x; line < VALUE_LINES + TILE + share.queries; line += THREADS)
             for (int c = HEAD_DIM; c < CHANNELS; c += 8)
                 write(&lines[line][c], make_uint4(0, 0, 0, 0));
     const Row &row = job.rows[share.first_row];
@@ -135,14 +140,15 @@ DEVICE void run_share(const Job &job, const Share &share, Sums &sums) {
         const u32 pitch = KV_HEADS * (job.pages.key_bytes + job.pages.value_bytes);
         const u64 sinks = u64(ring) * HEAD_DIM;
         const PageFeed<keys::Codec, KEYS> keys{lines, pages, pitch, key_window + sinks};
-        const PageFeed<values::Codec, VALUES> values{lines + TILE, pages + job.pages.key_bytes,
+        const PageFeed<values::Codec, VALUES> values{lines + VALUE_LINES, pages + job.pages.key_bytes,
                                                      pitch, value_window + sinks};
-        run_tiles(job, share, keys, values, job.lists + row.pages, sums);
+        const int *ids = job.lists + row.pages + job.cache_group * row.page_count;
+        run_tiles(job, share, keys, values, ids, sums);
     } else {
         const int *path = row.path == CHAIN || !job.sees.causal ? nullptr : job.lists + row.path;
         const u32 start = row.start, depth = row.depth;
         const WindowFeed keys{lines, key_window, ring, path, start, depth};
-        const WindowFeed values{lines + TILE, value_window, ring, path, start, depth};
+        const WindowFeed values{lines + VALUE_LINES, value_window, ring, path, start, depth};
         run_tiles(job, share, keys, values, nullptr, sums);
     }
 }
@@ -162,7 +168,9 @@ KERNEL void __launch_bounds__(THREADS, RESIDENT) attend(const __grid_constant__ 
         run_share(job, share, sums);
     else
         await_earlier_kernels();
-    UNROLL for (int half = 0; half < 2; ++half)
-        sums.store(job.partials, half,
-                   share.number(job, query + 8 * half) * job.partials.splits + share.place);
+    const u32 skipped = job.partials.first_row * KV_HEADS * job.group;
+    UNROLL for (int half = 0; half < 2; ++half) {
+        const u32 number = share.number(job, query + 8 * half) - skipped;
+        sums.store(job.partials, half, number * job.partials.splits + share.place);
+    }
 }

@@ -11,7 +11,7 @@
 constexpr int KEY_EIGHTS = TILE / 8, OWN_KEY_EIGHTS = KEY_EIGHTS / SLICES;
 constexpr int OWN_CHANNEL_EIGHTS = CHANNELS / 8 / SLICES;
 constexpr bool HOLDS_QUERIES =
-    SLICES == 4 || (QUERY_BLOCKS == 8 && CHANNELS <= 128);  // In registers.
+    (SLICES == 4 && CHANNELS <= 256) || (QUERY_BLOCKS == 8 && CHANNELS <= 128);  // In registers.
 
 struct Range {
     int first, stop;

@@ -1,4 +1,4 @@
-// The KV cache of KV_HEADS heads of HEAD_DIM channels.
+// One cache group, whose layers have KV_HEADS heads of HEAD_DIM channels.
 //
 // Window  float16 [slot][layer][side][head][ring + SINK_TOKENS][channel]. Position p is at
 //         p % ring, and the sinks have a second, lasting copy at the end. A draft is stored at
@@ -81,4 +81,5 @@ struct Partials {
     Softmax *softmax;  // [row][head][split]
     float *values;     // [row][head][split][channel]
     int splits;
+    int first_row;  // Of the batch: rows count from this one.
 };

@@ -1,4 +1,4 @@
-// Small tools for every kernel and codec fragment: float16, reductions, activations.
+// Small tools for every kernel and codec fragment: float16, reductions, element-wise functions.
 //
 // Kernels are compiled without fused multiply-add contraction and reduce in a fixed order, so
 // two variants of a kernel give one row the same bits.
@@ -82,11 +82,24 @@ DEVICE float from_sort_key(u32 key) { return __uint_as_float(key >> 31 ? key & 0
 DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + fast_exp2(-LOG2_E * x)); }
 DEVICE float silu(float x) { return x * sigmoid(x); }
 
-enum Activation { IDENTITY, SILU, GELU, GELU_TANH };
+enum Function {
+    COPY, ADD, MULTIPLY, MINIMUM, MAXIMUM, SOFT_CAP, SILU, GELU, GELU_TANH, CLAMPED_SWIGLU, FUNCTIONS
+};
 
-DEVICE float activate(int activation, float x) {
-    if (activation == IDENTITY) return x;
-    if (activation == SILU) return silu(x);
-    if (activation == GELU) return 0.5f * x * (1.0f + erff(x * 0.70710678f));
-    return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
+// An activation acts on x, and is multiplied by y.
+DEVICE float combine(int function, float x, float y) {
+    switch (function) {
+        case ADD: return x + y;
+        case MULTIPLY: return x * y;
+        case MINIMUM: return fminf(x, y);
+        case MAXIMUM: return fmaxf(x, y);
+        case SOFT_CAP: return y * tanhf(x / y);
+        case SILU: return silu(x) * y;
+        case GELU: return 0.5f * x * (1.0f + erff(x * 0.70710678f)) * y;
+        case GELU_TANH: return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)) * y;
+        case CLAMPED_SWIGLU:
+            x = fminf(x, 7.0f);
+            return x * sigmoid(1.702f * x) * (fminf(fmaxf(y, -7.0f), 7.0f) + 1.0f);
+        default: return x;
+    }
 }

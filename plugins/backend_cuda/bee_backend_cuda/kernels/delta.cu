@@ -9,6 +9,7 @@
 //         arithmetic in any walk, and so in a replay.
 
 #include "activations.cuh"
+#include "lookahead.cuh"
 #include "tables.cuh"
 
 constexpr int KEY_CHANNELS = KEY_HEADS * KEY_DIM, COLUMNS = VALUE_HEADS * VALUE_DIM;
@@ -35,8 +36,9 @@ struct Gates {
 
 // Write the tape. Blocks: rows in x; the heads of q, k and v in y.
 KERNEL void convolve(const int *lists, const Row *rows, const float *qkv, const float *weights,
-                     Gates gates, States states, float *tape, int layer) {
+                     Gates gates, States states, float *tape, int layer, Lookahead ahead) {
     admit_next_kernel();
+    if (ahead.takes_block()) return;
     const Row row = rows[blockIdx.x];
     const int head = blockIdx.y, value_head = head - 2 * KEY_HEADS;
     const bool real = threadIdx.x < (value_head < 0 ? KEY_DIM : VALUE_DIM);
@@ -192,8 +194,9 @@ KERNEL void __launch_bounds__(THREADS)
 
 // RMS norm(x) * weight * SiLU(z). Blocks: rows in x, value heads in y.
 KERNEL void gated_norm(const float *x, const float *z, const float *weight, Sink out,
-                       float epsilon) {
+                       float epsilon, Lookahead ahead) {
     admit_next_kernel();
+    if (ahead.takes_block()) return;
     const bool real = threadIdx.x < VALUE_DIM;
     const float gain = real ? weight[threadIdx.x] : 0.0f;
     await_earlier_kernels();

@@ -6,7 +6,7 @@
 //   pack(row, column, columns, strip)   fill a zeroed strip from a GGUF row, from `column` on
 //   expand(strip, piece, grid, out)     eight of its values, as four float16 pairs
 //
-// `header` holds the factors of the whole block. They are stored once for a quad of lanes: in
+// `header` holds the factors of the whole block. They are stored once for SHARERS lanes: in
 // HEADER bytes of their own or, if SPREAD, one byte in the top of each lane's last word.
 //
 // Error   A group's scale is rounded to float16, and so is each value: about 2^-11 of its size.
@@ -23,6 +23,7 @@ struct Strip {
 template <int WORDS_, int HEADER_ = 0, bool SPREAD_ = false, int PIECES_ = 8>
 struct Format {
     static constexpr int WORDS = WORDS_, HEADER = HEADER_, PIECES = PIECES_, GRID_WORDS = 0;
+    static constexpr int SHARERS = 4;
     static constexpr bool SPREAD = SPREAD_;
     using Row = Strip<WORDS>;
 };
@@ -68,3 +69,4 @@ struct BF16 : Floats<BF16> {
 #include "formats_grid.cuh"
 #include "formats_k.cuh"
 #include "formats_small.cuh"
+#include "formats_ternary.cuh"

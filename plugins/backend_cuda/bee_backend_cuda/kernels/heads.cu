@@ -3,6 +3,7 @@
 
 #include "activations.cuh"
 #include "cache.cuh"
+#include "lookahead.cuh"
 
 struct Rope {
     const float *frequencies;
@@ -36,14 +37,17 @@ struct Projections {
     const float *key_scales;  // [kv head][channel]
     int heads;                // Of queries; 0 when keys are only stored.
     int query_pitch;          // From one query head to the next.
+    int value_norm;
     float epsilon;
 };
 
-// Blocks in y: the query heads, the key heads, then the value heads.
+// Blocks in y: the query heads and then, if there are keys to store, the key and the value heads.
 KERNEL void __launch_bounds__(HEAD_THREADS)
     prepare_heads(const Row *rows, Projections in, Rope rope, Basis key_basis, Basis value_basis,
-                  Window window, u16 *queries, int layer) {
+                  Window window, u16 *queries, int layer, float position_strength,
+                  int position_interval, Lookahead ahead) {
     admit_next_kernel();
+    if (ahead.takes_block()) return;
     const Row &row = rows[blockIdx.x];
     const int channel = threadIdx.x, stored = int(blockIdx.y) - in.heads;
     const bool real = channel < HEAD_DIM, is_query = stored < 0, is_value = stored >= KV_HEADS;
@@ -51,7 +55,9 @@ KERNEL void __launch_bounds__(HEAD_THREADS)
     const int slot = row.slot, position = row.start + blockIdx.x - row.first_row;
     const float *norm = is_query ? in.query_norm : in.key_norm;
     const float gain = real && norm ? norm[channel] : 0.0f;
-    const float scale = real && in.key_scales ? in.key_scales[kv_head * HEAD_DIM + channel] : 1.0f;
+    float scale = real && in.key_scales ? in.key_scales[kv_head * HEAD_DIM + channel] : 1.0f;
+    if (is_query && position_interval)
+        scale /= 1.0f + position_strength * log1pf(row.coordinates[0] / position_interval);
     const Turn turn(rope, row, channel);
     const u64 query = u64(blockIdx.x) * in.heads + blockIdx.y;
     const float *source =
@@ -61,6 +67,7 @@ KERNEL void __launch_bounds__(HEAD_THREADS)
 
     float value = real ? source[channel] : 0.0f;
     if (is_value) {
+        if (in.value_norm) value *= rsqrtf(block_sum(value * value) / HEAD_DIM + in.epsilon);
         value = value_basis.turn(value);
     } else {
         if (norm) value *= rsqrtf(block_sum(value * value) / HEAD_DIM + in.epsilon) * gain;
@@ -78,15 +85,18 @@ KERNEL void __launch_bounds__(HEAD_THREADS)
                      to_half(value));
 }
 
-// Join the splits in their order, turn back from the values' basis, and apply the gate.
+// Join a head's sink and its splits, in order, rotate back from the values' basis, and apply the gate.
 template <int AT_ONCE>
-DEVICE void join(const Partials &partials, const Basis &inverse_basis, const float *gates,
-                 const Sink &out) {
-    begin_kernel();
-    const u64 query = u64(blockIdx.x) * gridDim.y + blockIdx.y, first = query * partials.splits;
+DEVICE void join(const Partials &partials, const Basis &inverse_basis, const float *sinks,
+                 const float *gates, const Sink &out) {
+    float largest = sinks ? sinks[blockIdx.y] * LOG2_E : NO_SCORE, sum = sinks ? 1.0f : 0.0f;
+    await_earlier_kernels();
+    const int row = partials.first_row + blockIdx.x;
+    const u64 query = u64(row) * gridDim.y + blockIdx.y;
+    const u64 first = (u64(blockIdx.x) * gridDim.y + blockIdx.y) * partials.splits;
     const int channel = min(int(threadIdx.x), HEAD_DIM - 1);
     const float gate = gates ? sigmoid(gates[(2 * query + 1) * HEAD_DIM + channel]) : 1.0f;
-    float largest = NO_SCORE, sum = 0.0f, value = 0.0f;
+    float value = 0.0f;
     for (int base = 0; base < partials.splits; base += AT_ONCE) {
         Softmax found[AT_ONCE];
         float values[AT_ONCE];
@@ -105,16 +115,19 @@ DEVICE void join(const Partials &partials, const Basis &inverse_basis, const flo
         }
     }
     value = inverse_basis.turn(value / sum) * gate;
-    if (threadIdx.x < HEAD_DIM) out.store(blockIdx.x, blockIdx.y * HEAD_DIM + channel, value);
+    if (threadIdx.x < HEAD_DIM) out.store(row, blockIdx.y * HEAD_DIM + channel, value);
 }
 
 // Decoding has many splits, and is quickest with many loads in flight. Prefill has few.
 KERNEL void __launch_bounds__(HEAD_THREADS)
-    join_splits(Partials partials, Basis inverse_basis, const float *gates, Sink out, int prefill) {
+    join_splits(Partials partials, Basis inverse_basis, const float *sinks, const float *gates,
+                Sink out, int prefill, Lookahead ahead) {
+    admit_next_kernel();
+    if (ahead.takes_block()) return;
     if (prefill)
-        join<4>(partials, inverse_basis, gates, out);
+        join<4>(partials, inverse_basis, sinks, gates, out);
     else
-        join<16>(partials, inverse_basis, gates, out);
+        join<16>(partials, inverse_basis, sinks, gates, out);
 }
 
 // Move each walk's drafts to the positions of their depths. Blocks: heads of all layers, walks.

@@ -1,62 +1,156 @@
-// Kernels that treat each row by itself: norms, copies, and what follows a cuBLAS product.
-// Blocks take rows in x, and a thread takes eight columns.
+// A chain of up to four row-wise ops in one launch: STAGE_0 to STAGE_3, on what SOURCE reads.
+//
+// Work    Blocks take rows in x, and a thread keeps eight columns in registers from stage to
+//         stage. With a norm in the chain, one block holds the whole row.
+// Timing  Every stage's weights are read before the kernel waits, and all its inputs at once.
 
 #include "activations.cuh"
+#include "choices.cuh"
+#include "lookahead.cuh"
+
+// A stage is one of these, or a `Function` of the value and an operand.
+enum { NO_STAGE = -1, RMS_NORM = FUNCTIONS, LAYER_NORM, HADAMARD };
+enum { ROWS, COLUMNS, EXPERTS };
+
+struct Source {
+    const float *x;
+    const int *order;     // ROWS: the row to read for each row. COLUMNS: likewise for columns.
+    const float *second;  // COLUMNS: the value whose columns follow those of x.
+    const Choice *choices;
+    int pitch;
+    int count;  // COLUMNS: the columns that x gives.
+};
+
+// A function's operand is other + vector + number. A norm adds `other` and its bias, `second`.
+struct Stage {
+    const float *other;
+    const float *vector, *second;  // Hadamard: the signs before and after.
+    Sink out;
+    float number;  // A norm's epsilon.
+    int size;      // Of `vector`, which may be 1; or of Hadamard's runs.
+};
+
+struct Job {
+    Source source;
+    Stage stages[4];
+    int width;
+};
+
+DEVICE constexpr int kind_of(int stage) {
+    return stage == 0 ? int(STAGE_0) : stage == 1 ? int(STAGE_1) : stage == 2 ? int(STAGE_2) : STAGE_3;
+}
 
 DEVICE int first_column() { return 8 * (blockIdx.y * blockDim.x + threadIdx.x); }
 
-// RMS or layer norm. One block holds the whole row.
-KERNEL void __launch_bounds__(1024)
-    norm_rows(const float *x, const float *weight, const float *bias, Sink out, int width,
-              float epsilon, int centred) {
-    admit_next_kernel();
+DEVICE Eight read_source(const Source &source, int width) {
+    const u64 row = blockIdx.x;
     const int column = first_column();
-    Eight weights(weight, column, width), biases(bias, column, width);
-    await_earlier_kernels();
-    Eight values(x + u64(blockIdx.x) * width, column, width);
+    if (SOURCE == ROWS)
+        return {source.x + (source.order ? source.order[row] : row) * source.pitch, column, width};
+    Eight values;
+    if (SOURCE == COLUMNS) {
+        UNROLL for (int i = 0; i < 8; ++i) {
+            if (column + i >= width) continue;
+            const int at = source.order ? source.order[column + i] : column + i;
+            values[i] = at < source.count
+                            ? source.x[row * source.pitch + at]
+                            : source.second[row * (width - source.count) + at - source.count];
+        }
+        return values;
+    }
+    UNROLL for (int rank = 0; rank < CHOICES; ++rank) {
+        const u64 choice = row * CHOICES + rank;
+        const float weight = source.choices[choice].weight;
+        Eight output(source.x + choice * width, column, width);
+        UNROLL for (int i = 0; i < 8; ++i) values[i] = fmaf(weight, output[i], values[i]);
+    }
+    return values;
+}
+
+// Columns past the row's end must be zero.
+DEVICE void normalise(Eight &values, int width, float epsilon, bool centred) {
     if (centred) {
         float sum = 0.0f;
         UNROLL for (int i = 0; i < 8; ++i) sum += values[i];
         const float mean = block_sum(sum) / width;
-        UNROLL for (int i = 0; i < 8; ++i) values[i] -= column + i < width ? mean : 0.0f;
+        UNROLL for (int i = 0; i < 8; ++i) values[i] -= first_column() + i < width ? mean : 0.0f;
     }
     float squares = 0.0f;
     UNROLL for (int i = 0; i < 8; ++i) squares = fmaf(values[i], values[i], squares);
     const float factor = rsqrtf(block_sum(squares) / width + epsilon);
-    UNROLL for (int i = 0; i < 8; ++i) values[i] = fmaf(values[i] * factor, weights[i], biases[i]);
-    out.store(blockIdx.x, column, width, values);
+    UNROLL for (int i = 0; i < 8; ++i) values[i] *= factor;
 }
 
-// Row r of `out` is row `chosen[r]` of x, or row r.
-KERNEL void copy_rows(const float *x, const int *chosen, Sink out, int width) {
-    admit_next_kernel();
-    const int source = chosen ? chosen[blockIdx.x] : blockIdx.x;
-    await_earlier_kernels();
-    Eight values(x + u64(source) * width, first_column(), width);
-    out.store(blockIdx.x, first_column(), width, values);
+// Butterflies within a thread, then within a warp, then through shared memory.
+DEVICE void hadamard(Eight &values, int size) {
+    UNROLL for (int distance = 1; distance < 8; distance *= 2)
+        UNROLL for (int i = 0; i < 8; ++i)
+            if (distance < size && !(i & distance)) {
+                const float a = values[i], b = values[i + distance];
+                values[i] = a + b, values[i + distance] = a - b;
+            }
+    float *exchange = reinterpret_cast<float *>(dynamic_shared());
+    for (int distance = 1; 8 * distance < size; distance *= 2) {
+        if (distance >= 32) {
+            __syncthreads();
+            UNROLL for (int i = 0; i < 8; ++i) exchange[i * blockDim.x + threadIdx.x] = values[i];
+            __syncthreads();
+        }
+        UNROLL for (int i = 0; i < 8; ++i) {
+            const float other = distance < 32 ? __shfl_xor_sync(WARP, values[i], distance)
+                                              : exchange[i * blockDim.x + (threadIdx.x ^ distance)];
+            values[i] = threadIdx.x & distance ? other - values[i] : other + values[i];
+        }
+    }
 }
 
-struct Term {
-    const float *values;
-    const float *bias;
+// One thread's columns of what a stage reads.
+struct Inputs {
+    Eight vector, second, other;
 
-    DEVICE Eight load(int width) const {
-        Eight sum(values + u64(blockIdx.x) * width, first_column(), width);
-        if (!bias) return sum;
-        Eight biases(bias, first_column(), width);
-        UNROLL for (int i = 0; i < 8; ++i) sum[i] += biases[i];
-        return sum;
+    DEVICE void read_weights(int kind, const Stage &stage, int width) {
+        if (kind == HADAMARD) second = {stage.second, first_column(), width};
+        if (kind < FUNCTIONS && stage.size == 1)
+            UNROLL for (int i = 0; i < 8; ++i) vector[i] = stage.vector[0];
+        else
+            vector = {stage.vector, first_column(), width};
+    }
+
+    DEVICE void apply(int kind, const Stage &stage, int width, Eight &values) {
+        if (kind == HADAMARD) {
+            UNROLL for (int i = 0; i < 8; ++i) values[i] *= vector[i];
+            hadamard(values, stage.size);
+            UNROLL for (int i = 0; i < 8; ++i) values[i] *= second[i] * rsqrtf(stage.size);
+        } else if (kind >= FUNCTIONS) {
+            second = {stage.second, first_column(), width};  // Too rare to hold registers for.
+            normalise(values, width, stage.number, kind == LAYER_NORM);
+            UNROLL for (int i = 0; i < 8; ++i)
+                values[i] = fmaf(values[i], vector[i], second[i]) + other[i];
+        } else {
+            UNROLL for (int i = 0; i < 8; ++i) {
+                const float y = other[i] + vector[i] + stage.number;
+                values[i] = first_column() + i < width ? combine(kind, values[i], y) : 0.0f;
+            }
+        }
     }
 };
 
-// activation(first) * second + residual, where the last two may be absent.
-KERNEL void finish_rows(Term first, Term second, const float *residual, Sink out, int width,
-                        int activation) {
-    begin_kernel();
-    Eight values = first.load(width), factors = second.values ? second.load(width) : values;
-    Eight residuals(residual ? residual + u64(blockIdx.x) * width : nullptr, first_column(), width);
-    UNROLL for (int i = 0; i < 8; ++i)
-        values[i] =
-            activate(activation, values[i]) * (second.values ? factors[i] : 1.0f) + residuals[i];
-    out.store(blockIdx.x, first_column(), width, values);
+KERNEL void __launch_bounds__(THREADS) row_ops(const __grid_constant__ Job job, Lookahead ahead) {
+    admit_next_kernel();
+    if (ahead.takes_block()) return;
+    Inputs inputs[4];
+    UNROLL for (int s = 0; s < 4; ++s)
+        if (kind_of(s) != NO_STAGE) inputs[s].read_weights(kind_of(s), job.stages[s], job.width);
+    await_earlier_kernels();
+
+    Eight values = read_source(job.source, job.width);
+    UNROLL for (int s = 0; s < 4; ++s)
+        if (kind_of(s) != NO_STAGE && job.stages[s].other)
+            inputs[s].other = {job.stages[s].other + u64(blockIdx.x) * job.width, first_column(),
+                               job.width};
+    UNROLL for (int s = 0; s < 4; ++s) {
+        if (kind_of(s) == NO_STAGE) return;
+        inputs[s].apply(kind_of(s), job.stages[s], job.width, values);
+        job.stages[s].out.store(blockIdx.x, first_column(), job.width, values);
+    }
 }

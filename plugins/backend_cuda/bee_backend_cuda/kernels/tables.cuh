@@ -1,7 +1,7 @@
 // What the host says about one pass; tables.py writes it. A graph's launches stay the same from
 // step to step, because positions, page ids and trees are all in here.
 //
-// `lists` is the start of the table. A path lists rows of a segment from its row 0 down.
+// `lists` holds paths and page ids. A path lists rows of a segment from its row 0 down.
 #pragma once
 
 #include "common.cuh"
@@ -18,7 +18,8 @@ struct Row {
     int start;      // The segment's committed tokens.
     int first_row;  // The segment's first row in the batch.
     int count;      // The segment's rows.
-    int pages;      // Where the sequence's page ids are in `lists`.
+    int pages;      // Where the sequence's page ids are in `lists`: one run for each cache group,
+    int page_count;  // each of so many.
     int depth;
     int path;  // Where a path through this row is in `lists`, or CHAIN.
     int coordinates[3];

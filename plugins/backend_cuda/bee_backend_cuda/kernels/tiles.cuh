@@ -7,9 +7,13 @@
 
 #include "formats.cuh"
 
+// Of one matrix, whose rows are padded to a multiple of 32.
+DEVICE int tile_count(int rows) { return (rows + 31) / 32 * 2; }
+
 template <class F>
 struct Step {
-    static constexpr int HEADERS_AT = 256 * F::WORDS, BYTES = HEADERS_AT + 16 * F::HEADER;
+    static constexpr int HEADERS_AT = 256 * F::WORDS;
+    static constexpr int BYTES = HEADERS_AT + 64 / F::SHARERS * F::HEADER;
     static constexpr int PER_BLOCK = 8 / F::PIECES;
 
     typename F::Row upper, lower;
@@ -30,9 +34,10 @@ struct Step {
             const uint2 two = stream8(step + HEADERS_AT - 256 + 8 * lane);
             upper.words[F::WORDS - 1] = two.x, lower.words[F::WORDS - 1] = two.y;
         }
-        if constexpr (F::HEADER == 2) upper.header = read<u32>(step + HEADERS_AT + lane / 4 * 4);
+        const u8 *headers = step + HEADERS_AT + lane / F::SHARERS * 2 * F::HEADER;
+        if constexpr (F::HEADER == 2) upper.header = read<u32>(headers);
         if constexpr (F::HEADER == 4) {
-            const uint2 two = read<uint2>(step + HEADERS_AT + lane / 4 * 8);
+            const uint2 two = read<uint2>(headers);
             upper.header = two.x, lower.header = two.y;
         }
     }
@@ -58,8 +63,8 @@ struct Step {
             const int lane_bytes = i / 2 < F::WORDS / 2 ? 16 : 8;
             write(step + i / 2 * 512 + lane * lane_bytes + i % 2 * 8 + side * 4, strip.words[i]);
         }
-        u8 *header = step + HEADERS_AT + (row % 8 * 2 + side) * F::HEADER;
-        if (F::HEADER == 2 && t == 0) write<u16>(header, strip.header);
-        if (F::HEADER == 4 && t == 0) write<u32>(header, strip.header);
+        u8 *header = step + HEADERS_AT + (lane / F::SHARERS * 2 + side) * F::HEADER;
+        if (F::HEADER == 2 && t % F::SHARERS == 0) write<u16>(header, strip.header);
+        if (F::HEADER == 4 && t % F::SHARERS == 0) write<u32>(header, strip.header);
     }
 };

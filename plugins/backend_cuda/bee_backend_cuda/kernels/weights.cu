@@ -36,12 +36,13 @@ KERNEL void expand_tiles(const u8 *tiles, const u32 *grid, u16 *out, int steps, 
     }
 }
 
-// GGUF rows to float32. A thread expands one strip. A row whose token is -1 is already in place.
+// GGUF rows to float32. A thread expands one strip. If there are `tokens`, the rows of
+// those that are -1 are already in place.
 KERNEL void embed(const u8 *source, const int *tokens, const u32 *grid, float *out, int columns,
                   int row_bytes) {
     begin_kernel();
     const int row = blockIdx.x, first = (blockIdx.y * blockDim.x + threadIdx.x) * 8 * F::PIECES;
-    if (first >= columns || tokens[row] < 0) return;
+    if (first >= columns || (tokens && tokens[row] < 0)) return;
     F::Row strip = {};
     F::pack(source + u64(row) * row_bytes, first, columns, strip);
     UNROLL for (int piece = 0; piece < F::PIECES; ++piece) {

@@ -8,114 +8,148 @@ import numpy as np
 
 from bee_core.contracts import ops
 from bee_core.contracts.codec import PAGE_TOKENS
+from bee_core.contracts.program import Encoding
 
 from ..formats import round_up
-from ..launches import Buffer, Launch, Pointer, Work
-from ..state import KeyValueCache
+from ..launches import Launch, Module, Pointer, Work
+from ..splits import Splitting
+from ..state import GroupCache
+from ..varying import SHAPE, Size, Varying, varying
 from .context import Pass
+from .lookahead import NO_LOOKAHEAD
 
 SEAL_WARPS = 8
 NO_WINDOW = 2**30
 
 
+class Layer:
+    """Where an op's cache layer is."""
+
+    def __init__(self, step: Pass, op: ops.StoreKeys) -> None:
+        resources = step.resources
+        self.layout, self.index = resources.layout.locate(op.layer)
+        self.group = resources.layout.groups.index(self.layout)
+        self.cache, self.splitting = resources.caches[self.group], resources.splittings[self.group]
+        self.shape = SHAPE.part("groups").item(self.group)
+
+
 def store_keys(step: Pass, op: ops.StoreKeys, queries: Pointer | None = None) -> Iterator[Work]:
-    cache, floats = _cache(step), step.weights.floats
-    q, query_norm, heads, pitch = None, None, 0, 0
+    layer, floats = Layer(step, op), step.weights.floats
+    q, query_norm, heads, pitch, stores, position = None, None, 0, 0, True, (0.0, 0)
     if isinstance(op, ops.Attention):
-        q, query_norm = step.floats(op.q), floats(op.query_norm)
+        q, query_norm, stores = step.floats(op.q), floats(op.query_norm), op.store
         heads, pitch = op.heads, op.head_dim * (1 + op.gated)
+        if op.position_scale:
+            position = float(op.position_scale.strength), op.position_scale.interval
+    k, v = (step.floats(op.k), step.floats(op.v)) if stores else (None, None)
+    scales = layer.layout.key_scales
     projections = (
-        *(q, step.floats(op.k), step.floats(op.v), query_norm, floats(op.key_norm)),
-        *(_key_scales(step, op.layer), heads, pitch, float(op.epsilon)),
+        *(q, k, v, query_norm, floats(op.key_norm) if stores else None),
+        None if scales is None else step.constant(scales[layer.index]),
+        *(heads, pitch, op.value_norm, float(op.epsilon)),
     )
-    turns = (_rope(step, op.rope), _basis(step, "keys"), _basis(step, "values"))
+    bases = _basis(step, layer.layout.keys), _basis(step, layer.layout.values)
+    target = layer.cache.window, queries, layer.index
     yield Launch(
-        cache.module("heads.cu"),
+        layer.cache.module("heads.cu"),
         "prepare_heads",
-        (step.rows, heads + 2 * op.kv_heads),
+        (step.rows, heads + 2 * op.kv_heads if stores else heads),
         round_up(op.head_dim, 32),
-        (step.table("rows"), projections, *turns, cache.window, queries, op.layer),
+        (
+            step.resources.tables,
+            projections,
+            _rope(step, op.rope),
+            *bases,
+            *target,
+            *position,
+            NO_LOOKAHEAD,
+        ),
+        idle=True,
     )
-    if step.shape.seals:
-        yield seal(cache, step.table("seals"), step.shape.seals, range(op.layer, op.layer + 1))
+    if stores and layer.layout.keys:
+        seals, layers = layer.shape.part("seals"), range(layer.index, layer.index + 1)
+        yield seal(layer.cache, step.table(seals), seals.part("entries"), layers)
 
 
 def attention(step: Pass, op: ops.Attention) -> Iterator[Work]:
-    cache, splitting, shape = _cache(step), step.resources.splitting, step.shape
-    assert splitting is not None
-    queries = step.temporary(2 * step.rows * op.out.width)
+    layer = Layer(step, op)
+    splitting, prompts = layer.splitting, layer.shape.part("prompts")
+    queries = step.temporary(2 * step.most_rows * op.out.width)
     yield from store_keys(step, op, queries)
 
-    near_splits = 1 if shape.prefill else splitting.near
-    far_modulus = shape.far_splits if shape.prefill else splitting.far
-    partials = (
-        step.temporary(8 * splitting.capacity * op.heads),
-        step.temporary(4 * splitting.capacity * op.out.width),
-        near_splits + shape.far_splits,
-    )
-    tail = cache.paged.tail if cache.paged else -1
-    job = (
-        *(step.resources.tables, step.table("rows"), queries, cache.window, cache.pages, partials),
-        (step.table("near_tiles"), shape.near_tiles, near_splits, near_splits),
-        (step.table("far_tiles"), shape.far_tiles, far_modulus, shape.far_splits),
-        *(tail, cache.reach, min(op.window or NO_WINDOW, NO_WINDOW), op.causal),
-        *(op.layer, op.heads // op.kv_heads, op.scale * math.log2(math.e)),
-    )
-    variant = splitting.variant(shape.queries)
-    defines = {name.upper(): value for name, value in variant._asdict().items()}
-    module = cache.spliced_module("attention.cu", TILE=splitting.tile, **defines)
-    per_head = shape.near_tiles * near_splits + shape.far_tiles * shape.far_splits
-    grid, shared_bytes = (per_head * op.kv_heads,), splitting.shared_bytes(shape.queries)
-    yield Launch(module, "attend", grid, 32 * variant.warps, (job,), shared_bytes)
-
+    cache, sink = layer.cache, step.sink(op.out)
+    room = [step.temporary(n * splitting.capacity) for n in (8 * op.heads, 4 * op.out.width)]
+    sees = cache.tail, layer.layout.reach, min(op.window or NO_WINDOW, NO_WINDOW), op.causal
     gates = step.floats(op.q) if op.gated else None
-    yield Launch(
-        cache.module("heads.cu"),
-        "join_splits",
-        (step.rows, op.heads),
-        round_up(op.head_dim, 32),
-        (partials, _basis(step, "values", inverse=True), gates, step.sink(op.out), shape.prefill),
-    )
+    finish = _basis(step, layer.layout.values, inverse=True), step.weights.floats(op.sink_logits)
+
+    def attend(shape: Varying, near_splits: int, far_modulus: Size) -> Iterator[Work]:
+        near, far, far_splits, most = map(shape.part, ("near", "far", "far_splits", "most"))
+        partials = (*room, near_splits + far_splits, shape.part("first_row"))
+        job = (
+            *(step.table(SHAPE.part("lists")), step.resources.tables, queries),
+            *(cache.window, cache.pages, partials),
+            (step.table(near), near.part("entries"), near_splits, near_splits),
+            (step.table(far), far.part("entries"), far_modulus, far_splits),
+            *(
+                *sees,
+                layer.group,
+                layer.index,
+                op.heads // op.kv_heads,
+                op.scale * math.log2(math.e),
+            ),
+        )
+        per_head = near.part("entries") * near_splits + far.part("entries") * far_splits
+        yield Launch(
+            varying(_attention_module, cache, splitting, most),
+            "attend",
+            (per_head * op.kv_heads,),
+            32 * varying(splitting.variant, most).part("warps"),
+            (job,),
+            varying(splitting.shared_bytes, most),
+        )
+        yield Launch(
+            cache.module("heads.cu"),
+            "join_splits",
+            (shape.part("rows"), op.heads),
+            round_up(op.head_dim, 32),
+            (partials, *finish, gates, sink, shape is prompts, NO_LOOKAHEAD),
+            idle=shape is not prompts,
+        )
+
+    if step.prefill:
+        yield from attend(prompts, 1, prompts.part("far_splits"))
+    else:
+        yield from attend(layer.shape.part("replies"), splitting.near, splitting.far)
+        yield from attend(prompts, 1, splitting.prompt_far)
 
 
-def seal(cache: KeyValueCache, seals: Pointer, count: int, layers: range) -> Launch:
-    grid = (2 * cache.kv_heads * PAGE_TOKENS // SEAL_WARPS, count, len(layers))
+def _attention_module(cache: GroupCache, splitting: Splitting, queries: int) -> Module:
+    defines = {name.upper(): value for name, value in splitting.variant(queries)._asdict().items()}
+    return cache.spliced_module("attention.cu", TILE=splitting.tile, **defines)
+
+
+def seal(cache: GroupCache, seals: Pointer, count: Size, layers: range) -> Launch:
+    grid = (2 * cache.layout.kv_heads * PAGE_TOKENS // SEAL_WARPS, count, len(layers))
     arguments = (seals, cache.window, cache.pages, layers.start)
     return Launch(cache.spliced_module("seal.cu"), "seal", grid, 32 * SEAL_WARPS, arguments)
 
 
-def keep_path(cache: KeyValueCache, tables: Buffer, walks: int) -> Launch:
-    grid = (2 * cache.layers * cache.kv_heads, walks)
-    threads = round_up(cache.head_dim, 32)
-    arguments = (tables, tables, cache.window)
-    return Launch(cache.module("heads.cu"), "keep_path", grid, threads, arguments)
-
-
-def _cache(step: Pass) -> KeyValueCache:
-    assert step.resources.cache is not None
-    return step.resources.cache
+def keep_path(cache: GroupCache, lists: Pointer, walks: Pointer, count: int) -> Launch:
+    threads, arguments = round_up(cache.layout.head_dim, 32), (lists, walks, cache.window)
+    return Launch(cache.module("heads.cu"), "keep_path", (cache.heads, count), threads, arguments)
 
 
 def _rope(step: Pass, rope: ops.Rope | None) -> tuple[Any, ...]:
     if rope is None:
         return None, None, 0, False, 1.0
-    frequencies = step.scratch.constant((rope, "frequencies"), rope.frequencies.astype(np.float32))
-    axes = step.scratch.constant((rope, "axes"), rope.axes.astype(np.int32))
-    return frequencies, axes, len(rope.frequencies), rope.adjacent, float(rope.magnitude)
+    arrays = step.constant(rope.frequencies), step.constant(rope.axes, np.int32)
+    return *arrays, len(rope.frequencies), rope.adjacent, float(rope.magnitude)
 
 
-def _basis(step: Pass, side: str, *, inverse: bool = False) -> tuple[Any, ...]:
-    paged = _cache(step).paged
-    basis = getattr(paged, side).format.basis if paged else None
+def _basis(step: Pass, side: Encoding | None, *, inverse: bool = False) -> tuple[Any, ...]:
+    basis = side.format.basis if side else None
     if basis is None:
         return None, None, 0
-    before = step.scratch.constant((side, "before"), basis.signs_before.astype(np.float32))
-    after = step.scratch.constant((side, "after"), basis.signs_after.astype(np.float32))
+    before, after = step.constant(basis.signs_before), step.constant(basis.signs_after)
     return (after, before, basis.size) if inverse else (before, after, basis.size)
-
-
-def _key_scales(step: Pass, layer: int) -> Buffer | None:
-    paged = _cache(step).paged
-    if paged is None or paged.key_scales is None:
-        return None
-    return step.scratch.constant(("key scales", layer), paged.key_scales[layer].astype(np.float32))

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from bee_core.contracts import ops
 from bee_core.contracts.ops import Graph, Op, Value
-from bee_core.contracts.program import Program
+from bee_core.contracts.program import Limits, Program
+from bee_core.planning import CacheLayout, last_uses
 
 from ..cards import Card
 from ..formats import BLOCK_COLUMNS, round_up
 from ..launches import Buffer, Place, Pointer
 from ..memory import ALIGNMENT, Scratch
-from ..splits import Splitting
-from ..state import KeyValueCache, RecurrentStates
-from ..tables import Shape, most_ints, offsets
+from ..splits import Splitting, prompt_rows
+from ..state import GroupCache, RecurrentStates
+from ..tables import most_bytes
+from ..varying import SHAPE, Varying
 from ..weights import WeightStore
 
-MULTIPLYING = (ops.MatMul, ops.FeedForward, ops.Experts)
 FEW_ROWS = 64  # A program whose prefill has no more rows than this gains nothing by cuBLAS.
 
 
@@ -35,25 +38,28 @@ class Sink(NamedTuple):
     pitch: int = 0
 
 
+def most_rows(limits: Limits, prefill: bool) -> int:
+    shared = limits.slots * limits.draft_rows + prompt_rows(limits)
+    return limits.prefill_rows if prefill else min(shared, limits.rows)
+
+
 class Uses:
-    """In which forms each value of a graph is read, and by which op last."""
+    """In which forms each value of a graph is read, and what the host feeds and takes."""
 
     def __init__(self, graph: Graph) -> None:
-        self.as_operand: set[Value] = set()
-        self.as_floats: set[Value] = {graph.result} if graph.result else set()
-        last: dict[Value, Op] = {}
+        self.as_operand: set[Value | None] = set()
+        self.as_floats: set[Value | None] = set()
         for op in graph.ops:
-            reads = op.reads()
-            last.update(dict.fromkeys(reads + op.writes(), op))
-            if isinstance(op, MULTIPLYING):
-                self.as_operand.add(op.x)
-                reads = [op.residual] if op.residual else []
-            self.as_floats.update(reads)
-        self.ending: dict[Op, list[Value]] = {op: [] for op in graph.ops}
-        for value, op in last.items():
-            self.ending[op].append(value)
-        self.table = next((op.table for op in graph.ops if isinstance(op, ops.Embed)), None)
+            if isinstance(op, ops.MatMul | ops.FeedForward | ops.Experts):
+                self.as_operand |= {op.x, op.router_x if isinstance(op, ops.Experts) else None}
+                self.as_floats.add(op.residual)
+            else:
+                self.as_floats.update(op.reads())
+        self.ending = last_uses(graph)
+        self.embeds = [op for op in graph.ops if isinstance(op, ops.Embed)]
+        self.inputs = [op for op in graph.ops if isinstance(op, ops.Input)]
         self.selects = any(isinstance(op, ops.Select) for op in graph.ops)
+        self.tap_width = graph.tap_width
 
 
 class Resources:
@@ -61,41 +67,53 @@ class Resources:
 
     def __init__(self, program: Program, weights: WeightStore, card: Card) -> None:
         self.program, self.weights, self.card = program, weights, card
-        self.scratch = Scratch()
-        self.cache = KeyValueCache(program) if program.cache_layers() else None
-        self.recurrent = RecurrentStates(program) if program.recurrent_layers() else None
-        self.splitting = Splitting(self.cache, program.limits, card) if self.cache else None
+        self.layout = layout = CacheLayout(program)
+        self.caches = [GroupCache(group, program) for group in layout.groups]
+        self.splittings = [Splitting(group, program, card) for group in layout.groups]
+        self.cache_buffers = [b for c in self.caches for b in (c.window_buffer, c.pages_buffer)]
+        self.states: list[GroupCache | RecurrentStates] = [*self.caches]
+        self.recurrent, self.recurrent_buffers = None, []
+        if layout.recurrent:
+            self.recurrent = RecurrentStates(layout.recurrent, program.limits)
+            self.recurrent_buffers = [self.recurrent.buffer, self.recurrent.tape]
+            self.states.append(self.recurrent)
         self.uses = {name: Uses(graph) for name, graph in program.graphs.items()}
-        ints = max(most_ints(program.limits, uses.table) for uses in self.uses.values())
-        self.tables = self.scratch.named("tables", 4 * ints)
+        self.scratch = Scratch()
+        self.result, self.taps = self.scratch.named("result", 0), self.scratch.named("taps", 0)
+        for uses in self.uses.values():
+            entries = [op.table.nbytes // op.table.rows for op in uses.embeds]
+            nbytes = most_bytes(program.limits, len(self.caches), entries)
+            self.tables = self.scratch.named("tables", nbytes)
 
-    def fed(self, value: Value, rows: int) -> Buffer:
+    def fed(self, value: Value) -> Buffer:
         """A value that the host writes before a pass."""
-        return self.scratch.named(value, 4 * rows * value.width)
-
-    def result(self, width: int, rows: int) -> Buffer:
-        return self.scratch.named("result", 4 * rows * width)
-
-    def taps(self, width: int, rows: int) -> Buffer:
-        return self.scratch.named("taps", 4 * rows * width)
+        return self.scratch.named(value, 4 * self.program.limits.rows * value.width)
 
 
 class Pass:
-    def __init__(self, resources: Resources, shape: Shape) -> None:
-        self.resources, self.shape = resources, shape
+    """One graph in one role. Buffers are made for `most_rows`, and launches for `rows`."""
+
+    def __init__(self, resources: Resources, graph: str, prefill: bool) -> None:
+        self.resources, self.prefill, limits = resources, prefill, resources.program.limits
         self.weights, self.scratch = resources.weights, resources.scratch
-        self.graph, self._uses = resources.program.graphs[shape.graph], resources.uses[shape.graph]
-        self.rows = shape.rows
-        # Whether cuBLAS multiplies. Select turns it off.
-        self.bulk = shape.prefill and resources.program.limits.prefill_rows > FEW_ROWS
+        self.graph, self.uses = resources.program.graphs[graph], resources.uses[graph]
+        self.rows, self.most_rows = SHAPE.part("rows"), most_rows(limits, prefill)
+        self.bulk = prefill and limits.prefill_rows > FEW_ROWS  # Whether cuBLAS multiplies.
         self.tapped = 0  # Columns of the taps written so far.
         self._places: dict[Value, Sink] = {}
         self._temporary_bytes = 0
         self._temporary_operands: list[Buffer | None] = []
         self.scratch.release_all()
 
-    def table(self, part: str) -> Place:
-        return self.resources.tables.at(4 * getattr(offsets(self.shape), part))
+    def keep_wanted_rows(self) -> None:
+        self.rows, self.bulk = SHAPE.part("wanted").part("entries"), False
+        self.most_rows = min(self.most_rows, self.resources.program.limits.wanted_rows)
+
+    def table(self, span: Varying) -> Place:
+        return self.resources.tables.at(span.part("at"))
+
+    def constant(self, values: np.ndarray, dtype: type = np.float32) -> Buffer:
+        return self.scratch.constant(values.astype(dtype))
 
     def floats(self, value: Value | None) -> Any:
         return None if value is None else self._places[value].floats
@@ -106,14 +124,15 @@ class Pass:
     def sink(self, value: Value, *, floats: Pointer | None = None) -> Sink:
         """Room for a value, in each form that is read. `floats` is where it already lies."""
         if floats is None and value is self.graph.result:
-            floats = self.resources.result(value.width, self.rows)
-        elif floats is None and value in self._uses.as_floats:
-            floats = self._floats(value.width, self.rows)
-        operand = Operand()
-        if value in self._uses.as_operand:
-            operand = self._operand(value.width, self.rows, not self.bulk)
+            floats = self.scratch.named("result", 4 * self.most_rows * value.width)
+        elif floats is None and value in self.uses.as_floats:
+            floats = self.borrow_floats(value)
+        operand = self._operand(value.width, 1) if value in self.uses.as_operand else Operand()
         self._places[value] = Sink(operand, floats, value.width)
         return self._places[value]
+
+    def borrow_floats(self, value: Value) -> Buffer:
+        return self.scratch.borrow(("floats", value.width), 4 * self.most_rows * value.width)
 
     def temporary(self, nbytes: int) -> Place:
         """Room until the op's end, as are the next two."""
@@ -121,28 +140,25 @@ class Pass:
         self._temporary_bytes += round_up(nbytes, ALIGNMENT)
         return self.scratch.named("temporary", self._temporary_bytes).at(start)
 
-    def temporary_floats(self, width: int, rows: int | None = None) -> Place:
-        return self.temporary(4 * width * (rows or self.rows))
+    def temporary_floats(self, width: int, per_row: int = 1) -> Place:
+        return self.temporary(4 * width * per_row * self.most_rows)
 
-    def temporary_operand(self, width: int, rows: int | None = None) -> Operand:
-        operand = self._operand(width, rows or self.rows, not self.bulk)
+    def temporary_operand(self, width: int, per_row: int = 1) -> Operand:
+        operand = self._operand(width, per_row)
         self._temporary_operands.append(operand.data)
         return operand
 
     def retire(self, op: Op) -> None:
         self.scratch.release(*self._temporary_operands)
         self._temporary_operands, self._temporary_bytes = [], 0
-        for value in self._uses.ending[op]:
+        for value in self.uses.ending[op]:
             place = self._places.pop(value)
             self.scratch.release(place.operand.data)
             if isinstance(place.floats, Buffer):
                 self.scratch.release(place.floats)
 
-    def _floats(self, width: int, rows: int) -> Buffer:
-        return self.scratch.borrow(("floats", width), 4 * rows * width)
-
-    def _operand(self, width: int, rows: int, tiled: bool) -> Operand:
+    def _operand(self, width: int, per_row: int) -> Operand:
         # A buffer keeps one width and one order, so that its padding stays zero.
-        pitch = round_up(width, BLOCK_COLUMNS)
-        data = self.scratch.borrow(("operand", width, tiled), 2 * round_up(rows, 8) * pitch)
-        return Operand(data, pitch, tiled)
+        pitch, tiled = round_up(width, BLOCK_COLUMNS), not self.bulk
+        nbytes = 2 * round_up(per_row * self.most_rows, 8) * pitch
+        return Operand(self.scratch.borrow(("operand", width, tiled), nbytes), pitch, tiled)

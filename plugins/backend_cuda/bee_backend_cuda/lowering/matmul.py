@@ -8,73 +8,74 @@ from bee_core.contracts.ops import Linear, Mlp
 from ..formats import TILE_ROWS, Tiling, blocks, outputs
 from ..launches import Gemm, Launch, Pointer, Work
 from ..weights import weights_module
+from .chains import Chain, Source, Stage
 from .context import Operand, Pass, Sink
-from .rowwise import PER_THREAD, ROWWISE, THREADS
-from .tile_kernel import ACTIVATIONS, MOST_FORMATS, MOST_PARTS, Routing, tile_matmul
+from .tile_kernel import MOST_FORMATS, MOST_PARTS, Routing, tile_matmul
 
 OPERAND_SCALE = 16.0
 EXPAND_WARPS = 4
 EXPANDED_BYTES = 192 * 2**20  # A larger matrix is expanded and multiplied in parts.
 
-Term = tuple[Pointer | None, Pointer | None]  # Values, and a bias to add to them.
 
-
-def matmul(step: Pass, op: ops.MatMul) -> Iterator[Work]:
+def matmul(step: Pass, op: ops.MatMul) -> Iterator[Work | Chain]:
     parts = [(linear, step.sink(out)) for linear, out in zip(op.linears, op.out, strict=True)]
     return project(step, step.operand(op.x), parts, step.floats(op.residual))
 
 
-def feed_forward(step: Pass, op: ops.FeedForward) -> Iterator[Work]:
+def feed_forward(step: Pass, op: ops.FeedForward) -> Iterator[Work | Chain]:
     return mlp(step, step.operand(op.x), op.mlp, step.sink(op.out), step.floats(op.residual))
 
 
 def mlp(
     step: Pass, x: Operand, weights: Mlp, out: Sink, residual: Pointer | None = None
-) -> Iterator[Work]:
+) -> Iterator[Work | Chain]:
     hidden = step.temporary_operand(outputs(weights.up.weight))
-    yield from activate(step, x, weights, hidden)
+    yield from activate(step, x, [weights], hidden)
     yield from project(step, hidden, [(weights.down, out)], residual)
 
 
 def project(
     step: Pass, x: Operand, parts: Sequence[tuple[Linear, Sink]], residual: Pointer | None = None
-) -> Iterator[Work]:
+) -> Iterator[Work | Chain]:
     if not step.bulk:
         for together in _launch_groups(parts):
             yield tile_matmul(step, x, together, residual=residual)
         return
     for linear, sink in parts:
         width = outputs(linear.weight)
-        product = sink.floats or step.temporary_floats(width)
+        product = sink if sink.floats else Sink(floats=step.temporary_floats(width), pitch=width)
         yield from _bulk_product(step, x, linear, product)
         if residual or linear.bias or sink.operand.data:
-            term = (product, step.weights.floats(linear.bias))
-            yield _finish(step.rows, width, [term], sink, residual=residual)
+            add = Stage("ADD", residual, step.weights.floats(linear.bias), out=sink)
+            assert product.floats is not None
+            yield Chain(Source(product.floats, pitch=product.pitch), (add,), step.rows, width)
 
 
 def activate(
-    step: Pass, x: Operand, weights: Mlp, hidden: Operand, routing: Routing | None = None
-) -> Iterator[Work]:
-    """The first half of an MLP."""
-    linears = [linear for linear in (weights.gate, weights.up) if linear]
+    step: Pass, x: Operand, banks: Sequence[Mlp], hidden: Operand, routing: Routing | None = None
+) -> Iterator[Work | Chain]:
+    """The first half of an MLP. With `routing`, a second bank is the shared expert."""
+    linears = [linear for bank in banks for linear in (bank.gate, bank.up) if linear]
+    gated, function = banks[0].gate is not None, banks[0].activation.upper()
     by_tiles = routing is not None or not step.bulk
-    if by_tiles and len({linear.weight.type for linear in linears}) == 1:
+    if by_tiles and (not gated or linears[0].weight.type == linears[1].weight.type):
         parts = [(linear, Sink(hidden)) for linear in linears]
-        gated = weights.gate is not None
-        yield tile_matmul(
-            step, x, parts, gated=gated, activation=weights.activation, routing=routing
-        )
+        yield tile_matmul(step, x, parts, gated=gated, function=function, routing=routing)
         return
-    width, rows = outputs(weights.up.weight), step.rows * (routing.top_k if routing else 1)
-    terms: list[Term] = []
-    for linear in linears:
-        product = step.temporary_floats(width, rows)
+    width, per_row = outputs(linears[0].weight), routing.choices if routing else 1
+    products = [step.temporary_floats(width, per_row) for _ in linears]
+    for linear, product in zip(linears, products, strict=True):
+        sink = Sink(floats=product, pitch=width)
         if by_tiles:
-            yield tile_matmul(step, x, [(linear, Sink(Operand(), product, width))], routing=routing)
+            yield tile_matmul(step, x, [(linear, sink)], routing=routing)
         else:
-            yield from _bulk_product(step, x, linear, product)
-        terms.append((product, None if by_tiles else step.weights.floats(linear.bias)))
-    yield _finish(rows, width, terms, Sink(hidden), activation=weights.activation)
+            yield from _bulk_product(step, x, linear, sink)
+    biases = [None if by_tiles else step.weights.floats(linear.bias) for linear in linears]
+    stages = [Stage("ADD", vector=biases[0])] if biases[0] else []
+    last = Stage(function, products[1], biases[1]) if gated else Stage(function, number=1.0)
+    yield Chain.of(
+        products[0], per_row * step.rows, width, *stages, last._replace(out=Sink(hidden))
+    )
 
 
 def _launch_groups(parts: Sequence[tuple[Linear, Sink]]) -> Iterator[list[tuple[Linear, Sink]]]:
@@ -88,12 +89,12 @@ def _launch_groups(parts: Sequence[tuple[Linear, Sink]]) -> Iterator[list[tuple[
     yield group
 
 
-def _bulk_product(step: Pass, x: Operand, linear: Linear, out: Pointer) -> Iterator[Work]:
+def _bulk_product(step: Pass, x: Operand, linear: Linear, out: Sink) -> Iterator[Work]:
     weight, tiling = linear.weight, Tiling.of(linear.weight)
     width, tiles, grid = outputs(weight), step.weights.matrix(weight), step.weights.grid(weight)
     part_rows = EXPANDED_BYTES // (2 * tiling.columns) // 256 * 256
     expanded = step.scratch.named("expanded", 2 * min(tiling.rows, part_rows) * tiling.columns)
-    assert x.data is not None
+    assert x.data is not None and out.floats is not None
     for first in range(0, width, part_rows):
         count = min(part_rows, width - first)
         steps = blocks(count, TILE_ROWS) * tiling.steps
@@ -104,21 +105,5 @@ def _bulk_product(step: Pass, x: Operand, linear: Linear, out: Pointer) -> Itera
             32 * EXPAND_WARPS,
             (tiles.at(first // TILE_ROWS * tiling.tile_bytes), grid, expanded, tiling.steps, steps),
         )
-        sizes = (step.rows, count, tiling.columns, width)
-        yield Gemm(expanded, x.data, out.at(4 * first), *sizes, OPERAND_SCALE)
-
-
-def _finish(
-    rows: int,
-    width: int,
-    terms: Sequence[Term],
-    out: Sink,
-    *,
-    residual: Pointer | None = None,
-    activation: str | None = None,
-) -> Launch:
-    first, second, *_ = (*terms, (None, None))
-    arguments = (first, second, residual, out, width, ACTIVATIONS[activation])
-    return Launch(
-        ROWWISE, "finish_rows", (rows, blocks(width, PER_THREAD * THREADS)), THREADS, arguments
-    )
+        sizes = (step.rows, count, tiling.columns, out.pitch)
+        yield Gemm(expanded, x.data, out.floats.at(4 * first), *sizes, OPERAND_SCALE)

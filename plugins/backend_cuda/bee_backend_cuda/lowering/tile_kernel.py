@@ -1,4 +1,4 @@
-"""Launches of kernels/matmul.cu: which variant, and with what parts."""
+"""Launches of kernels/matmul.cu and matmul_wide.cu: which variant, and with what parts."""
 
 from __future__ import annotations
 
@@ -9,22 +9,64 @@ from bee_core.contracts.ops import Linear
 
 from ..formats import FORMATS, TILE_ROWS, Tiling, blocks, outputs
 from ..launches import Launch, Module, Pointer
+from ..varying import Size, varying
 from .context import Operand, Pass, Sink
 
-ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3}
 MOST_PARTS, MOST_FORMATS, MOST_ROW_TILES = 4, 2, 4
-NEVER = 2**31 - 1
 LEAST_WARPS, MOST_WARPS = 4, 16
 RESIDENT_WARPS = 32  # On a multiprocessor, when one row is multiplied.
 REGISTERS = 65536
+WIDE_WARPS, WIDE_ROW_TILES = 8, 8
+WIDE_SHARED_BYTES = 64 * 1024
+WIDE_FROM = 0.45  # Of the multiprocessors, that the wide kernel must fill to be the quicker.
 
 
 class Routing(NamedTuple):
     groups: Pointer
-    group_count: int
-    row_tiles: int
-    top_k: int
+    group_count: Size
+    row_tiles: Size
+    experts: int
+    choices: int  # Of one row.
     choices_per_input: int
+    settled: bool = False
+
+
+class Product(NamedTuple):
+    """What a launch is in every batch."""
+
+    formats: tuple[str, ...]
+    outputs: tuple[int, ...]  # Of each part that has blocks of its own.
+    warps: int
+    gated: bool
+    function: str
+    tiled: bool
+    multiprocessors: int
+
+    def blocks(self, tiles: int) -> int:
+        return sum(
+            blocks(count, TILE_ROWS * (tiles // 2 if self.gated else tiles))
+            for count in self.outputs
+        )
+
+    def module(self, file: str, tiles: int, row_tiles: int, **defines: int) -> Module:
+        return Module.of(
+            file,
+            **dict(zip(("FIRST", "SECOND"), self.formats, strict=False)),
+            WARPS=self.warps,
+            TILES=tiles,
+            ROW_TILES=row_tiles,
+            GATED=int(self.gated),
+            FUNCTION=self.function,
+            **defines,
+        )
+
+
+class Variant(NamedTuple):
+    module: Module
+    row_blocks: int
+    output_blocks: int
+    threads: int
+    shared_bytes: int
 
 
 def _warps(tiles: int, steps: int, multiprocessors: int) -> int:
@@ -46,57 +88,62 @@ def _registers(words: int, tiles: int, row_tiles: int) -> int:
     return 80 if words <= 9 else 128
 
 
+def _narrow(product: Product, row_blocks: int, row_tiles: int, routed: bool) -> Variant:
+    # Two tiles share each load of the input, which pays once that has several rows.
+    several = row_tiles > 1 and (routed or product.blocks(2) * 2 >= product.multiprocessors)
+    tiles, warps = 2 if product.gated or several else 1, product.warps
+    registers = _registers(max(FORMATS[name].words for name in product.formats), tiles, row_tiles)
+    resident = max(1, REGISTERS // (32 * warps * registers))
+    defines = {"ROUTED": int(routed), "TILED": int(product.tiled), "RESIDENT": resident}
+    module = product.module("matmul.cu", tiles, row_tiles, **defines)
+    shared_bytes = 4 * warps * 8 * row_tiles * (TILE_ROWS * tiles + 4)
+    return Variant(module, row_blocks, product.blocks(tiles), 32 * warps, shared_bytes)
+
+
+def _variant(product: Product, rows: int) -> Variant:
+    grid = blocks(rows, 8 * WIDE_ROW_TILES), product.blocks(2 * WIDE_WARPS)
+    if rows > 8 * MOST_ROW_TILES and grid[0] * grid[1] >= WIDE_FROM * product.multiprocessors:
+        module = product.module("matmul_wide.cu", 2, WIDE_ROW_TILES)
+        return Variant(module, *grid, 32 * WIDE_WARPS, WIDE_SHARED_BYTES)
+    row_blocks = blocks(rows, 8 * MOST_ROW_TILES)
+    return _narrow(product, row_blocks, blocks(rows, 8 * row_blocks) if rows else 1, routed=False)
+
+
 def tile_matmul(
     step: Pass,
     x: Operand,
     parts: Sequence[tuple[Linear, Sink]],
     *,
     gated: bool = False,
-    activation: str | None = None,
+    function: str = "COPY",
     residual: Pointer | None = None,
     routing: Routing | None = None,
 ) -> Launch:
-    """With `gated`, the parts are a gate and an up of one format, and go to the first's sink."""
-    tilings = [Tiling.of(linear.weight) for linear, _ in parts]
-    formats = list(dict.fromkeys(linear.weight.type for linear, _ in parts))
-    all_tiles = tilings[0].tiles if gated else sum(tiling.tiles for tiling in tilings)
-    experts, multiprocessors = routing.top_k if routing else 1, step.resources.card.multiprocessors
-    warps = _warps(all_tiles * experts, min(tiling.steps for tiling in tilings), multiprocessors)
-    wide = routing.row_tiles if routing else min(blocks(step.rows, 8), MOST_ROW_TILES)
-    # Two tiles share each load of the input, which pays once that has several rows.
-    tiles = 2 if gated or (wide > 1 and all_tiles >= multiprocessors) else 1
-    block_outputs = TILE_ROWS if gated else TILE_ROWS * tiles
+    """With `gated`, parts come as a gate and an up of one format, and go to the gate's sink.
 
-    described: list[tuple[object, ...]] = []
-    first_block = 0
-    for linear, sink in parts:
-        weight, store = linear.weight, step.weights
-        pointers = store.matrix(weight), store.grid(weight), store.floats(linear.bias)
-        described.append(
-            (*pointers, sink, outputs(weight), first_block, formats.index(weight.type))
-        )
-        first_block += blocks(outputs(weight), block_outputs)
-    described += [(None, None, None, Sink(), 0, NEVER, 0)] * (MOST_PARTS - len(parts))
-    route = (
-        (routing.groups, tilings[0].tiles, routing.choices_per_input) if routing else (None, 0, 0)
-    )
-    job = (*described, x, residual, route, step.rows, ACTIVATIONS[activation])
+    With `routing`, a second part or pair of parts is the shared expert's.
+    """
+    store, weights = step.weights, [linear.weight for linear, _ in parts]
+    grids = {weight.type: store.grid(weight) for weight in weights}
+    leading = weights[:1] if gated or routing else weights
+    tiles = sum(Tiling.of(weight).tiles for weight in leading) * (routing.choices if routing else 1)
+    multiprocessors = step.resources.card.multiprocessors
+    warps = _warps(tiles, min(Tiling.of(weight).steps for weight in weights), multiprocessors)
+    counts = tuple(map(outputs, leading))
+    product = Product(tuple(grids), counts, warps, gated, function, x.tiled, multiprocessors)
 
-    grid = (
-        routing.group_count if routing else blocks(step.rows, 8 * wide),
-        first_block // 2 if gated else first_block,
-    )
-    registers = _registers(max(FORMATS[name].words for name in formats), tiles, wide)
-    module = Module.of(
-        "matmul.cu",
-        **dict(zip(("FIRST", "SECOND"), formats, strict=False)),
-        WARPS=warps,
-        TILES=tiles,
-        ROW_TILES=wide,
-        GATED=int(gated),
-        ROUTED=int(routing is not None),
-        TILED=int(x.tiled),
-        RESIDENT=max(1, REGISTERS // (32 * warps * registers)),
-    )
-    shared_bytes = 4 * warps * 8 * wide * (TILE_ROWS * tiles + 4)
-    return Launch(module, "matmul", grid, 32 * warps, (job,), shared_bytes)
+    described: list[tuple[object, ...]] = [(None, None, Sink(), 0, 0)] * MOST_PARTS
+    for number, (linear, sink) in enumerate(parts):
+        weight, second_format = linear.weight, product.formats.index(linear.weight.type)
+        pointers = store.matrix(weight), store.floats(linear.bias)
+        described[number] = (*pointers, sink, outputs(weight), second_format)
+    route: tuple[object, ...] = (None, 0, 0, False)
+    if routing:
+        route = (routing.groups, routing.experts, routing.choices_per_input, routing.settled)
+        variant = varying(_narrow, product, routing.group_count, routing.row_tiles, True)
+    else:
+        variant = varying(_variant, product, step.rows)
+    job = (*described, (*grids.values(), None)[:2], x, residual, route, step.rows)
+    module, *grid, threads, shared_bytes = map(variant.part, Variant._fields)
+    matrices = () if routing else tuple(map(store.matrix, weights))
+    return Launch(module, "matmul", tuple(grid), threads, (job,), shared_bytes, weights=matrices)

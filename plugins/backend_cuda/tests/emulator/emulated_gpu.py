@@ -19,7 +19,8 @@ from bee_backend_cuda import CUDA
 from bee_backend_cuda.cards import Card
 from bee_backend_cuda.compiler import sources
 from bee_backend_cuda.device import CudaDevice
-from bee_backend_cuda.launches import Gemm, pack
+from bee_backend_cuda.launches import Gemm, Parameters
+from bee_backend_cuda.varying import Resolved
 
 from bee_core.contracts.backend import Probe
 from bee_core.files import cache_folder
@@ -72,10 +73,11 @@ def view(address, dtype, *shape):
 @attrs.frozen
 class Recording:
     tasks: list
+    sizes: Resolved
 
     def __call__(self):
         for task in self.tasks:
-            task()
+            task(self.sizes)
 
     def close(self):
         pass
@@ -110,24 +112,34 @@ class EmulatedGpu:
     def prepare(self, work):
         return functools.partial(self._gemm if isinstance(work, Gemm) else self._launch, work)
 
-    def record(self, tasks):
-        return Recording(list(tasks))
+    def run(self, work):
+        self.prepare(work)(Resolved())
+
+    def record(self, tasks, sizes):
+        return Recording(list(tasks), sizes)
 
     def _nothing(self, *_):
         pass
 
     enter = wait = load = close = free_mapped = _nothing
 
-    def _launch(self, launch):
-        grid, packed = (*launch.grid, 1, 1)[:3], pack(launch.arguments)
-        assert min(grid) > 0 and max(grid[1:]) < 2**16 and launch.threads % 32 == 0, launch
-        sizes = (ctypes.c_uint * 6)(*grid, launch.threads, launch.shared_bytes, len(packed))
-        fault = getattr(build(launch.module), f"launch_{launch.kernel}")(sizes, packed)
+    def _launch(self, launch, sizes):
+        grid = (*map(sizes.of, launch.grid), 1, 1)[:3]
+        if not all(grid):
+            return
+        threads, shared_bytes = sizes.of(launch.threads), sizes.of(launch.shared_bytes)
+        assert min(grid) > 0 and max(grid[1:]) < 2**16 and threads % 32 == 0, launch
+        assert shared_bytes <= self.card.shared_bytes, launch
+        parameters = Parameters(launch.arguments)
+        parameters.pack(sizes)
+        geometry = (ctypes.c_uint * 6)(*grid, threads, shared_bytes, len(parameters.packed))
+        kernel = getattr(build(sizes.of(launch.module)), f"launch_{launch.kernel}")
+        fault = kernel(geometry, parameters.packed)
         assert not fault, f"{launch.kernel} {FAULTS[fault]}"
 
-    def _gemm(self, gemm):
+    def _gemm(self, gemm, sizes):
         weights = view(gemm.weights.address, np.float16, gemm.outputs, gemm.columns)
-        x = view(gemm.x.address, np.float16, gemm.rows, gemm.columns).astype(np.float32)
+        x = view(gemm.x.address, np.float16, sizes.of(gemm.rows), gemm.columns).astype(np.float32)
         for row, values in enumerate(gemm.scale * x @ weights.astype(np.float32).T):
             self.upload(gemm.out.address + 4 * row * gemm.pitch, values)
 

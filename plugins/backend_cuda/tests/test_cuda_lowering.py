@@ -1,0 +1,114 @@
+"""What is particular to this backend's lowering, on a card and, more slowly, under the emulator."""
+
+import attrs
+import numpy as np
+import pytest
+from bee_backend_cuda import CUDA, cards
+from bee_backend_cuda.device import CudaDevice
+from bee_backend_cuda.gpu import Gpu
+
+from bee_core.contracts import ops
+from bee_core.contracts.ops import Linear, Mlp
+from bee_core.contracts.weights import Weight
+from bee_core.models.builder import GraphBuilder
+from bee_core.testing.driver import Feed, drive
+from bee_core.testing.random_weights import random_weight
+from bee_core.testing.reference import REFERENCE
+from bee_core.testing.tiny_models import tiny_model
+
+ON_CARD = pytest.param("card", marks=pytest.mark.cuda)
+EMULATED = pytest.param("emulated", marks=pytest.mark.slow)
+
+SOFTMAX = """
+DEVICE void apply(const float *const *inputs, float *out) {
+    float sum = 0.0f;
+    for (int i = threadIdx.x; i < WIDTH; i += blockDim.x) sum += expf(inputs[0][i]);
+    sum = block_sum(sum);
+    for (int i = threadIdx.x; i < WIDTH; i += blockDim.x)
+        out[i] = expf(inputs[0][i]) / sum * inputs[1][INPUT_WIDTHS[1] - 1];
+}
+"""
+
+
+@pytest.fixture
+def backend(request):
+    """With so few multiprocessors that small matrices fill them, as real ones fill a card."""
+    if emulated := request.getfixturevalue(request.param):
+        return emulated
+    small = attrs.evolve(cards.choose(None), multiprocessors=4)
+    return attrs.evolve(CUDA, open=lambda settings: CudaDevice(Gpu(small)))
+
+
+def run_shared(driver, replies, prompts, **options):
+    batch = driver.batch(*replies, *prompts, **options)
+    for segment in batch.segments[len(replies) :]:
+        segment.prompt = True
+    return driver.runner.forward(batch).result.numpy()
+
+
+@pytest.mark.parametrize(
+    ("backend", "kinds"),
+    [
+        pytest.param("emulated", ("Q4_K", "Q6_K"), marks=pytest.mark.slow),
+        *(
+            pytest.param("card", kinds, marks=pytest.mark.cuda)
+            for kinds in (("Q4_K", "Q6_K"), ("IQ3_XXS", "F16"), ("Q8_0", "PTQ1_0"))
+        ),
+    ],
+    indirect=["backend"],
+    ids=str,
+)
+def test_many_rows_get_the_bits_of_a_few(backend, kinds):
+    rng, graph, (first, second) = np.random.default_rng(0), GraphBuilder(), kinds
+
+    def linear(kind, outputs, inputs):
+        bias = Weight.from_array("bias", rng.standard_normal(outputs, np.float32))
+        return Linear(random_weight(kind, (outputs, inputs), rng), bias)
+
+    x, outs = graph.input("x", 1280), (ops.Value(256), ops.Value(40))
+    graph.add(
+        ops.MatMul(x=x, linears=(linear(first, 256, 1280), linear(second, 40, 1280)), out=outs)
+    )
+    mlp = Mlp(linear(first, 256, 256), linear(first, 256, 256), linear(second, 40, 256))
+    out = graph.emit(ops.FeedForward, 40, x=outs[0], mlp=mlp, residual=outs[1])
+    rows = rng.standard_normal((70, 1280), np.float32)
+    with drive(backend, graph.finish(out)) as driver:
+        together = run_shared(driver, [], [Feed([0] * 70)], inputs={"x": rows})
+        for start in (0, 62):
+            few = driver.run(Feed([0] * 8), inputs={"x": rows[start : start + 8]}).result
+            np.testing.assert_array_equal(together[start : start + 8], few)
+
+
+@pytest.mark.parametrize("backend", [ON_CARD], indirect=True)
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen35moe"])
+def test_a_prompt_that_shares_passes_does_not_depend_on_its_neighbours(backend, architecture):
+    graph, tokens = tiny_model(architecture).graph, np.random.default_rng(0).integers(0, 256, 450)
+    draft = Feed(tokens[:5], 2, [-1, 0, 0, 1, 2])
+    with drive(REFERENCE, graph) as driver:
+        wanted = driver.prefill(tokens)
+    with drive(backend, graph, slots=4) as driver:
+        alone = run_shared(driver, [], [Feed(tokens, 0)])
+        driver.prefill(tokens[:300], slot=2)
+        reply_alone, parts = driver.run(draft).result, []
+        for start, stop in ((0, 1), (1, 200), (200, 447), (447, 450)):
+            both = run_shared(driver, [draft], [Feed(tokens[:77], 3), Feed(tokens[start:stop], 1)])
+            np.testing.assert_array_equal(both[:5], reply_alone)
+            parts.append(both[82:])
+    np.testing.assert_array_equal(np.concatenate(parts), alone)
+    # The median, as a row may pick other experts than the reference does.
+    assert np.median(np.abs(alone - wanted).max(axis=1)) < 0.02 * wanted.std()
+
+
+@pytest.mark.parametrize("backend", [ON_CARD, EMULATED], indirect=True)
+def test_a_plugins_own_op_runs_from_its_fragment(backend):
+    def softmax(x, y):
+        return np.exp(x) / np.exp(x).sum(axis=1, keepdims=True) * y[:, -1:]
+
+    rng, graph = np.random.default_rng(0), GraphBuilder()
+    inputs = graph.input("x", 300), graph.input("y", 3)
+    fields = {"name": "softmax", "reference": softmax, "kernels": {"cuda": SOFTMAX}}
+    out = graph.emit(ops.Custom, 300, inputs=inputs, **fields)
+    x, y = (rng.standard_normal((5, value.width), np.float32) for value in inputs)
+    with drive(backend, graph.finish(out)) as driver:
+        got = driver.run(Feed([0] * 5), inputs={"x": x, "y": y}).result
+    np.testing.assert_allclose(got, softmax(x, y), rtol=1e-5)
