@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
-from ._top import top_k
+from ._sampling import log_totals, top_k
 from .contracts.arrays import Floats
 from .contracts.batch import Top
 
@@ -37,4 +37,4 @@ class HostRows:
             values = np.take_along_axis(self.values, ids, axis=1)
         if not log_total:
             return Top(ids, values, None)
-        return Top(ids, values, values[:, 0] + np.log(np.exp(self.values - values[:, :1]).sum(1)))
+        return Top(ids, values, log_totals(np.ascontiguousarray(self.values), values[:, 0]))

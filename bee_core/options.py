@@ -12,6 +12,17 @@ from typing import Any
 
 from .contracts.options import Option, Parser, choice, integer, real, switch, text
 from .hookspecs import hookimpl
+from .logs import get_logger
+
+log = get_logger("engine")
+
+# Each sampler by its letter in --sampler-seq, in the usual order.
+_SAMPLERS = {
+    "e": "penalties", "d": "dry", "s": "top_n_sigma", "k": "top_k", "y": "typ_p", "p": "top_p",
+    "m": "min_p", "x": "xtc", "t": "temperature",
+}  # fmt: skip
+_SAMPLER_NAMES = {name.replace("_", ""): name for name in _SAMPLERS.values()}
+_SAMPLER_NAMES |= {"nucleus": "top_p", "temp": "temperature", "typ": "typ_p", "typicalp": "typ_p"}
 
 
 def _or_word(parser: Parser, *words: str) -> Parser:
@@ -73,6 +84,20 @@ def memory_size(value: Any) -> int:
     if not match or not float(match[1]):
         raise ValueError("expected a size such as 16G or 512M")
     return int(float(match[1]) * 1024 ** ("MGT".index(match[2]) + 2))
+
+
+def _samplers(value: Any) -> tuple[str, ...]:
+    """Names in a list or between semicolons, or a word of their letters."""
+    if isinstance(value, str) and value not in _SAMPLER_NAMES and set(value) <= set(_SAMPLERS):
+        value = [_SAMPLERS[letter] for letter in value]
+    words = re.split("[;,]", value) if isinstance(value, str) else value
+    if not isinstance(words, list | tuple):
+        raise ValueError(f"expected some of {';'.join(_SAMPLERS.values())}")
+    keys = [re.sub(r"[-_\s]", "", str(word).lower()) for word in words]
+    if unknown := [key for key in keys if key not in _SAMPLER_NAMES]:
+        # Clients send every sampler that they know of, and llama.cpp skips the others too.
+        log.warning(f"Bee has no sampler {unknown!r:.80}, so the chain goes on without it.")
+    return tuple(dict.fromkeys(_SAMPLER_NAMES[key] for key in keys if key in _SAMPLER_NAMES))
 
 
 _layers = _or_word(integer(-1), "auto", "all")
@@ -156,7 +181,19 @@ SAMPLING = (
     _sample(("--top-p",), real(0, 1), 0.95, "1 is off"),
     _sample(("--min-p",), real(0, 1), 0.05, "0 is off"),
     _sample(("--typical-p", "--typical"), real(0, 1), 1.0, "1 is off"),
-    _sample(("--min-keep",), integer(0), 0, "tokens that those three filters must leave"),
+    _sample(("--xtc-probability",), real(0, 1), 0.0, "how often XTC drops the best; 0 is off"),
+    _sample(("--xtc-threshold",), real(0, 1), 0.1, "of tokens this likely, it keeps the last"),
+    _sample(("--min-keep",), integer(0), 0, "tokens that those four filters must leave"),
+    _sample(("--top-nsigma", "--top-n-sigma"), real(), -1.0,
+            "keep logits within so many deviations of the best; -1 is off"),
+    _sample(("--dynatemp-range",), real(0, 1e6), 0.0,
+            "let the entropy move the temperature this far; 0 is off"),
+    _sample(("--dynatemp-exp", "--dynatemp-exponent"), real(0), 1.0, "the power of that entropy"),
+    _sample(("--mirostat",), integer(0, 2), 0, "version 1 or 2 replaces the chain; 0 is off"),
+    _sample(("--mirostat-ent", "--mirostat-tau"), real(0, 1e3), 5.0, "its aim, in bits a token"),
+    _sample(("--mirostat-lr", "--mirostat-eta"), real(0, 1e3), 0.1, "how fast it corrects itself"),
+    _sample(("--samplers", "--sampler-seq", "--sampling-seq"), _samplers, tuple(_SAMPLERS.values()),
+            "the chain, as names between semicolons or as letters"),
     _sample(("--repeat-penalty",), real(1e-3, 1e3), 1.0, "1 is off"),
     _sample(("--repeat-last-n",), integer(-1), 64, "tokens that penalties look at; -1 is all"),
     _sample(("--presence-penalty",), real(-1e6, 1e6), 0.0, "0 is off"),

@@ -30,7 +30,7 @@ def _refused(flags: str, reason: str, values: int = 1, *, unless: str = "") -> F
 
 
 _ONE_CARD = "Bee uses one card. Pick it with --device"
-_SAMPLERS = "Bee lacks this sampler. Use --top-k, --top-p, --min-p, --typical or --dry-multiplier"
+_SAMPLERS = "Bee lacks this sampler. Use --top-k, --min-p, --xtc-probability or --mirostat"
 _TEXT_ONLY = "Bee only generates text. Keep llama-server for embeddings and reranking"
 
 _FOREIGN = (
@@ -73,13 +73,8 @@ _FOREIGN = (
         for kind in ("simple", "map-k", "map-k4v")
         for end in ("size-n", "size-m", "min-hits")
     ),
-    _refused("--mirostat --xtc-probability --dynatemp-range", _SAMPLERS, unless="0 0.0"),
-    _refused("--top-nsigma --top-n-sigma --adaptive-target", _SAMPLERS, unless="-1 -1.0"),
-    _refused("--samplers --sampler-seq --sampling-seq", "The order of the samplers is fixed"),
-    _idle(
-        "--mirostat-lr --mirostat-ent --xtc-threshold --dynatemp-exp --adaptive-decay",
-        "it tunes a sampler that Bee lacks",
-    ),
+    _refused("--adaptive-target", _SAMPLERS, unless="-1 -1.0"),
+    _idle("--adaptive-decay", "it tunes a sampler that Bee lacks"),
 )
 
 FOREIGN: Mapping[str, Foreign] = {flag: each for each in _FOREIGN for flag in each.flags}

@@ -1,34 +1,36 @@
 """Choosing the next token, by llama.cpp's chain: bias, penalties, DRY, the filters, temperature.
 
-The only randomness is a function of the seed and the position, so a token does not depend on
-how many drafts were tried before it.
+The chain first runs on a shortlist of the largest logits, which is all that leaves the device,
+and again on the whole row if that cannot settle the answer. The only randomness is a function of
+the seed and the position, so a token does not depend on how many drafts were tried before it.
 """
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import math
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .._sampling import Candidates, NoToken, Undecided, draw, uniform
 from ..contracts.arrays import Floats, Ints
-from ..contracts.batch import Rows
+from ..contracts.batch import Rows, Top
 from ..contracts.errors import ModelError, RequestError
 from ..contracts.model import Vocabulary
-from ..contracts.steering import Constraint
-from ..host_rows import HostRows
-from . import _sampling
+from ..contracts.steering import Constraint, MaskConstraint
+from .dry import Dry
+from .mirostat import Mirostat
 
-MOST_FROM_DEVICE = 64  # Backends pick this many candidates without a copy of the whole row.
-_DRAW, _ACCEPT = 0, 1  # Independent streams of randomness at one position.
+LONGEST_SHORTLIST = 128
+SPARE = 24  # Listed beyond top-k, in place of those that a penalty or a mask removes.
+_DRAW, _ACCEPT, _XTC = range(3)  # Independent streams of randomness at one position.
 
-
-class Candidates(NamedTuple):
-    ids: Ints
-    logits: Floats  # Descending.
+Stage = Callable[[Candidates, Ints], None]  # It is given the tokens so far.
 
 
 class SampledDraft(NamedTuple):
@@ -40,16 +42,29 @@ class SampledDraft(NamedTuple):
 
 
 class Logits:
-    """The logits of one pass, and the largest of each row for the samplers that need no more."""
+    """The logits of one pass, with one shortlist for each row that serves all its samplers."""
 
-    def __init__(self, rows: Rows | None, samplers: Sequence[Sampler]) -> None:
+    def __init__(self, rows: Rows | None, samplers: Sequence[Sampler], scratch: Candidates) -> None:
         self._rows = rows
-        listed = max((sampler.shortlist for sampler in samplers), default=0)
-        self.top = rows.top(listed) if rows is not None and listed else None
+        self.scratch = scratch
+        for sampler in samplers:
+            sampler.prepare()  # A device is still at work on the pass.
+        count = max((sampler.listed for sampler in samplers), default=0)
+        totals = any(sampler.needs_total for sampler in samplers)
+        self._top = rows.top(count, totals) if rows is not None and count else None
 
     def numpy(self, rows: Sequence[int]) -> Floats:
         assert self._rows is not None
         return self._rows.take(rows).numpy()
+
+    def top(self, row: int, count: int) -> tuple[Ints, Floats, float]:
+        """A row's largest logits, and its log-sum-exp if a sampler needs that, or else NaN."""
+        top: Top | None = self._top
+        if top is None or count > LONGEST_SHORTLIST:
+            assert self._rows is not None
+            top, row = self._rows.take([row]).top(count, True), 0
+        total = math.nan if top.log_total is None else float(top.log_total[row])
+        return top.ids[row, :count], top.values[row, :count], total
 
 
 class Sampler:
@@ -61,159 +76,192 @@ class Sampler:
         constraint: Constraint | None = None,
         top_logprobs: int | None = None,
     ) -> None:
-        self._top_logprobs = top_logprobs
-        self._settings = dict(settings)
-        self._constraint = constraint
         random = settings["seed"] in (-1, 2**32 - 1)  # llama.cpp's two spellings.
         self.seed: int = secrets.randbits(32) if random else settings["seed"]
         self.temperature: float = max(settings["temperature"], 0.0)
-        self._bias = _bias_table(settings, vocabulary, width)
-        self._penalties = [
-            settings[f"{kind}_penalty"] for kind in ("repeat", "frequency", "presence")
-        ]
-        self._penalised = settings["repeat_last_n"] != 0 and self._penalties != [1, 0, 0]
-        dry = settings["dry_multiplier"] and settings["dry_penalty_last_n"]
-        self._dry = _Dry(settings, vocabulary) if dry else None
-        self._count = 1 if not self.temperature else min(max(settings["top_k"], 0) or width, width)
-        # Bans alone, as with ignore_eos, are met by a longer shortlist.
-        only_bans = self._bias and np.isneginf(self._bias[1]).all()
-        self._banned = frozenset(self._bias[0].tolist() if self._bias and only_bans else ())
-        edits = (self._bias and not only_bans) or self._penalised or self._dry
-        listed = self._count + len(self._banned)
-        self._listed = 0 if edits or listed > min(MOST_FROM_DEVICE, width) else listed
+        self._constraint = constraint
+        self._masking = constraint if isinstance(constraint, MaskConstraint) else None
+        self._mask: NDArray[np.uint32] | Exception | None = None
+        self._prepared = False
+        self._top_logprobs = top_logprobs
+        self._mirostat = Mirostat(settings, width) if settings["mirostat"] else None
+        chain = self._chain(dict(settings), vocabulary, width)
+        self._stages = [stage for _, stage in chain]
+        names = [name for name, _ in chain]
+        self._forbids = "bias" in names or constraint is not None
 
-    @property
-    def shortlist(self) -> int:
-        """How many of the largest raw logits decide the next token; 0 if it takes the whole row."""
-        return 0 if self._constraint and self._constraint.active else self._listed
+        # The shortlist is the same at every step, so drafts and neighbours cannot change the route.
+        cuts = [name for name in names if name not in _EDITS]
+        first, edited = next(iter(cuts), ""), constraint is not None or cuts != names
+        best = {"greedy": 1, "top_k": settings["top_k"], "top_p": 40, "min_p": 40}.get(first, 0)
+        count = best + SPARE if best and (edited or first.endswith("_p")) else best
+        self._shortlist: int = count if count <= LONGEST_SHORTLIST else 0
+        self._uses_total = first == "top_p" and not edited
+        self.needs_total = self._uses_total or top_logprobs is not None
+        reported = 0 if top_logprobs is None else min(max(top_logprobs, 1), LONGEST_SHORTLIST)
+        self.listed: int = max(self._shortlist, reported)
 
-    def shortlisted(self, ids: Ints, logits: Floats) -> Candidates:
-        """The top k, from at least `shortlist` of a row's largest logits."""
-        if not self._banned:
-            return Candidates(ids[: self._count], logits[: self._count])
-        allowed = [rank for rank, token in enumerate(ids.tolist()) if token not in self._banned]
-        return Candidates(ids[allowed[: self._count]], logits[allowed[: self._count]])
-
-    def candidates(self, logits: Floats, history: Ints) -> Candidates:
-        """Edit a whole row of logits, and keep the top k."""
-        logits = logits.copy()
-        if self._bias:
-            logits[self._bias[0]] += self._bias[1]
-        if self._penalised:
-            recent = _last(history, self._settings["repeat_last_n"])
-            _sampling.penalise(logits, recent, *self._penalties)
-        if self._dry:
-            self._dry.apply(logits, history)
-        if self._constraint:
-            self._constraint.restrict(logits)
-        top = HostRows(logits[None]).top(self._count)
-        if top.values[0, 0] == -math.inf and (self._bias or self._constraint):
-            raise RequestError("No token is allowed next. Loosen the grammar or the logit bias.")
-        return Candidates(top.ids[0], top.values[0])
+    def prepare(self) -> None:
+        """Compute the next token's mask. A fault waits for `choose`, to fail one request alone."""
+        if self._masking and not self._prepared:
+            try:
+                self._mask = self._masking.mask()
+            except Exception as fault:
+                self._mask = fault
+            self._prepared = True
 
     def choose(self, logits: Logits, row: int, history: Ints, draft: SampledDraft | None) -> int:
-        if (top := logits.top) is not None and 0 < self.shortlist <= top.ids.shape[1]:
-            candidates = self.shortlisted(top.ids[row], top.values[row])
-        else:
-            candidates = self.candidates(logits.numpy([row])[0], history)
-        return self.draw(candidates, len(history), draft)
+        self.prepare()
+        if isinstance(mask := self._mask, Exception):
+            raise mask
+        candidates, constraint = logits.scratch, self._constraint
+        restricts = constraint is not None and not self._masking and constraint.active
+        total = math.nan
+        try:
+            if self._shortlist and not restricts:
+                ids, values, total = logits.top(row, self._shortlist)
+                total = total if self._uses_total else math.nan
+                with contextlib.suppress(Undecided):
+                    candidates.load_shortlist(ids, values, total, mask)
+                    return self._sample(candidates, history, draft)
+            candidates.load_row(np.ascontiguousarray(logits.numpy([row])[0]), total, mask)
+            if constraint is not None and restricts:
+                constraint.restrict(candidates.values())
+            return self._sample(candidates, history, draft)
+        except NoToken:
+            if self._forbids and math.isfinite(np.fmax.reduce(logits.numpy([row])[0])):
+                raise RequestError(
+                    "No token is allowed next. Loosen the grammar or the logit bias."
+                ) from None
+            raise ModelError(
+                "The model's output is not finite, so its weights are probably damaged. Download "
+                "the file again, or check this machine with `bee doctor`."
+            ) from None
 
     def advance(self, token: int) -> None:
+        self._prepared = False
         if self._constraint:
             self._constraint.advance(token)
+
+    def allows(self, drafts: Sequence[int]) -> int:
+        """How many of these tokens the constraint would let come next."""
+        return self._masking.allows(drafts) if self._masking else len(drafts)
 
     def logprobs(
         self, logits: Logits, row: int, token: int
     ) -> tuple[float | None, tuple[tuple[int, float], ...]]:
+        """The model's own log-probability of a token, and its likeliest tokens with theirs."""
         if (count := self._top_logprobs) is None:
             return None, ()
-        whole = HostRows(logits.numpy([row]))
-        top = whole.top(max(count, 1), log_total=True)
-        assert top.log_total is not None
-        total = float(top.log_total[0])
-        best = zip(
-            top.ids[0, :count].tolist(), (top.values[0, :count] - total).tolist(), strict=True
-        )
-        return float(whole.values[0, token]) - total, tuple(best)
+        ids, values, total = logits.top(row, max(count, self.listed))
+        tokens, logprobs = ids.tolist(), (values - total).tolist()
+        if token in tokens:
+            logprob = logprobs[tokens.index(token)]
+        else:
+            logprob = float(logits.numpy([row])[0, token] - total)
+        return logprob, tuple(zip(tokens[:count], logprobs, strict=False))
 
-    def draw(self, candidates: Candidates, position: int, draft: SampledDraft | None = None) -> int:
-        ids, logits = candidates
-        if not math.isfinite(logits[0]):
-            raise ModelError(
-                "The model's output is not finite, so its weights are probably damaged. Download "
-                "the file again, or check this machine with `bee doctor`."
-            )
-        if not self.temperature:
-            return int(ids[0])
-        settings = self._settings
-        weights = _sampling.weigh(
-            np.fmax(logits, -np.inf),  # NaN becomes -inf.
-            settings["typical_p"],
-            settings["top_p"],
-            settings["min_p"],
-            self.temperature,
-            settings["min_keep"],
-        )
-        if draft is not None:
-            accepted, weights = self._residual(ids, weights, draft, position)
-            if accepted:
-                return draft.token
-        return int(ids[_sampling.draw(weights, _sampling.uniform(self.seed, position, _DRAW))])
+    def _sample(self, candidates: Candidates, history: Ints, draft: SampledDraft | None) -> int:
+        for stage in self._stages:
+            stage(candidates, history)
+        weights, total = candidates.distribution()
+        point = uniform(self.seed, len(history), _DRAW)
+        if draft is None:
+            index = draw(weights, point * total)
+        else:
+            target, coin = np.asarray(weights) / total, uniform(self.seed, len(history), _ACCEPT)
+            index = _accept_or_resample(candidates.tokens(), target, draft, coin, point)
+        if self._mirostat:
+            self._mirostat.learn(weights[index] / total)
+        return candidates.token(index)
 
-    def _residual(
-        self, ids: Ints, target: NDArray[np.float64], draft: SampledDraft, position: int
-    ) -> tuple[bool, NDArray[np.float64]]:
-        """Accept a draft with probability min(1, p / q), or give max(p - q, 0) to draw from."""
-        drafted = np.zeros(max(ids.max(), draft.ids.max(), draft.token) + 1)
-        np.add.at(drafted, draft.ids, np.exp(draft.log_probabilities.astype(np.float64)))
-        point = _sampling.uniform(self.seed, position, _ACCEPT)
-        accepted = point * drafted[draft.token] < target[ids == draft.token].sum()
-        residual = np.maximum(target - drafted[ids], 0)
-        return bool(accepted), residual if residual.any() else target
-
-
-class _Dry:
-    """Penalises the token that would extend a repeat, the more the longer the repeat."""
-
-    def __init__(self, settings: Mapping[str, Any], vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
-        self._multiplier, self._base = settings["dry_multiplier"], settings["dry_base"]
-        self._allowed, self._window = settings["dry_allowed_length"], settings["dry_penalty_last_n"]
-        breakers = settings["dry_sequence_breakers"]
-        breakers = breakers[breakers.index("none") + 1 :] if "none" in breakers else breakers
-        self._breakers = [text.encode(errors="replace") for text in breakers if text]
-        self._overlap = max(map(len, self._breakers), default=0)
-        # Beyond this power the penalty would overflow a float32.
-        self._highest_power = int(60 / math.log(self._base)) if self._base > 1 else 0
-        self._scanned = self._last_break = 0
-        self._tail = b""
-
-    def apply(self, logits: Floats, history: Ints) -> None:
-        self._scan(history)
-        longest = min(len(history) - self._last_break, self._allowed + self._highest_power)
-        if longest < self._allowed:
-            return
-        recent = _last(history, self._window)
-        for token, length in _sampling.repeat_lengths(recent, self._allowed, longest).items():
-            if not any(breaker in self._piece(token) for breaker in self._breakers):
-                logits[token] -= self._multiplier * self._base ** (length - self._allowed)
-
-    def _scan(self, history: Ints) -> None:
-        """Find the last token that completes a breaker, which may span tokens."""
-        for index in range(self._scanned, len(history) if self._breakers else 0):
-            text = self._tail + self._piece(int(history[index]))
-            if any(b in text[max(0, len(self._tail) - len(b) + 1) :] for b in self._breakers):
-                self._last_break = index + 1
-            self._tail = text[-self._overlap :]
-        self._scanned = len(history)
-
-    def _piece(self, token: int) -> bytes:
-        known = 0 <= token < len(self._vocabulary)
-        return self._vocabulary.piece(token, special=True) if known else b""
+    def _chain(
+        self, settings: Mapping[str, Any], vocabulary: Vocabulary, width: int
+    ) -> list[tuple[str, Stage]]:
+        """The stages that do anything, in order."""
+        bias, greedy = _bias_table(settings, vocabulary, width), ("greedy", _keep_one)
+        chain: list[tuple[str, Stage]] = [("bias", lambda c, _: c.add(*bias))] if bias else []
+        if mirostat := self._mirostat:  # As in llama.cpp, it takes the place of all the rest.
+            heat = self.temperature
+            return [*chain, ("mirostat", lambda c, _: mirostat.apply(c, heat)) if heat else greedy]
+        stages = _edits(settings, vocabulary, width) | _filters(settings, self.seed, width)
+        names = [name for name in settings["samplers"] if name in stages]
+        if ("top_p", "min_p") in itertools.pairwise(names):
+            top_p, min_p, min_keep = (settings[name] for name in ("top_p", "min_p", "min_keep"))
+            stages["top_p"] = lambda c, _: c.keep_likely(top_p, min_p, min_keep)
+            names.remove("min_p")
+        if "temperature" in names and not self.temperature and not settings["dynatemp_range"]:
+            names = names[: names.index("temperature")]
+            while names and names[-1] not in (*_EDITS, "xtc"):  # The best token survives these.
+                names.pop()
+            return [*chain, *((name, stages[name]) for name in names), greedy]
+        return [*chain, *((name, stages[name]) for name in names)]
 
 
-def _last(history: Ints, count: int) -> Ints:
-    return history if count < 0 else history[-count:]
+_EDITS = ("bias", "penalties", "dry")
+
+
+def _keep_one(candidates: Candidates, history: Ints) -> None:
+    candidates.keep_best(1)
+
+
+def _edits(settings: Mapping[str, Any], vocabulary: Vocabulary, width: int) -> dict[str, Stage]:
+    stages: dict[str, Stage] = {}
+    penalties = [settings[f"{kind}_penalty"] for kind in ("repeat", "frequency", "presence")]
+    if (last_n := settings["repeat_last_n"]) and penalties != [1, 0, 0]:
+        recent = slice(-last_n if last_n > 0 else 0, None)
+        stages["penalties"] = lambda c, history: c.penalise(history[recent], *penalties)
+    if settings["dry_multiplier"] and settings["dry_penalty_last_n"]:
+        stages["dry"] = Dry(settings, vocabulary, width).apply
+    return stages
+
+
+def _filters(settings: Mapping[str, Any], seed: int, width: int) -> dict[str, Stage]:
+    min_keep, temperature = settings["min_keep"], max(settings["temperature"], 0.0)
+
+    def xtc(candidates: Candidates, history: Ints) -> None:
+        if uniform(seed, len(history), _XTC) < settings["xtc_probability"]:
+            candidates.drop_likeliest(settings["xtc_threshold"], min_keep)
+
+    def heat(candidates: Candidates, history: Ints) -> None:
+        chosen = temperature
+        if spread := settings["dynatemp_range"]:
+            entropy, low = candidates.entropy(), max(temperature - spread, 0)
+            doubt = min(max(entropy, 0) / math.log(max(candidates.size, 2)), 1)
+            chosen = low + (temperature + spread - low) * doubt ** settings["dynatemp_exp"]
+        if chosen:
+            candidates.divide(chosen)
+        else:
+            candidates.keep_best(1)
+
+    stages: dict[str, Stage] = {"temperature": heat}
+    if settings["top_nsigma"] > 0:
+        stages["top_n_sigma"] = lambda c, _: c.keep_within(settings["top_nsigma"])
+    if 0 < settings["top_k"] < width:
+        stages["top_k"] = lambda c, _: c.keep_best(settings["top_k"])
+    if settings["typical_p"] < 1:
+        stages["typ_p"] = lambda c, _: c.keep_typical(settings["typical_p"], min_keep)
+    if settings["top_p"] < 1:
+        stages["top_p"] = lambda c, _: c.keep_likely(settings["top_p"], 0, min_keep)
+    if settings["min_p"]:
+        stages["min_p"] = lambda c, _: c.keep_likely(1, settings["min_p"], min_keep)
+    if settings["xtc_probability"] and settings["xtc_threshold"] <= 0.5:
+        stages["xtc"] = xtc
+    return stages
+
+
+def _accept_or_resample(
+    ids: Ints, target: NDArray[np.float64], draft: SampledDraft, coin: float, point: float
+) -> int:
+    """Accept a draft with probability min(1, p / q), or draw from max(p - q, 0). Gives an index."""
+    drafted = np.zeros(max(ids.max(), draft.ids.max(), draft.token) + 1)
+    np.add.at(drafted, draft.ids, np.exp(draft.log_probabilities.astype(np.float64)))
+    for index in np.flatnonzero(ids == draft.token):
+        if coin * drafted[draft.token] < target[index]:
+            return int(index)
+    residual = np.maximum(target - drafted[ids], 0)
+    residual = residual if residual.any() else target
+    return draw(residual, point * residual.sum())
 
 
 def _bias_table(

@@ -10,6 +10,7 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping, Sequence
 
+from .._sampling import Candidates
 from ..contracts.backend import EXACT_PREFILL, SHARED_PREFILL
 from ..contracts.batch import SHARED_PROMPT_ROWS
 from ..logs import get_logger
@@ -44,6 +45,7 @@ class Scheduler:
             blueprint.strategies, assembly.strategies, width, assembly.runners
         )
         self.cache = PromptCache(self.target, self._drafting, plan.checkpoint_count)
+        self._candidates = Candidates(width)
         self._jobs: dict[Generation, Job] = {}
         self._refused: set[Generation] = set()  # Too large, until pages come free or are shared.
         self._oldest_first = True
@@ -127,7 +129,7 @@ class Scheduler:
         try:
             chunks = self._chunks(stops)
             if replies or chunks:
-                step.run(role, replies, chunks, self.target, self._drafting)
+                step.run(role, replies, chunks, self.target, self._drafting, self._candidates)
             for job, chunk in chunks.items():
                 self._checkpoint(job)
                 job.generation.count_prefill(len(chunk.tokens), time.perf_counter() - began)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import attrs
 
+from .._sampling import Candidates
 from ..contracts.batch import Rows
 from ..contracts.strategy import Budget, Committed, DraftRequest, StepReport
 from .drafting import Draft, Drafting
@@ -56,6 +57,7 @@ def run(
     prompts: Mapping[Job, Chunk],
     target: Target,
     drafting: Drafting,
+    scratch: Candidates,
 ) -> None:
     """Give each reply at least one more token. A fault in a plugin fails its own job alone."""
     began, preparations = time.perf_counter(), drafting.preparations
@@ -68,8 +70,8 @@ def run(
         for job, draft in zip(replies, drafts, strict=True)
     ]
     result, taps = target.forward(role, [*trees, *prompts.values()])
-    sampling = [*replies, *(job for job, chunk in prompts.items() if chunk.wanted)]
-    logits = Logits(result, [job.generation.sampler for job in sampling])
+    starting = [job for job, chunk in prompts.items() if chunk.wanted and job.generation.max_tokens]
+    logits = Logits(result, [job.generation.sampler for job in (*replies, *starting)], scratch)
     paths, kept_rows, rows = [], [], 0
     for job, draft in zip(replies, drafts, strict=True):
         paths.append(_accept(job.generation, draft, drafting.names, logits, rows))

@@ -19,8 +19,13 @@ _OPTIONS = {
     "min_p": "min_p",
     "penalty_repeat": "repeat_penalty",
     "penalty_last_n": "repeat_last_n",
+    "xtc_probability": "xtc_probability",
+    "xtc_threshold": "xtc_threshold",
+    "mirostat": "mirostat",
+    "mirostat_tau": "mirostat_ent",
+    "mirostat_eta": "mirostat_lr",
+    "sequence": "samplers",
 }
-_ABSENT_SAMPLERS = ("mirostat", "xtc_probability")  # Each is off at 0.
 
 
 def with_file_sampling(
@@ -40,9 +45,6 @@ def with_file_sampling(
     if found:
         listed = " ".join(f"{options[name].flags[0]} {value}" for name, value in found.items())
         log.info(f"Sampling defaults from the model's file: {listed}")
-    for key in _ABSENT_SAMPLERS:
-        if isinstance(value := file.metadata.get(_PREFIX + key), int | float) and value:
-            log.warning(f"{file.path.name} asks for {_PREFIX}{key}, a sampler that Bee lacks.")
     return settings.replace(**found)
 
 

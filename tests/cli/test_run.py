@@ -84,7 +84,7 @@ def test_idle_flags_are_reported_once(bee, tiny):
         (["--mlock=maybe"], "expected on or off"),
         (["--spec-type", "ngram-mod"], "Use --spec-type copyspec"),
         (["--seed"], "--seed needs a value"),
-        (["--mirostat", "2"], "--top-k"),
+        (["--adaptive-target", "0.5"], "--top-k"),
         (["-ts", "1,1"], "--device"),
         (["-f", "other.txt"], "-p and -f"),
         (["-hf", "a/b"], "--model and --hf-repo"),

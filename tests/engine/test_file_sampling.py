@@ -38,6 +38,5 @@ def test_a_flag_wins_even_with_the_default_value(load):
 
 def test_what_cannot_be_followed_is_told(load, caplog):
     with caplog.at_level(logging.WARNING, "bee"), load({"top_p": 7.0, "mirostat": 2}) as engine:
-        assert engine.settings["top_p"] == 0.95
+        assert (engine.settings["top_p"], engine.settings["mirostat"]) == (0.95, 2)
     assert "top_p 7.0" in caplog.text
-    assert "mirostat" in caplog.text

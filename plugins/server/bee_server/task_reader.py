@@ -29,16 +29,16 @@ _ALIASES = {
     "max_completion_tokens": "max_tokens",
     "n_predict": "max_tokens",
     "stop_sequences": "stop",
+    "top_n_sigma": "top_nsigma",
+    "dynatemp_exponent": "dynatemp_exp",
+    "mirostat_tau": "mirostat_ent",
+    "mirostat_eta": "mirostat_lr",
     "speculative.n_max": "spec_draft_n_max",
     "speculative.n_min": "spec_draft_n_min",
     "speculative.p_min": "spec_draft_p_min",
 }
 # What Bee lacks, and the values that turn it off. Any other value would change the reply.
 _LACKING: Mapping[str, tuple[object, ...]] = {
-    "mirostat": (0,),
-    "xtc_probability": (0,),
-    "dynatemp_range": (0,),
-    "top_n_sigma": (-1, 0),
     "adaptive_target": (-1,),
     "post_sampling_probs": (False,),
     "grammar_lazy": (False,),
@@ -47,7 +47,7 @@ _LACKING: Mapping[str, tuple[object, ...]] = {
     "echo": (False,),
     "suffix": ("",),
 }
-_IDLE = ("id_slot", "n_keep", "n_discard", "n_cache_reuse", "samplers")
+_IDLE = ("id_slot", "n_keep", "n_discard", "n_cache_reuse")
 
 
 @attrs.frozen(eq=False)

@@ -155,7 +155,7 @@ def test_half_a_character_is_replaced(client):
 @pytest.mark.parametrize(
     "field",
     [
-        {"mirostat": 2},
+        {"adaptive_target": 0.5},
         {"n": 99},
         {"stop": ["x" * 2000]},
         {"temperature": "warm"},

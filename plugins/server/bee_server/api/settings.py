@@ -14,15 +14,13 @@ _SHOWN_SETTINGS = (
     "temperature", "top_k", "top_p", "min_p", "typical_p", "min_keep", "repeat_last_n",
     "repeat_penalty", "presence_penalty", "frequency_penalty", "dry_multiplier", "dry_base",
     "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers", "max_tokens", "ignore_eos",
+    "dynatemp_range", "xtc_probability", "xtc_threshold", "mirostat", "samplers",
 )  # fmt: skip
 # llama-server's settings for what Bee lacks, at the values that turn it off.
 _FIXED_SETTINGS: Json = {
-    "dynatemp_range": 0.0, "dynatemp_exponent": 1.0, "top_n_sigma": -1.0, "xtc_probability": 0.0,
-    "xtc_threshold": 0.1, "mirostat": 0, "mirostat_tau": 5.0, "mirostat_eta": 0.1, "n_keep": 0,
-    "n_discard": 0, "grammar_lazy": False, "grammar_triggers": [], "preserved_tokens": [],
-    "generation_prompt": "", "post_sampling_probs": False, "backend_sampling": False, "lora": [],
-    "speculative.p_split": 0.0,
-    "samplers": ["penalties", "dry", "top_k", "typ_p", "top_p", "min_p", "temperature"],
+    "n_keep": 0, "n_discard": 0, "grammar_lazy": False, "grammar_triggers": [], "lora": [],
+    "preserved_tokens": [], "generation_prompt": "", "post_sampling_probs": False,
+    "backend_sampling": False, "speculative.p_split": 0.0,
 }  # fmt: skip
 
 
@@ -39,6 +37,10 @@ def generation_settings(engine: Engine, task: Task, settings: Mapping[str, Any])
             if name.startswith("spec_dm_")
         },
         "seed": 2**32 - 1 if settings["seed"] == -1 else settings["seed"],
+        "top_n_sigma": settings["top_nsigma"],
+        "dynatemp_exponent": settings["dynatemp_exp"],
+        "mirostat_tau": settings["mirostat_ent"],
+        "mirostat_eta": settings["mirostat_lr"],
         "n_predict": settings["max_tokens"],
         "stream": task.stream,
         "n_probs": task.top_logprobs or 0,

@@ -1,3 +1,0 @@
-from .contracts.arrays import Floats, Ints
-
-def top_k(rows: Floats, k: int) -> tuple[Ints, Floats]: ...
