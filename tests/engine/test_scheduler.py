@@ -2,12 +2,28 @@
 
 import pytest
 
+from bee_core.engine.target import Target
+
 SMALL = {"layers": 1, "width": 32, "hidden": 32, "heads": 1, "kv_heads": 1, "head_dim": 32}
 
 
 @pytest.fixture
 def small(load, tiny):
     return lambda **options: load(tiny(**SMALL), **options)
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """For each pass of a target, the number of its replies and of its prompts."""
+    seen, forward = [], Target.forward
+
+    def counting(target, role, chunks):
+        replies = sum(chunk.tree is not None for chunk in chunks)
+        seen.append((replies, len(chunks) - replies))
+        return forward(target, role, chunks)
+
+    monkeypatch.setattr(Target, "forward", counting)
+    return seen
 
 
 def under_load(engine, generation, newcomer, clients):
@@ -75,6 +91,18 @@ def test_a_choice_goes_on_when_the_one_that_it_waits_for_is_cancelled(small, pro
     while engine.step():
         pass
     assert len(second.result.tokens) == 3
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen35"])
+def test_prompts_share_the_passes_of_replies(load, prompt, together, passes, backend, architecture):
+    options, request = {"backend": backend, "cache_type_k": "q8_0"}, {"max_tokens": 9, "seed": 2}
+    prompts = [prompt(length, length) for length in (5, 12, 20, 300)]
+    results = together(load(architecture, parallel=4, **options), prompts, **request)
+    assert any(replies and prompts for replies, prompts in passes)
+    assert any(prompts > 1 for _, prompts in passes)
+    alone = load(architecture, **options)
+    assert [r.tokens for r in results] == [alone.generate(p, **request).tokens for p in prompts]
 
 
 def test_scoring_does_not_stall_a_stream(small, prompt):
