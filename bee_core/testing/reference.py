@@ -18,6 +18,7 @@ from ..contracts.backend import (
     CACHE_GROUPS,
     EXACT_PREFILL,
     REFERENCE_CODECS,
+    SHARED_PREFILL,
     TAPS,
     TREES,
     Backend,
@@ -321,7 +322,15 @@ REFERENCE = Backend(
     ops=frozenset(kind.__name__ for kind in (*ops.Op.__subclasses__(), ops.Attention)),
     weight_types=frozenset(WEIGHT_TYPES),
     features=frozenset(
-        {TREES, TAPS, REFERENCE_CODECS, CACHE_GROUPS, *ops.NEEDS_OF_CONTRACT_2, EXACT_PREFILL}
+        {
+            TREES,
+            TAPS,
+            REFERENCE_CODECS,
+            CACHE_GROUPS,
+            *ops.NEEDS_OF_CONTRACT_2,
+            EXACT_PREFILL,
+            SHARED_PREFILL,
+        }
     ),
     probe=lambda settings: Probe(ReferenceDevice.description, available=True),
     size=_size,
