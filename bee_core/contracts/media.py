@@ -10,8 +10,16 @@ import attrs
 from .arrays import Floats, Ints
 from .backend import Runner
 from .model import Model, Vocabulary
+from .ops import Graph
 from .options import Settings
 from .program import Program
+
+PICTURE_GRAPH = "picture"  # The name of `MediaPlan.picture_graph` in the target's program.
+
+
+def picture_input(vector: int) -> str:
+    """The name of the Input that takes a picture's further vectors, counted from 1."""
+    return f"picture {vector}"
 
 
 @attrs.frozen(eq=False)
@@ -48,6 +56,12 @@ class MediaPlan:
     on_host: bool = attrs.field(default=False, kw_only=True)
     # Needed beside the program: pixels and embeddings.
     host_bytes: int = attrs.field(default=0, kw_only=True)
+    # The target's graph as changed for embedded rows, which then have passes of their own. It
+    # keeps the target's cache layers and `layer_outputs`. A row may then hold several vectors of
+    # the target's width, side by side: Embed takes the first, and `picture_input` names the others.
+    picture_graph: Graph | None = attrs.field(default=None, kw_only=True)
+    # Where that graph is not causal, a run of embedded rows is never cut. This is the longest.
+    whole_rows: int = attrs.field(default=0, kw_only=True)
 
 
 @attrs.frozen

@@ -11,7 +11,11 @@ import numpy as np
 from ..contracts.arrays import Floats, Ints
 from ..contracts.backend import Runner
 from ..contracts.batch import Batch, Output, Segment
+from ..contracts.errors import RequestError
+from ..contracts.media import PICTURE_GRAPH, picture_input
+from ..contracts.ops import Attention, Embed
 from ..contracts.program import PagedCache, Program
+from ..host_rows import HostRows
 from ._tree import TokenTree
 from .pages import PagePool, PageTable
 from .prompt import Prompt
@@ -61,12 +65,33 @@ class Target:
         self.runner = runner
         self.pool = PagePool(program.cache.pages)
         self.slots = [Slot(n, PageTable(program, self.pool)) for n in range(self.limits.slots)]
+        graph = program.graphs.get(PICTURE_GRAPH)
+        self._picture_ops = graph.ops if graph else ()
+        self._whole_pictures = any(
+            isinstance(op, Attention) and not op.causal for op in self._picture_ops
+        )
+
+    def needs_own_pass(self, slot: Slot, prompt: Prompt) -> bool:
+        """Whether the prompt's next rows are a picture's, and run through a graph of their own."""
+        return bool(self._picture_ops) and bool(prompt.tokens[slot.length] < 0)
 
     def next_chunk(self, slot: Slot, prompt: Prompt, stop: int, first_wanted: int) -> Chunk:
-        """As much of a prompt, up to `stop`, as a pass can take. Logits begin at `first_wanted`."""
+        """As much of a prompt, up to `stop`, as a pass can take. Logits begin at `first_wanted`.
+
+        A picture that must not be cut may reach beyond `stop`.
+        """
         start, limits = slot.length, self.limits
         first_wanted = max(start, first_wanted)
         stop = min(stop, start + limits.prefill_rows, first_wanted + limits.wanted_rows)
+        if self._picture_ops:
+            embedded = prompt.tokens[start:] < 0
+            run_end = start + int(np.argmax(np.append(embedded != embedded[0], True)))
+            stop = run_end if embedded[0] and self._whole_pictures else min(stop, run_end)
+            if stop - first_wanted > limits.wanted_rows:
+                raise RequestError(
+                    "This model reads an image in one pass, which has no room for the logits of "
+                    f"all its rows. Ask for those from row {stop} on."
+                )
         tokens, coordinates = prompt.tokens[start:stop], prompt.coordinates[start:stop]
         wanted = max(0, stop - first_wanted)
         return Chunk(slot, start, tokens, coordinates, wanted, None, prompt.embeddings(start, stop))
@@ -98,11 +123,19 @@ class Target:
             np.array(wanted, np.int32),
             embeddings=np.concatenate(images) if images else None,
         )
+        if images and self._picture_ops:
+            batch = self._for_picture_graph(batch, images[0])
         output = self.runner.forward(batch)
         for chunk in chunks:
             if chunk.tree is None:
                 chunk.slot.length = chunk.stop
         return output
+
+    def _for_picture_graph(self, batch: Batch, rows: Floats) -> Batch:
+        width = next(op.out.width for op in self._picture_ops if isinstance(op, Embed))
+        first, *further = map(np.ascontiguousarray, np.hsplit(rows, rows.shape[1] // width))
+        inputs = {picture_input(n): HostRows(each) for n, each in enumerate(further, start=1)}
+        return attrs.evolve(batch, graph=PICTURE_GRAPH, embeddings=first, inputs=inputs)
 
     def commit(self, trees: Sequence[Chunk], paths: Sequence[Sequence[int]]) -> None:
         """Keep one path of each tree, from its anchor down."""
