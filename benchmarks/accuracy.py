@@ -2,10 +2,10 @@
 
     accuracy.py --peer-python PEER/bin/python -f wikitext2-test.txt Q8_0.gguf Q4_K_M.gguf
 
-The peer's environment needs torch, transformers and llama-cpp-python. The GGUF files are
-quantisations of the repository's model, and both engines read the same ones. Each engine's
-divergence is taken from its own F16 logits, over the second half of the tokens. Exits with 1 if
-a target is missed.
+The peer's environment needs torch and transformers, and llama-cpp-python if GGUF files are given.
+Those are quantisations of the repository's model, and both engines read the same ones. Each
+engine's divergence is taken from its own F16 logits, over the second half of the tokens. Exits
+with 1 if a target is missed.
 """
 
 from __future__ import annotations
@@ -31,7 +31,6 @@ PROMPTS = (
     "List five uses for a paper clip.",
 )
 REPLY_TOKENS = 64
-MAX_MEAN_DIVERGENCE = 1e-5  # From transformers in float32; what an f16 cache costs is below it.
 MAX_DIVERGENCE_RATIO = 1.1
 
 
@@ -66,7 +65,7 @@ def run_peers(args: argparse.Namespace, folder: Path, tokens: list[int], files: 
         "checkpoint": str(fetch_checkpoint(args.repo)),
         "files": list(map(str, files)),
         "tokens": tokens,
-        "prompts": PROMPTS,
+        "prompts": PROMPTS[: args.prompts],
         "reply_tokens": REPLY_TOKENS,
         "threads": args.threads,
     }
@@ -83,10 +82,11 @@ def compare(args: argparse.Namespace, folder: Path) -> bool:
         ours = engine.logits(tokens)
         greedy = {"temperature": 0, "max_tokens": REPLY_TOKENS}
         replies = [
-            engine.generate([{"role": "user", "content": p}], **greedy).text for p in PROMPTS
+            engine.generate([{"role": "user", "content": p}], **greedy).text
+            for p in PROMPTS[: args.prompts]
         ]
     if not (folder / "replies.json").exists():
-        run_peers(args, folder, tokens, [exact, *args.quantised])
+        run_peers(args, folder, tokens, [exact, *args.quantised] if args.quantised else [])
 
     def saved(name: str) -> np.ndarray:
         return np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r"))
@@ -94,10 +94,11 @@ def compare(args: argparse.Namespace, folder: Path) -> bool:
     expected = json.loads((folder / "replies.json").read_text())
     same = sum(reply == wanted for reply, wanted in zip(replies, expected, strict=True))
     to_transformers = agreement(saved("transformers"), ours)
-    print(f"Greedy replies equal to transformers': {same} of {len(PROMPTS)}")
+    print(f"Greedy replies equal to transformers': {same} of {len(replies)}")
     print(f"F16 against transformers, {len(tokens)} tokens\n  Bee        {to_transformers}")
-    print(f"  llama.cpp  {agreement(saved('transformers'), saved(exact.name))}")
-    passed = same == len(PROMPTS) and to_transformers.divergence.mean() < MAX_MEAN_DIVERGENCE
+    if args.quantised:
+        print(f"  llama.cpp  {agreement(saved('transformers'), saved(exact.name))}")
+    passed = same == len(replies) and to_transformers.divergence.mean() < args.max_divergence
 
     half = len(tokens) // 2
     for file in args.quantised:
@@ -123,6 +124,10 @@ def main() -> int:
     )
     parser.add_argument("-f", "--file", required=True, help="the text to score")
     parser.add_argument("-c", "--tokens", type=int, default=2048)
+    parser.add_argument("--prompts", type=int, default=len(PROMPTS), help="greedy replies to run")
+    parser.add_argument(
+        "--max-divergence", type=float, default=1e-5, help="the target for F16's mean divergence"
+    )
     parser.add_argument("-t", "--threads", type=int, default=2)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -5,13 +5,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import llama_cpp
 import numpy as np
 import torch
 import transformers
 
 
 def run_llama_cpp(job: dict[str, Any], folder: Path) -> None:
+    import llama_cpp
+
     for file in job["files"]:
         model = llama_cpp.Llama(
             file,
@@ -26,12 +27,30 @@ def run_llama_cpp(job: dict[str, Any], folder: Path) -> None:
         model.close()
 
 
+def widen_while_running(module: Any) -> None:
+    """Compute in float32, though only one module's weights are held so at a time."""
+    stored = [(weight, weight.data) for weight in module.parameters(recurse=False)]
+
+    def widen(*_: object) -> None:
+        for weight, values in stored:
+            weight.data = values.float()
+
+    def narrow(*_: object) -> None:
+        for weight, values in stored:
+            weight.data = values
+
+    module.register_forward_pre_hook(widen)
+    module.register_forward_hook(narrow)
+
+
 def run_transformers(job: dict[str, Any], folder: Path) -> None:
     torch.set_num_threads(job["threads"])
     torch.set_grad_enabled(False)
     transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(job["checkpoint"])
-    model = transformers.AutoModelForCausalLM.from_pretrained(job["checkpoint"], dtype="float32")
+    model = transformers.AutoModelForCausalLM.from_pretrained(job["checkpoint"], dtype="auto")
+    for module in model.modules():
+        widen_while_running(module)
     np.save(folder / "transformers.npy", model(torch.tensor([job["tokens"]])).logits[0].numpy())
     replies = []
     for prompt in job["prompts"]:
@@ -47,5 +66,6 @@ def run_transformers(job: dict[str, Any], folder: Path) -> None:
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     job = json.loads((folder / "job.json").read_text())
-    run_llama_cpp(job, folder)
+    if job["files"]:
+        run_llama_cpp(job, folder)
     run_transformers(job, folder)

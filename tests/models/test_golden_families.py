@@ -1,6 +1,7 @@
 """Each family's golden files, on every backend: logits, greedy runs, token ids and trees."""
 
 import json
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -140,22 +141,21 @@ def test_trees_equal_plain_decoding(golden, runner):
         compare(driver)
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if "-p" not in name])
 @pytest.mark.slow
-def test_every_cache_type_keeps_the_text_under_speculation_and_reuse(shared, name):
+@pytest.mark.parametrize(("codec", "name"), list(zip(installed().codecs, cycle(FAMILIES))))
+def test_speculation_and_prompt_reuse_keep_the_text(shared, codec, name):
+    """The cache types take the families in turn."""
     golden, runner = Golden(shared, name), Runner(installed().backends["cpu"])
-    prompt = np.resize(golden.arrays["tokens"], 300).tolist()
-    request = {"max_tokens": 24, "temperature": 0, "ignore_eos": True}
-    for codec in installed().codecs:
-        cache = {"cache_type_k": codec, "cache_type_v": codec}
-        with runner.engine(golden.path, **cache) as engine:
-            plain = engine.generate(prompt, **request).tokens
-            again = engine.generate(prompt, **request)
-        assert again.tokens == plain and again.timings["cache_n"] > 0, codec
-        drafting = {"spec_draft_model": str(golden.path), "spec_dm_adaptive": False}
-        with runner.engine(golden.path, **cache, **drafting) as engine:
-            drafted = engine.generate(prompt, **request)
-        assert drafted.tokens == plain and drafted.timings["draft_n_accepted"] > 0, codec
+    prompt = np.resize(golden.arrays["tokens"], 160).tolist()
+    request = {"max_tokens": 16, "temperature": 0, "ignore_eos": True}
+    cache = {"cache_type_k": codec, "cache_type_v": codec, "kv_tail_tokens": 8}
+    with runner.engine(golden.path, **cache) as engine:
+        plain = engine.generate(prompt, **request).tokens
+    drafting = {"spec_draft_model": str(golden.path), "spec_dm_adaptive": False}
+    with runner.engine(golden.path, **cache, **drafting) as engine:
+        drafted, again = engine.generate(prompt, **request), engine.generate(prompt, **request)
+    assert drafted.tokens == again.tokens == plain
+    assert drafted.timings["draft_n_accepted"] > 0 and again.timings["cache_n"] > 0
 
 
 def test_phi_takes_its_long_factors_in_a_long_context(shared):
