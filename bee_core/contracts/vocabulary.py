@@ -5,7 +5,7 @@ Core finds the control tokens in a text and adds BOS and EOS. A `Scheme` sees th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
 import attrs
@@ -42,7 +42,7 @@ class TokenList(Protocol):
 
     def flag(self, key: str, default: bool) -> bool: ...
 
-    def merge(self, word: bytes) -> list[bytes]:
+    def merge(self, word: bytes) -> Iterator[bytes]:
         """Cut UTF-8 into characters, and join them by the file's ranked merges."""
 
 

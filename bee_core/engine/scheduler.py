@@ -107,6 +107,7 @@ class Scheduler:
         else:  # The load on the engine must not choose a prompt's kernels.
             room, may_share = SHARED_PROMPT_ROWS, [job for job in jobs if job.short]
         may_share = [j for j in may_share if self._shared_prefill and j.generation.scores is None]
+        may_share = [j for j in may_share if not self.target.needs_own_pass(j.slot, j.prompt)]
 
         reply_rows = sum(1 + sum(job.budget) for job in replies)
         room = min(room, limits.prefill_rows, limits.rows - reply_rows)
@@ -157,9 +158,11 @@ class Scheduler:
         return chunks
 
     def _checkpoint(self, job: Job) -> None:
-        if job.checkpoints[:1] != [job.slot.length] or job.generation.ending:
+        # A picture that must not be cut may have carried prefill past a checkpoint's place.
+        later = [place for place in job.checkpoints if place > job.slot.length]
+        if later == job.checkpoints or job.generation.ending:
             return
-        job.checkpoints.pop(0)
+        job.checkpoints = later
         self._refused.clear()
         try:
             self.cache.save(job.slot, job.prompt.keys)

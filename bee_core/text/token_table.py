@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -67,7 +67,7 @@ class TokenTable:
     def merger(self) -> ListedMerger:
         return ListedMerger(self.strings("merges"))
 
-    def merge(self, word: bytes) -> list[bytes]:
+    def merge(self, word: bytes) -> Iterator[bytes]:
         return self.merger.merge(word)
 
     def of_kind(self, *kinds: Kind) -> dict[str, int]:
