@@ -21,6 +21,7 @@ from .contracts.conversion import Converter
 from .contracts.media import MediaType
 from .contracts.model import Architecture
 from .contracts.options import Option
+from .contracts.replies import ChatHandlerType, ReplyFormat
 from .contracts.serving import ServerExtension
 from .contracts.steering import GuardType
 from .contracts.stores import ModelStore
@@ -102,6 +103,18 @@ def bee_controllers() -> Sequence[ControllerType]:
 @hookspec
 def bee_guards() -> Sequence[GuardType]:
     """Watchers that may steer or stop a reply."""
+    return ()
+
+
+@hookspec
+def bee_reply_formats() -> Sequence[ReplyFormat]:
+    """Ways in which models write thoughts and tool calls."""
+    return ()
+
+
+@hookspec
+def bee_chat_handlers() -> Sequence[ChatHandlerType]:
+    """What applies those formats to a chat, and holds replies to grammars."""
     return ()
 
 

@@ -14,7 +14,7 @@ from types import ModuleType
 
 import atheris
 
-PACKAGES = ["bee_core", "bee_server", "bee_spec_dflash"]
+PACKAGES = ["bee_core", "bee_replies", "bee_server", "bee_spec_dflash"]
 
 
 def load(name: str) -> ModuleType:

@@ -12,12 +12,13 @@ from ..contracts.commands import Command
 from ..contracts.errors import ConfigError, ContextOverflowError, RequestError
 from ..contracts.options import Option, Settings, switch, text
 from ..engine.engine import Engine
+from ..engine.keywords import GenerateOptions
 from ..engine.prompting import Message, PromptLike
 from ..engine.results import Result
 from ..files import read_text
 from ..logs import get_logger
 from ..planning.memory_plan import size_text
-from . import terminal
+from . import reply_flags, terminal
 
 log = get_logger("run")
 
@@ -25,19 +26,21 @@ CHAT_HELP = "Type a message. /clear starts over, /image FILE attaches a picture,
 
 
 def run(settings: Settings) -> int:
-    prompt = _prompt(settings)
+    prompt, options = _prompt(settings), reply_flags.read(settings)
     if prompt is None:
         if settings["raw"]:
             raise ConfigError("--raw needs a prompt. Give one with -p or -f.")
         with Engine(settings) as engine:
-            _chat(engine, settings)
+            _chat(engine, settings, options)
         return 0
-    if settings["raw"] and (settings["image"] or settings["system_prompt"]):
-        raise ConfigError("--image and --system-prompt need the chat template. Leave out --raw.")
+    if settings["raw"] and (settings["image"] or settings["system_prompt"] or settings["tools"]):
+        raise ConfigError(
+            "--tools, --image and --system-prompt need the chat template. Leave out --raw."
+        )
     # No later prompt could use a checkpoint.
     with Engine(settings.replace(ctx_checkpoints=0)) as engine:
         messages = [*_opening(settings), _user(prompt, settings["image"])]
-        _reply(engine, prompt if settings["raw"] else messages, settings)
+        _reply(engine, prompt if settings["raw"] else messages, settings, options)
     return 0
 
 
@@ -62,8 +65,10 @@ def _user(words: str, images: tuple[str, ...]) -> Message:
     return {"role": "user", "content": [*parts, {"type": "text", "text": words}]}
 
 
-def _reply(engine: Engine, prompt: PromptLike, settings: Settings) -> Result:
-    stream = engine.stream(prompt)
+def _reply(
+    engine: Engine, prompt: PromptLike, settings: Settings, options: GenerateOptions
+) -> Result:
+    stream = engine.stream(prompt, **options)
     for piece in stream:
         if not settings["json"]:
             terminal.print_reply(piece.text)
@@ -104,7 +109,7 @@ def _summary(engine: Engine, result: Result) -> str:
     return " | ".join(parts)
 
 
-def _chat(engine: Engine, settings: Settings) -> None:
+def _chat(engine: Engine, settings: Settings, options: GenerateOptions) -> None:
     interactive = sys.stdin.isatty()
     log.info(CHAT_HELP)
     messages, images = _opening(settings), settings["image"]
@@ -118,8 +123,9 @@ def _chat(engine: Engine, settings: Settings) -> None:
         elif line:
             turn, images = [*messages, _user(line, images)], ()
             try:
-                answer = _reply(engine, turn, settings).text
-                messages = [*turn, {"role": "assistant", "content": answer}]
+                result = _reply(engine, turn, settings, options)
+                answer = {"content": result.content, "reasoning_content": result.reasoning}
+                messages = [*turn, {"role": "assistant", **answer}]
             except (KeyboardInterrupt, RequestError) as fault:
                 if not interactive:
                     raise
@@ -151,6 +157,7 @@ COMMAND = Command(
         Option(("--system-prompt", "-sys", "--system"), text, None, "a system message"),
         Option(("--raw", "-no-cnv", "--no-conversation"), switch, False, "skip the chat template"),
         Option(("--image",), text, (), "attach a picture", repeatable=True),
+        *reply_flags.OPTIONS,
         terminal.JSON,
     ),
     loads_engine=True,

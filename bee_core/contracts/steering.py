@@ -68,12 +68,31 @@ class Guard(Protocol):
         """Fields for the result's `reports`. A `notice` is shown to a user at the terminal."""
 
 
+class Thinking(Protocol):
+    """Where one reply stands. It takes in each token before guards and constraints do."""
+
+    @property
+    def inside(self) -> bool:
+        """Whether the reply is in a thought."""
+
+    def closing(self, last_words: str = "") -> tuple[int, ...]:
+        """The tokens that end a thought, in this model's format."""
+
+
+class _NoThinking:
+    inside = False
+
+    def closing(self, last_words: str = "") -> tuple[int, ...]:
+        return ()
+
+
 @attrs.frozen(eq=False)
 class GuardContext:
     settings: Mapping[str, Any]  # The engine's, with the request's overrides.
     vocabulary: Vocabulary
     prompt: tuple[int, ...]
     max_tokens: int
+    thinking: Thinking = attrs.field(factory=_NoThinking, kw_only=True)
 
 
 @attrs.frozen

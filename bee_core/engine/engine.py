@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, Unpack, overload
 
 import attrs
 import numpy as np
@@ -16,7 +15,8 @@ from ..contracts.arrays import Floats
 from ..contracts.errors import BeeError, ContextOverflowError, RequestError
 from ..contracts.model import Vocabulary
 from ..contracts.options import Settings, integer
-from ..contracts.steering import Constraint, Guard, GuardContext
+from ..contracts.replies import ChatTraits, ReplyOptions
+from ..contracts.steering import Constraint, Guard, GuardContext, GuardType
 from ..contracts.strategy import Budget, Controller
 from ..logs import get_logger
 from ..planning.assembly import Assembly
@@ -24,11 +24,13 @@ from ..planning.memory_plan import MemoryPlan
 from ..plugins import negotiation
 from ..plugins.registry import Registry
 from .generation import Generation, longest_reply
+from .keywords import GenerateOptions, LoadOptions, Path
 from .prompt import Prompt
 from .prompting import Message, Prompter, PromptLike
+from .replies import Replies
 from .results import Result, Usage
 from .scheduler import Scheduler
-from .stream import Stream
+from .stream import AsyncStream, Stream
 
 log = get_logger("engine")
 
@@ -39,6 +41,7 @@ class _Loaded:
 
     scheduler: Scheduler
     prompter: Prompter
+    replies: Replies
     start_controller: Callable[[], Controller]
 
 
@@ -69,21 +72,34 @@ class Engine:
         self.draft_limit: Budget = blueprint.draft_limit
         self.takes_images: bool = assembly.media is not None
 
-        self._guards = list(registry.guards.values())
+        self._guards = dict(registry.guards)
         self._options = registry.request_options()
         self._lock = _StepLock()
+        chat = blueprint.sources.template
+        replies = Replies(registry, self.vocabulary, chat)
         self._loaded: _Loaded | None = _Loaded(
             Scheduler(assembly),
-            Prompter(
-                self.vocabulary, model.embedding.rows, blueprint.sources.template, assembly.media
-            ),
+            Prompter(self.vocabulary, model.embedding.rows, chat, assembly.media, replies.fit),
+            replies,
             negotiation.choose_controller(registry, settings).open(self.settings),
         )
 
+    @overload
     @classmethod
     def load(
         cls,
-        model: str | os.PathLike[str] | None = None,
+        model: Path | None = None,
+        *,
+        plugins: Iterable[object] = (),
+        **options: Unpack[LoadOptions],
+    ) -> Self: ...
+    @overload
+    @classmethod
+    def load(cls, model: Path | None = None, **options: Any) -> Self: ...
+    @classmethod
+    def load(
+        cls,
+        model: Path | None = None,
         *,
         plugins: Iterable[object] = (),
         **options: Any,
@@ -109,16 +125,23 @@ class Engine:
     def chat_template(self) -> str:
         return self._open().prompter.template().source
 
+    @property
+    def chat_traits(self) -> ChatTraits | None:
+        """The template's reply format and what it can show. None without a chat handler."""
+        handler = self._open().replies.handler
+        return handler.traits if handler else None
+
     def render(
         self,
         messages: Sequence[Message],
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
         **options: Any,
     ) -> str:
         """A conversation as the text that the model reads."""
-        chat = {"tools": tools, "add_generation_prompt": add_generation_prompt}
+        chat = _chat_arguments(tools, add_generation_prompt, continue_final_message)
         return self._open().prompter.render(messages, self._resolve(options), **chat)
 
     def prepare(
@@ -127,10 +150,11 @@ class Engine:
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
         **options: Any,
     ) -> Prompt:
         """Render and tokenize a prompt ahead of `submit`. Its length is its number of tokens."""
-        chat = {"tools": tools, "add_generation_prompt": add_generation_prompt}
+        chat = _chat_arguments(tools, add_generation_prompt, continue_final_message)
         return self._open().prompter.prompt(prompt, self._resolve(options), **chat)
 
     def logits(self, prompt: PromptLike, *, first: int = 0) -> Floats:
@@ -155,22 +179,55 @@ class Engine:
                 raise _closed()
         return logits
 
+    @overload
+    def generate(self, prompt: PromptLike, **options: Unpack[GenerateOptions]) -> Result: ...
+    @overload
+    def generate(self, prompt: PromptLike, **options: Any) -> Result: ...
     def generate(self, prompt: PromptLike, **options: Any) -> Result:
         """A whole reply to text, token ids or chat messages. Options are those of `submit`."""
         with contextlib.closing(self.stream(prompt, **options)) as stream:
             return stream.result
 
+    @overload
+    def stream(self, prompt: PromptLike, **options: Unpack[GenerateOptions]) -> Stream: ...
+    @overload
+    def stream(self, prompt: PromptLike, **options: Any) -> Stream: ...
     def stream(self, prompt: PromptLike, **options: Any) -> Stream:
         """The same, a piece at a time. Leaving the loop early cancels the request."""
         return Stream(self.submit(prompt, **options), self._wait_for)
+
+    @overload
+    async def agenerate(self, prompt: PromptLike, **options: Unpack[GenerateOptions]) -> Result: ...
+    @overload
+    async def agenerate(self, prompt: PromptLike, **options: Any) -> Result: ...
+    async def agenerate(self, prompt: PromptLike, **options: Any) -> Result:
+        """`generate` for asyncio. Cancelling the task cancels the request."""
+        stream = self.astream(prompt, **options)
+        async for _ in stream:
+            pass
+        return stream.result
+
+    @overload
+    def astream(self, prompt: PromptLike, **options: Unpack[GenerateOptions]) -> AsyncStream: ...
+    @overload
+    def astream(self, prompt: PromptLike, **options: Any) -> AsyncStream: ...
+    def astream(self, prompt: PromptLike, **options: Any) -> AsyncStream:
+        """`stream` for asyncio. The request is submitted when its first piece is awaited."""
+        return AsyncStream(lambda: self.submit(prompt, **options), self._step_unless)
 
     def submit(
         self,
         prompt: PromptLike,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
+        json_schema: Mapping[str, Any] | None = None,
+        strict: bool = False,
+        grammar: str | None = None,
+        split_reasoning: bool = True,
         constraint: Constraint | None = None,
-        guards: Mapping[str, Guard] | None = None,
+        guards: Mapping[str, Guard | GuardType] | None = None,
         top_logprobs: int | None = None,
         max_branches: int | None = None,
         listener: Callable[[Generation], None] | None = None,
@@ -182,10 +239,27 @@ class Engine:
         called on the stepping thread after each step that touches the request.
         """
         loaded, settings = self._open(), self._resolve(options)
-        rows = loaded.prompter.prompt(prompt, settings, tools=tools)
+        wanted = ReplyOptions(
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            json_schema=json_schema,
+            strict=strict,
+            grammar=grammar,
+        )
+        if constraint and (json_schema is not None or grammar or tool_choice):
+            raise RequestError("'constraint' replaces the grammar. Leave out one of the two.")
+        shown = None if tool_choice == "none" else tools
+        rows = loaded.prompter.prompt(prompt, settings, tools=shown)
         max_tokens = longest_reply(rows, settings, self.context_size)
-        context = GuardContext(settings, self.vocabulary, tuple(rows.tokens.tolist()), max_tokens)
-        started = {kind.name: kind.start(context) for kind in self._guards}
+        parser, steering = loaded.replies.start(rows, settings, wanted, split_reasoning)
+        tokens = tuple(rows.tokens.tolist())
+        context = GuardContext(settings, self.vocabulary, tokens, max_tokens, thinking=parser)
+        watchers = {**self._guards, "answer": steering.guard, **(guards or {})}
+        started = {
+            name: each.start(context) if isinstance(each, GuardType) else each
+            for name, each in watchers.items()
+        }
         depth, branches = self.draft_limit
         if max_branches is not None:
             branches = min(branches, _count("max_branches", max_branches))
@@ -197,8 +271,9 @@ class Engine:
             self.vocabulary_size,
             loaded.start_controller(),
             draft_limit=Budget(min(depth, settings["spec_draft_n_max"]), branches),
-            guards={name: each for name, each in {**started, **(guards or {})}.items() if each},
-            constraint=constraint,
+            parser=parser,
+            guards={name: each for name, each in started.items() if each},
+            constraint=constraint or steering.constraint,
             top_logprobs=None if top_logprobs is None else _count("top_logprobs", top_logprobs),
             listener=listener,
         )
@@ -242,9 +317,12 @@ class Engine:
             return bool(generation.pieces) or generation.done
 
         while not ready():
-            with self._lock.take(unless=ready) as mine:
-                if mine:
-                    self._open().scheduler.step()
+            self._step_unless(ready)
+
+    def _step_unless(self, ready: Callable[[], bool]) -> None:
+        with self._lock.take(unless=ready) as mine:
+            if mine:
+                self._open().scheduler.step()
 
     def _resolve(self, options: Mapping[str, Any]) -> Settings:
         return self._options.resolve(options, self.settings)
@@ -290,6 +368,14 @@ class _StepLock:
                 if self._holder == me:
                     self._holder = None
                 self._changed.notify_all()
+
+
+def _chat_arguments(tools: object, add_generation_prompt: bool, continues: bool) -> dict[str, Any]:
+    return {
+        "tools": tools,
+        "add_generation_prompt": add_generation_prompt,
+        "continue_final_message": continues,
+    }
 
 
 def _closed() -> BeeError:

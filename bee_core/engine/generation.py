@@ -12,12 +12,13 @@ import numpy as np
 from ..contracts.arrays import Floats, Ints
 from ..contracts.errors import ContextOverflowError
 from ..contracts.model import Vocabulary
+from ..contracts.replies import Delta
 from ..contracts.steering import Constraint, Guard
 from ..contracts.strategy import Budget, Controller
 from ..logs import get_logger
-from ..text.detokenizer import Detokenizer
+from ..text.reply_parser import ReplyParser
 from .prompt import Keys, Prompt
-from .results import Counters, Piece, Result, StopType
+from .results import Counters, Piece, Result, StopType, whole_calls
 from .sampler import Logits, SampledDraft, Sampler
 
 log = get_logger("engine")
@@ -49,6 +50,7 @@ class Generation:
         controller: Controller,
         *,
         draft_limit: Budget = Budget(0),  # noqa: B008 - a tuple.
+        parser: ReplyParser | None = None,
         guards: Mapping[str, Guard] | None = None,
         constraint: Constraint | None = None,
         top_logprobs: int | None = None,
@@ -79,8 +81,9 @@ class Generation:
         self._width = width
         self._guards = guards or {}
         self._listener = listener
-        self._detokenizer = Detokenizer(vocabulary, settings["stop"], settings["special"])
+        self._parser = parser or ReplyParser(vocabulary, ())
         self._text: list[str] = []
+        self._deltas: list[Delta] = []
         self._forced: deque[int] = deque()
         self._ending: tuple[StopType, str] | None = None
         self._first_token_at = 0.0
@@ -175,9 +178,10 @@ class Generation:
         forced = bool(self._forced)
         token = self._forced.popleft() if forced else token
         logprob, top_logprobs = self.sampler.logprobs(logits, row, token)
-        text = self._append(token, forced)
-        self._text.append(text)
-        self.pieces.append(Piece(token, text, source_of(token), logprob, top_logprobs))
+        self._append(token, forced)
+        text, deltas = self._take()
+        piece = Piece(token, text, source_of(token), logprob, top_logprobs, deltas=deltas)
+        self.pieces.append(piece)
         return token
 
     def fail(self, error: BaseException) -> None:
@@ -202,19 +206,30 @@ class Generation:
 
     def _result(self) -> Result:
         stop_type, detail = self._ending or ("cancelled", "")
-        if held_back := self._detokenizer.flush():
-            # Only a guard or a cancellation ends a reply between tokens.
-            self._text.append(held_back)
-            self.pieces.append(Piece(-1, held_back))
+        if self._parser.reading:  # Only a guard or a cancellation ends a reply between tokens.
+            self._parser.flush()
+            text, deltas = self._take()
+            if text or deltas:
+                self.pieces.append(Piece(-1, text, deltas=deltas))
         return Result(
             text="".join(self._text),
             tokens=self.tokens[len(self.prompt) :].tolist(),
             timings=self.counters.timings(),
             stop_type=stop_type,
-            stopping_word=self._detokenizer.stopped_on or "",
+            stopping_word=self._parser.stopped_on or "",
             stop_detail=detail,
             reports={name: guard.report() for name, guard in self._guards.items()},
+            content="".join(delta.text for delta in self._deltas if delta.kind == "text"),
+            reasoning="".join(delta.text for delta in self._deltas if delta.kind == "reasoning"),
+            tool_calls=whole_calls(self._deltas),
+            warnings=list(dict.fromkeys(self._parser.warnings)),
         )
+
+    def _take(self) -> tuple[str, tuple[Delta, ...]]:
+        text, deltas = self._parser.take()
+        self._text.append(text)
+        self._deltas += deltas
+        return text, deltas
 
     def _stop(self, kind: StopType, detail: str = "") -> None:
         self._ending = self._ending or (kind, detail)
@@ -230,25 +245,25 @@ class Generation:
                 self._forced.extend(intervention.force)
                 return
 
-    def _append(self, token: int, forced: bool) -> str:
-        """Add a token to the reply, note whether it ends it, and return the text that it frees."""
+    def _append(self, token: int, forced: bool) -> None:
+        """Add a token to the reply, and note whether it ends it."""
         self._tokens[self._size] = token
         self._size += 1
         now = time.perf_counter()
         self._first_token_at = self._first_token_at or now
         self.counters.predicted += 1
         self.counters.predicted_seconds = now - self._first_token_at
-        for guard in self._guards.values():
-            guard.advance(token, forced)
-        self.sampler.advance(token)
-        text = ""
         if token in self._vocabulary.end_tokens:
             self._stop("eos")
         elif token < len(self._vocabulary):  # The head may be padded beyond the vocabulary.
-            text = self._detokenizer.push(token)
-        if self._detokenizer.stopped_on is not None:
+            self._parser.push(token)
+        for guard in self._guards.values():
+            guard.advance(token, forced)
+        self.sampler.advance(token)
+        if self._parser.stopped_on is not None:
             self._stop("word")
         if self._size == len(self._tokens):
             asked = self.settings["max_tokens"] == self.max_tokens
             self._stop("limit", "token_limit" if asked else "context_full")
-        return text + self._detokenizer.flush() if self._ending else text
+        if self._ending:
+            self._parser.flush()

@@ -23,6 +23,7 @@ class Prompt:
     keys: Keys  # What the prompt cache compares: the token, or a negative hash of the picture.
     coordinates: Ints  # [rows, 3]
     pictures: tuple[tuple[int, Picture], ...] = ()  # Each with its first row.
+    is_chat: bool = attrs.field(default=False, kw_only=True)  # The chat template wrote it.
     _embedded: tuple[Picture, Floats] | None = None
 
     @classmethod

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
+import attrs
 import numpy as np
 
 from ..contracts.errors import RequestError
 from ..contracts.media import MediaEncoder, Picture
 from ..contracts.model import Vocabulary
+from ..contracts.replies import Conversation
 from ..files import expanded
 from ..text.chat_format import ChatFormat
 from .prompt import Prompt
@@ -32,11 +34,13 @@ class Prompter:
         rows: int,
         chat: ChatFormat,
         media: MediaEncoder | None,
+        fit: Callable[[Conversation], Conversation],
     ) -> None:
         self._vocabulary = vocabulary
         self._rows = rows  # Of the embedding table, which may be padded beyond the vocabulary.
         self._media = media
         self._chat = chat
+        self._fit = fit
         # Stands for an image in rendered text. Random, so that no message can forge it.
         self._marker = f"<image-{secrets.token_hex(8)}>"
 
@@ -51,7 +55,8 @@ class Prompter:
         if isinstance(given, str):
             return self.from_ids(self._vocabulary.encode(given))
         if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
-            return self._from_messages(cast("Sequence[Message]", given), settings, chat)
+            prompt = self._from_messages(cast("Sequence[Message]", given), settings, chat)
+            return attrs.evolve(prompt, is_chat=True)
         return self.from_ids(given)
 
     def from_ids(self, ids: object) -> Prompt:
@@ -102,10 +107,20 @@ class Prompter:
         variables = dict(settings["chat_template_kwargs"])
         if settings["reasoning"] != "auto":
             variables.setdefault("enable_thinking", settings["reasoning"] == "on")
-        variables |= chat
+        chat, begun = dict(chat), ""
+        if chat.pop("continue_final_message", False):
+            if not flat or flat[-1]["role"] != "assistant":
+                raise RequestError("continue_final_message needs a last message by the assistant.")
+            begun, chat["add_generation_prompt"] = flat.pop()["content"], True
+        if begun:  # An answer that has begun is past its thinking.
+            variables["enable_thinking"] = False
+        fitted = self._fit(Conversation(flat, chat.get("tools"), variables))
+        flat, variables = list(fitted.messages), {**fitted.variables, **chat, "tools": fitted.tools}
         if not settings["parse_special"]:
             flat, variables = self._escaped(flat, variables)
-        return self.template().render(flat, **variables | {"image_marker": self._marker}), images
+            begun = self._chat.control_text.escape(begun)
+        template = self._chat.template_for(fitted.tools)
+        return template.render(flat, **variables | {"image_marker": self._marker}) + begun, images
 
     def _escaped(
         self, messages: list[Message], variables: dict[str, Any]

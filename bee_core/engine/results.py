@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import json
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import attrs
+
+from ..contracts.replies import Delta, ToolCall
 
 StopType = Literal["eos", "word", "limit", "cancelled"]
 
@@ -20,11 +24,13 @@ class Piece:
     # With `top_logprobs`: the model's own log-probabilities, before any sampling setting.
     logprob: float | None = None
     top_logprobs: tuple[tuple[int, float], ...] = ()
+    # The same news, sorted into reasoning, text and calls.
+    deltas: tuple[Delta, ...] = attrs.field(default=(), kw_only=True, eq=False)
 
 
 @attrs.frozen
 class Result:
-    text: str
+    text: str  # All that the model wrote; in a chat under a schema or a grammar, the answer alone.
     tokens: list[int]  # An end token, if one came, is the last.
     timings: Mapping[str, float]  # llama-server's fields, and `verify_steps`.
     stop_type: StopType
@@ -32,6 +38,26 @@ class Result:
     # For "limit": "token_limit", "context_full", or the reason that a guard gave.
     stop_detail: str = ""
     reports: Mapping[str, Mapping[str, Any]] = attrs.field(factory=dict)  # By guard.
+    content: str = attrs.field(default="", kw_only=True)  # The answer, without thoughts or calls.
+    reasoning: str = attrs.field(default="", kw_only=True)
+    tool_calls: list[ToolCall] = attrs.field(factory=list, kw_only=True)
+    # What was asked for and could not be done in full, such as a schema's `uniqueItems`.
+    warnings: list[str] = attrs.field(factory=list, kw_only=True)
+
+
+def whole_calls(deltas: Iterable[Delta]) -> list[ToolCall]:
+    """A call that was cut off is left out: it must not pass for a whole one."""
+    written: list[tuple[str, list[str]]] = []
+    for delta in deltas:
+        if delta.kind == "call":
+            if delta.opens:
+                written.append((delta.name, []))
+            written[-1][1].append(delta.text)
+    calls = []
+    for name, parts in written:
+        with contextlib.suppress(ValueError, RecursionError):
+            calls.append(ToolCall(name, json.loads("".join(parts))))
+    return calls
 
 
 @attrs.define

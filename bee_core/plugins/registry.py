@@ -21,6 +21,7 @@ from ..contracts.media import MediaType
 from ..contracts.model import Architecture
 from ..contracts.options import Option, Settings
 from ..contracts.program import Encoding
+from ..contracts.replies import ChatHandlerType, ReplyFormat
 from ..contracts.serving import ServerExtension
 from ..contracts.steering import GuardType
 from ..contracts.stores import ModelStore
@@ -56,6 +57,8 @@ HOOKS: Mapping[str, tuple[str, type[Any]]] = {
     "bee_strategies": ("strategies", StrategyType),
     "bee_controllers": ("controllers", ControllerType),
     "bee_guards": ("guards", GuardType),
+    "bee_reply_formats": ("reply_formats", ReplyFormat),
+    "bee_chat_handlers": ("chat_handlers", ChatHandlerType),
     "bee_media_encoders": ("media", MediaType),
     "bee_model_stores": ("stores", ModelStore),
     "bee_server_extensions": ("extensions", ServerExtension),
@@ -88,6 +91,8 @@ class Registry:
     tokenizers: dict[str, TokenizerModel] = attrs.field(factory=dict, kw_only=True)
     pretokenizers: dict[str, Pretokenizer] = attrs.field(factory=dict, kw_only=True)
     converters: dict[str, Converter] = attrs.field(factory=dict, kw_only=True)
+    reply_formats: dict[str, ReplyFormat] = attrs.field(factory=dict, kw_only=True)
+    chat_handlers: dict[str, ChatHandlerType] = attrs.field(factory=dict, kw_only=True)
     stores: dict[str, ModelStore] = attrs.field(factory=dict, kw_only=True)
     extensions: dict[str, ServerExtension] = attrs.field(factory=dict, kw_only=True)
 

@@ -34,6 +34,17 @@ class ChatFormat:
         return ChatTemplate.from_file(self._file, self._tokenizer, self._source)
 
     @functools.cached_property
+    def tool_template(self) -> ChatTemplate:
+        """Some files have a second template, for requests with tools."""
+        source = self._file.metadata.get("tokenizer.chat_template.tool_use")
+        if self._source is not None or not isinstance(source, str):
+            return self.template
+        return self.template.from_file(self._file, self._tokenizer, source)
+
+    def template_for(self, tools: object) -> ChatTemplate:
+        return self.tool_template if tools else self.template
+
+    @functools.cached_property
     def control_text(self) -> ControlText:
         return ControlText(self._tokenizer.control_tokens)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from ..contracts.model import Vocabulary
 
@@ -11,43 +11,62 @@ from ..contracts.model import Vocabulary
 class Detokenizer:
     """Gives whole characters only, and no part of a stop string.
 
-    Text that may become a stop string is held until it does or cannot. After a stop,
-    `stopped_on` names the string and nothing more comes out.
+    Control tokens have no text, unless `special` is set or they are among `shown`.
     """
 
     def __init__(
-        self, vocabulary: Vocabulary, stop: Iterable[str] = (), special: bool = False
+        self,
+        vocabulary: Vocabulary,
+        stop: Iterable[str] = (),
+        special: bool = False,
+        shown: Container[int] = (),
     ) -> None:
-        self.stopped_on: str | None = None
         self._vocabulary = vocabulary
-        self._stops = [stop] if isinstance(stop, str) else list(stop)
-        self._stops = [text for text in self._stops if text]
+        self._stops = StopStrings([stop] if isinstance(stop, str) else stop)
         self._special = special
+        self._shown = shown
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._held = ""
+
+    @property
+    def stopped_on(self) -> str | None:
+        return self._stops.found
 
     def push(self, token: int) -> str:
         """The text that this token makes certain, which may be none."""
-        piece = self._vocabulary.piece(token, special=self._special)
-        return self._release(self._decoder.decode(piece), final=False)
+        piece = self._vocabulary.piece(token, special=self._special or token in self._shown)
+        return self._stops.release(self._decoder.decode(piece))
 
     def flush(self) -> str:
         """What is still held when the reply ends. An unfinished character becomes U+FFFD."""
-        return self._release(self._decoder.decode(b"", final=True), final=True)
+        return self._stops.release(self._decoder.decode(b"", final=True), final=True)
 
-    def _release(self, new: str, *, final: bool) -> str:
-        if self.stopped_on is not None:
+
+class StopStrings:
+    """Holds back text that may become a stop string, until it does or cannot.
+
+    After a stop, `found` names the string and nothing more comes out.
+    """
+
+    def __init__(self, stops: Iterable[str]) -> None:
+        self.stops = [text for text in stops if text]
+        self.found: str | None = None
+        self.held = ""
+
+    def release(self, new: str, *, final: bool = False) -> str:
+        if self.found is not None:
             return ""
-        text = self._held + new
+        if not self.stops:
+            return new
+        text = self.held + new
         # The stop that ends first wins, so the result does not depend on how text was tokenized.
-        found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        found = [(at + len(stop), at, stop) for stop in self.stops if (at := text.find(stop)) >= 0]
         if found:
-            _, certain, self.stopped_on = min(found)
+            _, certain, self.found = min(found)
         elif final:
             certain = len(text)
         else:
-            certain = min((_overlap_start(text, stop) for stop in self._stops), default=len(text))
-        self._held = text[certain:]
+            certain = min(_overlap_start(text, stop) for stop in self.stops)
+        self.held = text[certain:]
         return text[:certain]
 
 

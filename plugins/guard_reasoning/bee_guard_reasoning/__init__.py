@@ -8,7 +8,7 @@ from bee_core.contracts.steering import Guard, GuardContext, GuardType
 
 from .rules import Rules
 
-BEE_CONTRACT = 1
+BEE_CONTRACT = 2
 
 _option = partial(Option, group="loop guard", per_request=True)
 _tokens = integer(1, 65536)

@@ -6,7 +6,6 @@ from typing import Any
 
 from bee_core import RequestError
 from bee_core.contracts.steering import GuardContext, Intervention
-from bee_core.text.thinking import Thinking
 
 from .loops import Trail
 from .rules import Rules
@@ -20,7 +19,8 @@ class LoopGuard:
         if fault := self._rules.fault():
             raise RequestError(fault)
         self._vocabulary = context.vocabulary
-        self._thinking = Thinking(context.vocabulary, context.prompt)
+        self._thinking = context.thinking
+        self._was_thinking = context.thinking.inside
         self._may_close = context.settings["reasoning_loop_guard"] == "force-close"
         self._interventions = self._rules.interventions
         self._room = context.max_tokens
@@ -48,8 +48,7 @@ class LoopGuard:
 
     def advance(self, token: int, forced: bool) -> None:
         self._room -= 1
-        was_thinking = self._thinking.inside
-        self._thinking.advance(token)
+        was_thinking, self._was_thinking = self._was_thinking, self._thinking.inside
         if was_thinking != self._thinking.inside:
             self._thought = Trail(self._rules, self._vocabulary, thought=True)
             self._loop = ""

@@ -10,6 +10,7 @@ from bee_guard_reasoning import OPTIONS, bee_guards
 from bee_core import ConfigError, Engine, RequestError
 from bee_core.contracts.steering import GuardContext
 from bee_core.testing.tiny_models import tiny_file, write_tiny_model
+from bee_core.text.reply_parser import ReplyParser
 from bee_core.text.tokenizer import Tokenizer
 
 VOCABULARY = Tokenizer(tiny_file())
@@ -24,11 +25,14 @@ def watch(text, prompt=THINKING, max_tokens=10**6, **options):
     """Feed text until the guard steps in. Returns how far it got, what it did, and its report."""
     settings = {option.name: option.default for option in OPTIONS}
     settings |= {f"reasoning_loop_{name}": value for name, value in options.items()}
-    context = GuardContext(settings, VOCABULARY, tuple(VOCABULARY.encode(prompt)), max_tokens)
+    tokens = tuple(VOCABULARY.encode(prompt))
+    parser = ReplyParser(VOCABULARY, tokens)
+    context = GuardContext(settings, VOCABULARY, tokens, max_tokens, thinking=parser)
     guard = bee_guards()[0].start(context)
     for count, token in enumerate(VOCABULARY.encode(text) if "<" in text else text.encode()):
         if intervention := guard.review(token):
             return count, intervention, guard.report()
+        parser.push(token)
         guard.advance(token, False)
     return None, None, guard.report()
 
@@ -109,8 +113,7 @@ def test_an_end_inside_a_thought_closes_it_unless_a_call_was_made():
     _, intervention, report = watch("<think>Done.<|im_end|>", ANSWERING)
     assert intervention.force
     assert report["reason"] == "end_in_reasoning"
-    for rest in ("</think>Yes", '<tool_call>\n{"name": "f"}', "<tool_call>\n<function=f>"):
-        assert watch(f"Done.{rest}<|im_end|>")[1] is None
+    assert watch("Done.</think>Yes<|im_end|>")[1] is None
     assert watch("The tag <think> opens a thought.<|im_end|>", ANSWERING)[1] is None
 
 

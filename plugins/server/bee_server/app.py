@@ -20,8 +20,7 @@ from .api import Dialect, anthropic, chat, completions, native, responses, statu
 from .chat_page import page_routes
 from .extensions import hand_over, with_prefix
 from .fields import Fields
-from .service import Order, Service
-from .task import Task
+from .service import Service
 from .web.access import Access
 from .web.body import JsonResponse, error_response, parse_body, receive_body
 from .web.errors import HttpError
@@ -41,6 +40,8 @@ POSTED: Mapping[str, Query] = {
     "/detokenize": native.detokenize,
     "/apply-template": chat.apply_template,
     "/v1/messages/count_tokens": anthropic.count_tokens,
+    "/v1/chat/completions/input_tokens /chat/completions/input_tokens": chat.count_tokens,
+    "/v1/responses/input_tokens /responses/input_tokens": responses.count_tokens,
 }
 PUBLIC: Mapping[str, Query] = {
     "/health /v1/health": status.health,
@@ -198,12 +199,9 @@ class App:
     async def _generate(
         self, service: Service, dialect: Dialect, body: bytes, request: Request, send: Send
     ) -> None:
-        def prepare() -> tuple[Task, list[Order]]:
-            task = dialect.read(service, parse_body(body))
-            return task, service.prepare(task)
-
-        task, orders = await asyncio.to_thread(prepare)
-        with service.reply(task, orders) as reply:
+        task = await asyncio.to_thread(lambda: dialect.read(service, parse_body(body)))
+        with service.reply(task) as reply:
+            await asyncio.to_thread(service.submit, reply)
             if task.stream:
                 times = self._settings["sse_ping_interval"], self._settings["timeout"]
                 await EventStream(send, request.scope["path"], *times).run(dialect.stream(reply))

@@ -23,6 +23,7 @@ class _Totals:
     predicted_seconds: float = 0.0
     drafted: int = 0
     accepted: int = 0
+    steps: int = 0
 
 
 class Metrics(Collector):
@@ -59,6 +60,11 @@ class Metrics(Collector):
             ("llamacpp:tokens_predicted", totals.predicted, "Tokens generated"),
             ("llamacpp:tokens_predicted_seconds", totals.predicted_seconds, "Time generating"),
             ("llamacpp:n_decode", self._steps, "Steps of the engine"),
+            ("llamacpp:prompt_tokens_cached", totals.cached, "Prompt tokens taken from the cache"),
+            ("llamacpp:spec_decode_num_draft_tokens", totals.drafted, "Tokens drafted"),
+            ("llamacpp:spec_decode_num_accepted_tokens", totals.accepted, "Drafted tokens kept"),
+            ("llamacpp:spec_decode_num_drafts", totals.steps if self._engine.strategies else 0,
+             "Steps in which drafts could be verified"),
             ("bee:prompt_tokens_reused", totals.cached, "Prompt tokens taken from the cache"),
             ("bee:draft_tokens", totals.drafted, "Tokens drafted"),
             ("bee:draft_tokens_accepted", totals.accepted, "Drafted tokens that were kept"),

@@ -11,11 +11,10 @@ from typing import Any
 import attrs
 
 from bee_core import Engine, Generation, Piece, Result
+from bee_core.contracts.replies import DeltaKind
 
-from .fields import Json
-from .reading.blocks import Block, Delta, Kind
-from .reading.parser import Layout, ReplyParser
-from .steering import pacer
+from . import reply_limits
+from .fields import Json, new_id
 from .task import Task
 
 # Each waking of the event loop takes the interpreter from the engine, so tokens that come faster
@@ -23,36 +22,71 @@ from .task import Task
 STREAM_SECONDS, WHOLE_SECONDS = 0.06, 1.0
 
 
+@attrs.define(eq=False)
+class Block:
+    """One part of a completion: a thought, some text or a call."""
+
+    kind: DeltaKind
+    index: int  # Among the completion's blocks.
+    name: str = ""  # Of the tool that is called.
+    id: str = attrs.field(factory=lambda: new_id(""))
+    parts: list[str] = attrs.field(factory=list)
+
+    @property
+    def text(self) -> str:
+        """For a call, its arguments as JSON."""
+        return "".join(self.parts)
+
+
+@attrs.frozen
+class BlockDelta:
+    block: Block
+    text: str
+    opens: bool  # This is the block's first, so the block before it is finished.
+
+
 class Choice:
     """One of a request's completions."""
 
-    def __init__(self, index: int, generation: Generation, layout: Layout) -> None:
+    def __init__(self, index: int, generation: Generation, task: Task) -> None:
         self.index = index
         self.generation = generation
         self.pieces: list[Piece] = []
-        self.parser = ReplyParser(layout)
+        self.all_blocks: list[Block] = []
+        self._task = task
+
+    def add(self, piece: Piece) -> list[BlockDelta]:
+        self.pieces.append(piece)
+        blocks, news = self.all_blocks, []
+        for delta in piece.deltas:
+            if delta.opens:
+                blocks.append(Block(delta.kind, len(blocks), delta.name))
+            blocks[-1].parts.append(delta.text)
+            news.append(BlockDelta(blocks[-1], delta.text, delta.opens))
+        return news
 
     @property
     def result(self) -> Result:
         assert self.generation.result is not None
         return self.generation.result
 
-    def blocks(self, kind: Kind) -> list[Block]:
-        return [block for block in self.parser.blocks if block.kind == kind]
+    def blocks(self, kind: DeltaKind) -> list[Block]:
+        return [block for block in self.all_blocks if block.kind == kind]
 
-    def text(self, kind: Kind) -> str:
+    def text(self, kind: DeltaKind) -> str:
         return "".join(block.text for block in self.blocks(kind))
 
     @property
     def token_counts(self) -> Mapping[str, int]:
         """`reasoning_tokens` and `visible_tokens`."""
-        return self.result.reports[pacer.NAME]
+        return self.result.reports[reply_limits.NAME]
 
     @property
-    def guard_fields(self) -> Json:
-        """The report of each guard that stepped in, under the guard's name."""
-        reports = self.result.reports
-        return {name: dict(report) for name, report in reports.items() if report.get("triggered")}
+    def notices(self) -> Json:
+        """Any `warnings`, and the report of each guard that stepped in, under the guard's name."""
+        reports, warnings = self.result.reports, self._task.warnings + self.result.warnings
+        fields = {name: dict(report) for name, report in reports.items() if report.get("triggered")}
+        return fields | ({"warnings": warnings} if warnings else {})
 
 
 @attrs.frozen
@@ -61,12 +95,13 @@ class Step:
 
     choice: Choice
     piece: Piece | None = None
-    deltas: list[Delta] = attrs.field(factory=list)
+    deltas: list[BlockDelta] = attrs.field(factory=list)
     first: bool = False
     last: bool = False
+    evaluated: int = 0  # Tokens of the prompt, for progress.
 
 
-class Bell:
+class Notifier:
     """Wakes the event loop for one reply.
 
     The engine holds this and not the reply, so a finished reply is freed without a collection.
@@ -76,25 +111,25 @@ class Bell:
         self._progress = task.progress
         self._pause = STREAM_SECONDS if task.stream else WHOLE_SECONDS
         self._loop = asyncio.get_running_loop()
-        self._rung = asyncio.Event()
+        self._event = asyncio.Event()
         self._quiet_until = 0.0
 
-    def ring(self, generation: Generation) -> None:
+    def notify(self, generation: Generation) -> None:
         """Called on the engine's thread, after each step."""
         now = time.monotonic()
         has_news = generation.pieces or self._progress
         if generation.done or (has_news and now >= self._quiet_until):
             self._quiet_until = now + self._pause
             with contextlib.suppress(RuntimeError):  # The loop has closed: the server is leaving.
-                self._loop.call_soon_threadsafe(self._rung.set)
+                self._loop.call_soon_threadsafe(self._event.set)
 
     async def wait(self) -> None:
-        await self._rung.wait()
-        self._rung.clear()
+        await self._event.wait()
+        self._event.clear()
 
 
 class Reply:
-    """Belongs to the event loop."""
+    """Belongs to the event loop, once a worker thread has added its choices."""
 
     def __init__(self, task: Task, engine: Engine, model: str) -> None:
         self.task = task
@@ -102,17 +137,22 @@ class Reply:
         self.model = model
         self.created = int(time.time())
         self.choices: list[Choice] = []
-        self.bell = Bell(task)
+        self.notifier = Notifier(task)
+        self.cancelled = False
+        self.error: Exception | None = None  # To be told in the stream.
         self._progress: dict[Choice, int] = {}
 
     def cancel(self) -> None:
+        self.cancelled = True
         for choice in self.choices:
             choice.generation.cancel()
 
     async def steps(self) -> AsyncIterator[Step]:
+        if self.error:
+            raise self.error
         running = list(self.choices)
         while running:
-            await self.bell.wait()
+            await self.notifier.wait()
             for choice in list(running):
                 for step in self._collect(choice):
                     yield step
@@ -133,12 +173,14 @@ class Reply:
         done = generation.done  # Read first: every piece is there by then.
         evaluated = generation.counters.evaluated
         if self.task.progress and not choice.pieces and evaluated > self._progress.get(choice, 0):
+            if choice not in self._progress:  # As in llama-server, the first shows the cache alone.
+                yield Step(choice)
             self._progress[choice] = evaluated
-            yield Step(choice)
+            yield Step(choice, evaluated=evaluated)
         while generation.pieces:
-            choice.pieces.append(piece := generation.pieces.popleft())
-            yield Step(choice, piece, choice.parser.feed(piece.text), len(choice.pieces) == 1)
+            piece = generation.pieces.popleft()
+            yield Step(choice, piece, choice.add(piece), len(choice.pieces) == 1)
         if done and generation.error is not None:
             raise generation.error
         if done:
-            yield Step(choice, None, choice.parser.feed("", last=True), not choice.pieces, True)
+            yield Step(choice, first=not choice.pieces, last=True)

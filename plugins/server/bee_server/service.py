@@ -9,43 +9,25 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-import attrs
-
-from bee_core import Engine, Generation, Prompt, RequestError
-from bee_core.contracts.steering import Constraint
+from bee_core import ContextOverflowError, Engine, Generation, Prompt, RequestError
 from bee_core.loading.gguf_file import open_gguf
 from bee_core.logs import get_logger
 from bee_core.plugins.registry import Registry
-from bee_core.text.thinking import Thinking
 
-from .conversation import Conversations
+from . import reply_limits
+from .conversation import chat_prompt
 from .images import Images
 from .metrics import Metrics
 from .options import listed
-from .reading.calls import CallForm
-from .reading.parser import Layout
 from .reply import Choice, Reply
-from .steering import grammars, pacer
-from .steering.constraint import GrammarConstraint
-from .steering.matchers import Matchers
-from .task import Task, Tool
+from .task import Task
 from .task_reader import MOST_CHOICES, TaskReader
 
 log = get_logger("server")
 
 
-@attrs.frozen(eq=False)
-class Order:
-    """One choice, ready to submit."""
-
-    prompt: Prompt
-    layout: Layout
-    constraint: Constraint | None
-    pacer: pacer.Pacer
-
-
 class Service:
-    """`prepare` may be slow, and runs on any thread. `reply` is for the event loop."""
+    """`submit` may be slow, and runs on any thread. `reply` is for the event loop."""
 
     def __init__(self, engine: Engine, registry: Registry, images: Images) -> None:
         settings = engine.settings
@@ -56,10 +38,8 @@ class Service:
         self.engine = engine
         self.images = images
         self.read_task = TaskReader(settings, per_request, engine.vocabulary)
-        self.conversations = Conversations(engine)
         self.metrics = Metrics(engine)
         self.latest: dict[int, tuple[int, Task, Generation]] = {}  # By slot; with its number.
-        self._matchers = Matchers(engine.vocabulary)
         self._numbers = itertools.count()
         self._work = threading.Event()
         engine.submit([0]).cancel()  # Settings that no request could use are refused now.
@@ -75,67 +55,40 @@ class Service:
                     busy = self.engine.step()
                     self.metrics.note_step()
 
-    def prepare(self, task: Task) -> list[Order]:
-        if len(task.prompts) * task.choices > MOST_CHOICES:
-            raise RequestError(f"A request may ask for {MOST_CHOICES} completions. Split it up.")
-        if task.chat:
-            prompts = [self.conversations.prompt(task.chat, task.options)]
-        else:
-            prompts = [self.engine.prepare(tokens) for tokens in task.prompts]
-        tools = task.chat.callable_tools() if task.chat else []
-        grammar = self._grammar(task, tools)
-        return [self._order(task, p, tools, grammar) for p in prompts for _ in range(task.choices)]
-
     @contextlib.contextmanager
-    def reply(self, task: Task, orders: list[Order]) -> Iterator[Reply]:
+    def reply(self, task: Task) -> Iterator[Reply]:
         """However the block is left, the engine then spends no more on this task."""
         reply = Reply(task, self.engine, self.names[0])
         try:
-            for index, order in enumerate(orders):
-                generation = self._submit(reply, order, index % task.choices)
-                reply.choices.append(Choice(index, generation, order.layout))
-                self._work.set()
             yield reply
         finally:
             reply.cancel()
 
-    @property
-    def _form(self) -> CallForm:
-        return self.conversations.traits.form or CallForm.JSON
+    def submit(self, reply: Reply) -> None:
+        """Prepare the prompts, and give the reply a choice for each completion."""
+        task = reply.task
+        if len(task.prompts) * task.choices > MOST_CHOICES:
+            raise RequestError(f"A request may ask for {MOST_CHOICES} completions. Split it up.")
+        if task.chat:
+            prompts = [chat_prompt(self.engine, task)]
+        else:
+            prompts = [self.engine.prepare(tokens) for tokens in task.prompts]
+        try:
+            for prompt, sibling in itertools.product(prompts, range(task.choices)):
+                if not reply.cancelled:
+                    generation = self._submit(reply, prompt, sibling)
+                    reply.choices.append(Choice(len(reply.choices), generation, task))
+        except ContextOverflowError as fault:
+            if not task.streams_overflow:
+                raise
+            reply.error = fault
+        finally:
+            if reply.cancelled:  # The client left while this thread was at work.
+                reply.cancel()
+            self._work.set()
 
-    def _grammar(self, task: Task, tools: list[Tool]) -> str:
-        if task.gbnf and (tools or task.schema is not None):
-            raise RequestError("'grammar' cannot be used with tools or a schema. Leave one out.")
-        if task.gbnf:
-            return grammars.from_gbnf(task.gbnf)
-        answer = "" if task.schema is None else grammars.from_schema(task.schema, task.strict)
-        if not (task.chat and tools):
-            return answer
-        several = task.chat.parallel_calls
-        if several is None:
-            several = self.conversations.traits.parallel_calls and not task.chat.named_tool
-        otherwise = "" if task.chat.tool_choice == "required" else answer
-        return grammars.from_tools(tools, self._form, several, otherwise)
-
-    def _order(self, task: Task, prompt: Prompt, tools: list[Tool], grammar: str) -> Order:
-        vocabulary, tokens = self.engine.vocabulary, prompt.tokens.tolist()
-        # The pacer and the constraint each follow the reply for themselves.
-        thinking, paced = (Thinking(vocabulary, tokens, calls=bool(tools)) for _ in range(2))
-        if task.chat is None:
-            raw = GrammarConstraint(self._matchers, grammar) if grammar else None
-            return Order(prompt, Layout(), raw, pacer.Pacer(task, vocabulary, paced, False))
-        optional = bool(tools) and task.chat.tool_choice == "auto" and task.schema is None
-        constraint = None
-        if grammar:
-            trigger = grammars.call_trigger(tools, self._form) if optional else None
-            may_think = self.conversations.traits.thinks and not thinking.closed_by_prompt
-            constraint = GrammarConstraint(self._matchers, grammar, thinking, trigger, may_think)
-        layout = Layout(task.reasoning_format != "none", thinking.inside, tools, self._form)
-        must_answer = bool(grammar) and not optional
-        return Order(prompt, layout, constraint, pacer.Pacer(task, vocabulary, paced, must_answer))
-
-    def _submit(self, reply: Reply, order: Order, sibling: int) -> Generation:
-        task, bell, number = reply.task, reply.bell, next(self._numbers)
+    def _submit(self, reply: Reply, prompt: Prompt, sibling: int) -> Generation:
+        task, notifier, number = reply.task, reply.notifier, next(self._numbers)
 
         def listener(generation: Generation) -> None:
             if generation.slot is not None:
@@ -144,20 +97,16 @@ class Service:
             if generation.done:
                 self.metrics.record(generation)
                 _log_end(number, generation)
-            bell.ring(generation)
+            notifier.notify(generation)
 
-        options, seed = task.options, task.options.get("seed", self.engine.settings["seed"])
+        options, seed = (
+            task.submit_options(),
+            task.options.get("seed", self.engine.settings["seed"]),
+        )
         if sibling and isinstance(seed, int) and seed not in (-1, 2**32 - 1):
             options = options | {"seed": seed + sibling}  # Or the choices would all be the same.
-        return self.engine.submit(
-            order.prompt,
-            constraint=order.constraint,
-            guards={pacer.NAME: order.pacer},
-            top_logprobs=task.top_logprobs,
-            max_branches=task.max_branches,
-            listener=listener,
-            **options,
-        )
+        guards = {reply_limits.NAME: reply_limits.guard_type(task)}
+        return self.engine.submit(prompt, guards=guards, listener=listener, **options)
 
 
 def _model_size(path: Path) -> dict[str, int]:

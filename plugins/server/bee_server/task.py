@@ -22,6 +22,10 @@ class Tool:
     description: str
     schema: Json
     strict: bool  # Refuse the schema unless all of it can be enforced.
+    # As a Responses client knows it: its group, its name there, and whether it takes bare text.
+    namespace: str = ""
+    own_name: str = ""
+    custom: bool = False
 
     @classmethod
     def read(cls, fields: Fields, schema_name: str = "parameters") -> Tool:
@@ -44,20 +48,14 @@ class Chat:
     named_tool: str | None = None
     parallel_calls: bool | None = None  # None: if the template can show them.
     add_generation_prompt: bool = True
-
-    def callable_tools(self) -> list[Tool]:
-        tools = [tool for tool in self.tools if self.named_tool in (None, tool.name)]
-        if self.tool_choice == "required" and not tools:
-            wanted = repr(self.named_tool) if self.named_tool else "a tool"
-            raise RequestError(f"'tool_choice' asks for {wanted:.80}, which 'tools' lacks.")
-        return [] if self.tool_choice == "none" else tools
+    continue_final_message: bool = False
 
 
 @attrs.define(kw_only=True)
 class Task:
     chat: Chat | None = None
     prompts: list[list[int]] = attrs.field(factory=list)  # Without a chat.
-    options: Json  # For `Engine.submit`.
+    options: Json  # The engine's per-request options.
     stream: bool
     choices: int  # For each prompt.
     schema: Json | None
@@ -71,6 +69,30 @@ class Task:
     time_limit_ms: int
     progress: bool
     body: Fields  # For the fields that shape only the dialect's reply.
+    warnings: list[str] = attrs.field(factory=list)  # For the client, beside the engine's.
+    streams_overflow: bool = False  # A prompt that is too long fails in the stream, not before it.
+
+    def submit_options(self) -> Json:
+        """All that `Engine.submit` takes of the request, beside the prompt."""
+        options = self.options | {
+            "json_schema": self.schema,
+            "strict": self.strict,
+            "grammar": self.gbnf or None,
+            "split_reasoning": self.reasoning_format != "none",
+            "top_logprobs": self.top_logprobs,
+            "max_branches": self.max_branches,
+        }
+        if chat := self.chat:
+            named = {"name": chat.named_tool} if chat.named_tool else None
+            options |= {
+                "tools": [
+                    {"name": tool.name, "parameters": tool.schema, "strict": tool.strict}
+                    for tool in chat.tools
+                ],
+                "tool_choice": named or chat.tool_choice,
+                "parallel_tool_calls": chat.parallel_calls,
+            }
+        return options
 
     def think(self, on: bool) -> None:
         self.options["chat_template_kwargs"]["enable_thinking"] = on

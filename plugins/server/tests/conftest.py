@@ -11,19 +11,25 @@ import time
 from pathlib import Path
 
 import anthropic
+import attrs
+import gguf
 import httpx
+import numpy as np
 import openai
 import pytest
+from bee_replies.handler import Handler
 from bee_server.serve import Server
 
-from bee_core import hookimpl
+from bee_core import Engine, hookimpl
 from bee_core.cli.arguments import Arguments
 from bee_core.contracts.options import Option, real, text
+from bee_core.contracts.replies import ChatHandlerType
 from bee_core.contracts.steering import GuardType, Intervention
 from bee_core.plugins.registry import Registry
-from bee_core.testing.tiny_models import CHATML, write_tiny_model
+from bee_core.testing.tiny_models import CHATML, tiny_file, write_tiny_model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
+TEMPLATES = Path(__file__).parent / "templates"
 
 
 class Script:
@@ -50,17 +56,71 @@ class Script:
         return {}
 
 
+class Preference:
+    """The request field `prefer` is the reply as far as the grammar's mask allows it.
+
+    A forced token would go round the mask, and hide a grammar that changes what the model meant.
+    """
+
+    active = True
+
+    def __init__(self, grammar):
+        self.grammar = grammar
+        self.tokens = []
+
+    def mask(self):
+        allowed = self.grammar.mask() if self.grammar else None
+        if not self.tokens:
+            return allowed
+        word, bit = divmod(self.tokens[0], 32)
+        if allowed is not None and not (word < len(allowed) and allowed[word] >> bit & 1):
+            return allowed
+        return np.array([0] * word + [1 << bit], np.uint32)
+
+    def restrict(self, logits):
+        if (bits := self.mask()) is not None:
+            allowed = np.unpackbits(bits.view(np.uint8), count=len(logits), bitorder="little")
+            logits[allowed == 0] = -np.inf
+
+    def allows(self, tokens):
+        return self.grammar.allows(tokens) if self.grammar else len(tokens)
+
+    def advance(self, token):
+        if self.tokens[:1] == [token]:
+            del self.tokens[0]
+        if self.grammar:
+            self.grammar.advance(token)
+
+
+class PreferringHandler(Handler):
+    def steer(self, options, reply, is_chat):
+        steering = super().steer(options, reply, is_chat)
+        reply.preference = Preference(steering.constraint)
+        return attrs.evolve(steering, constraint=reply.preference)
+
+
+def state_preference(context):
+    if (words := context.settings["prefer"]) is not None:
+        tokens = context.vocabulary.encode(words, add_special=False)
+        context.thinking.preference.tokens = [*tokens, context.vocabulary.eos]
+
+
 class Puppet:
+    @hookimpl
+    def bee_chat_handlers(self):
+        return [ChatHandlerType("preferring", PreferringHandler)]
+
     @hookimpl
     def bee_options(self):
         return [
             Option(("--script",), text, None, "", per_request=True),
+            Option(("--prefer",), text, None, "", per_request=True),
             Option(("--pause",), real(0), 0, "", per_request=True),
         ]
 
     @hookimpl
     def bee_guards(self):
-        return [GuardType("script", "", Script)]
+        return [GuardType("script", "", Script), GuardType("prefer", "", state_preference)]
 
 
 class Client(httpx.Client):
@@ -130,12 +190,35 @@ def tiny_path(tmp_path_factory):
 
     @functools.cache
     def write(template="", architecture="qwen3"):
-        file = Path(__file__).parent / "templates" / f"{template}.jinja"
+        file = TEMPLATES / f"{template}.jinja"
         path = tmp_path_factory.mktemp("model") / "tiny.gguf"
         source = file.read_text() if template else CHATML
         return write_tiny_model(path, architecture, chat_template=source, width=64, heads=2)
 
     return write
+
+
+@pytest.fixture(scope="module")
+def embedded(tmp_path_factory):
+    """An engine with a template, by its name in templates/ or its source, and control tokens."""
+
+    @functools.cache
+    def load(template, controls=(), **options):
+        source = template if "{" in template else (TEMPLATES / f"{template}.jinja").read_text()
+        plain = tiny_file().metadata
+        tokens = list(dict.fromkeys([*plain["tokenizer.ggml.tokens"], *controls]))
+        kinds = np.resize(plain["tokenizer.ggml.token_type"], len(tokens))
+        kinds[[tokens.index(control) for control in controls]] = gguf.TokenType.CONTROL
+        path = write_tiny_model(
+            tmp_path_factory.mktemp("model") / "tiny.gguf", chat_template=source, layers=1,
+            width=32, heads=1, kv_heads=1, head_dim=32, context=8192, vocabulary=len(tokens),
+            metadata={"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.token_type": kinds},
+        )  # fmt: skip
+        options = {"backend": "cpu", "threads": 1} | options
+        return stack.enter_context(Engine.load(path, plugins=[Puppet()], **options))
+
+    with contextlib.ExitStack() as stack:
+        yield load
 
 
 @pytest.fixture

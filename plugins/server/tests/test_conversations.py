@@ -1,17 +1,13 @@
 """What coding clients send, and what a new turn costs."""
 
 import base64
-import hashlib
 import http.server
 import threading
 
-import numpy as np
 import pytest
-from bee_server.conversation import _extended
 from bee_server.images import Images
 
-from bee_core import Prompt, RequestError
-from bee_core.contracts.media import Picture
+from bee_core import RequestError
 from bee_core.planning import host_memory
 from bee_core.testing.tiny_models import write_tiny_model
 
@@ -96,17 +92,6 @@ def test_a_last_message_by_the_assistant_is_continued(with_template):
     reply = client.chat(messages=messages, max_tokens=8, seed=1)
     same = client.ask("/completion", prompt=text, n_predict=8, seed=1)
     assert reply["choices"][0]["message"]["content"] == same["content"]
-
-
-def test_a_continuation_goes_on_from_a_pictures_positions():
-    grid = np.array([[0, 0, 0], [0, 0, 1], [0, 1, 0], [0, 1, 1]], np.int32)
-    picture = Picture(hashlib.sha256().digest(), np.full(4, -1, np.int32), None, grid)
-    whole, joined = (
-        Prompt.join([picture, [1, 2, 3]]),
-        _extended(Prompt.join([picture, [1]]), [2, 3]),
-    )
-    for name in ("tokens", "keys", "coordinates"):
-        assert np.array_equal(getattr(whole, name), getattr(joined, name))
 
 
 def test_a_prompt_one_token_too_long_is_refused_with_both_counts(start):

@@ -88,10 +88,10 @@ def test_an_xml_string_may_end_only_within_its_lengths(with_template, text, allo
 
 
 def test_a_call_that_the_model_begins_is_finished_properly(client):
-    (opener,) = client.engine.tokenize("<tool_call>")
     fields = {"tools": [tool("tea")], "parallel_tool_calls": False, "seed": 1}
     assert "tool_calls" not in message(client.chat(**fields, max_tokens=20))
-    (call,) = message(client.chat(**fields, logit_bias=[[opener, 100]]))["tool_calls"]
+    begun = '<tool_call>{"name": "tea", "arguments": {'
+    (call,) = message(client.chat(**fields, prefer=begun))["tool_calls"]
     check_order(call["function"]["arguments"])
 
 

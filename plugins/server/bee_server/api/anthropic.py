@@ -6,11 +6,16 @@ from collections.abc import AsyncIterator, Iterator
 
 import attrs
 
-from ..conversation import call_record, text_part
+from ..conversation import (
+    call_record,
+    chat_prompt,
+    image_part,
+    note_part,
+    text_part,
+    whole_arguments,
+)
 from ..fields import Fields, Json, new_id
-from ..reading.blocks import Block
-from ..reading.calls import arguments_object, parse_json
-from ..reply import Choice, Reply
+from ..reply import Block, Choice, Reply
 from ..service import Service
 from ..task import Chat, Task, Tool
 from ..task_reader import report_idle
@@ -26,6 +31,7 @@ _DELTAS = {
 
 
 def read(service: Service, body: Fields) -> Task:
+    body = inputs.with_extra_params(body)
     task = attrs.evolve(service.read_task(body), choices=1)
     messages = [{"role": "system", "content": _parts(service, body, "system")}]
     for message in body.children("messages", required=True):
@@ -42,6 +48,8 @@ def read(service: Service, body: Fields) -> Task:
         task.think(thinking.need("type", str) != "disabled")
         if (budget := thinking.count("budget_tokens", 0)) is not None:
             task.reasoning_budget = budget
+    if effort := body.child("output_config").get("effort", ""):
+        task.set_effort(effort)
     inputs.read_format(task, body.child("output_format"))
     inputs.read_format(task, body.child("output_config").child("format"))
     return task
@@ -68,7 +76,7 @@ def _read_message(service: Service, fields: Fields) -> Iterator[Json]:
                 call = block.get("tool_use_id", "")
                 yield {"role": "tool", "tool_call_id": call, "content": content}
             case "tool_use":
-                arguments = arguments_object(block.raw("input"))
+                arguments = block.raw("input")
                 record = call_record(block.get("id", ""), block.need("name", str), arguments)
                 message.setdefault("tool_calls", []).append(record)
             case "thinking":
@@ -92,26 +100,42 @@ def _parts(service: Service, holder: Fields, name: str) -> list[Json]:
 
 
 def _part(service: Service, block: Fields) -> Json:
-    kind, source = block.word("type", ("text", "image", "document")), block.child("source")
-    if kind == "text":
-        return text_part(block.need("text", str))
-    if kind == "document":
-        source.word("type", ("text",))
-        return text_part(source.need("data", str))
-    if source.word("type", ("base64", "url")) == "url":
-        return service.images.part(source.need("url", str))
-    return service.images.inline(source.need("data", str))
+    match block.need("type", str):
+        case "text":
+            return text_part(block.need("text", str))
+        case "image":
+            source = block.child("source")
+            if source.word("type", ("base64", "url", "file")) == "file":
+                return note_part("An uploaded image")
+            if source.raw("type") == "url":
+                return image_part(service.images.part, source.need("url", str))
+            return image_part(service.images.inline, source.need("data", str))
+        case "document":
+            source = block.child("source")
+            if source.raw("type") == "text":
+                return text_part(source.need("data", str))
+            if source.raw("type") == "content":
+                return _texts(source)
+            return note_part(f"A document of the type {source.get('media_type', 'PDF'):.60}")
+        case "search_result":
+            return _texts(block)
+        case "tool_reference":
+            return text_part(f"[The tool {block.get('tool_name', '')} can now be called]")
+        case kind:  # What Anthropic's servers ran themselves, and whatever they add next.
+            return note_part(f"A block of the type {kind:.60}")
+
+
+def _texts(holder: Fields) -> Json:
+    return text_part("\n".join(block.get("text", "") for block in _blocks(holder, "content")))
 
 
 def count_tokens(service: Service, body: Fields) -> Json:
-    task = read(service, body)
-    assert task.chat is not None
-    return {"input_tokens": len(service.conversations.prompt(task.chat, task.options))}
+    return {"input_tokens": len(chat_prompt(service.engine, read(service, body)))}
 
 
 def whole(reply: Reply) -> Json:
     choice = reply.choices[0]
-    content = [_content(block, block.text) for block in choice.parser.blocks]
+    content = [_content(block, block.text) for block in choice.all_blocks]
     message = _message(reply) | {"content": content, "usage": _usage(reply)}
     return message | _ending(choice) | shapes.closing_fields(choice)
 
@@ -132,8 +156,8 @@ async def stream(reply: Reply) -> AsyncIterator[Event]:
             kind, field = _DELTAS[delta.block.kind]
             change = {"type": kind, field: delta.text}
             yield Event.typed("content_block_delta", index=index, delta=change)
-    if choice.parser.blocks:
-        yield Event.typed("content_block_stop", index=len(choice.parser.blocks) - 1)
+    if choice.all_blocks:
+        yield Event.typed("content_block_stop", index=len(choice.all_blocks) - 1)
     extra = shapes.closing_fields(choice)
     yield Event.typed("message_delta", delta=_ending(choice), usage=_usage(reply), **extra)
     yield Event.typed("message_stop")
@@ -156,8 +180,7 @@ def _content(block: Block, text: str) -> Json:
         return text_part(text)
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": ""}
-    # Arguments that were cut off must not pass for whole ones: half a file would be written.
-    arguments = parsed if isinstance(parsed := parse_json(text), dict) else {}
+    arguments = whole_arguments(text)
     return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}
 
 

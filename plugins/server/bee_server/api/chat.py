@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator
 
-from bee_core.text.thinking import CLOSE, OPEN
-
-from ..conversation import call_record, text_part
+from ..conversation import call_record, chat_prompt, chat_text, image_part, note_part, text_part
 from ..fields import Fields, Json
-from ..reading.blocks import Block, Delta
-from ..reading.calls import arguments_object
-from ..reply import Choice, Reply
+from ..reply import Block, BlockDelta, Choice, Reply
 from ..service import Service
 from ..task import Chat, Task
 from ..task_reader import MOST_LOGPROBS
 from ..web.events import Event
 from . import inputs, shapes
 
+_OPEN, _CLOSE = "<think>", "</think>"  # Around a thought in the legacy format.
 _ROLES = {"developer": "system", "function": "tool"}
 
 
@@ -26,6 +23,7 @@ def read(service: Service, body: Fields) -> Task:
         [_read_message(service, each) for each in body.children("messages", required=True)],
         [inputs.read_function(each) for each in body.children("tools")],
         add_generation_prompt=body.get("add_generation_prompt", True),
+        continue_final_message=bool(body.raw("continue_final_message")),
     )
     inputs.read_tool_choice(task.chat, body)
     inputs.read_format(task, body.child("response_format"))
@@ -41,9 +39,11 @@ def _read_message(service: Service, fields: Fields) -> Json:
     for name in ("name", "tool_call_id", "reasoning_content"):
         if name in fields:
             message[name] = fields.need(name, str)
+    if isinstance(thought := fields.raw("reasoning"), str):  # The name that vLLM's clients use.
+        message.setdefault("reasoning_content", thought)
     for call in fields.children("tool_calls"):
         function = call.child("function")
-        arguments = arguments_object(function.raw("arguments"))
+        arguments = function.raw("arguments")
         record = call_record(call.get("id", ""), function.need("name", str), arguments)
         message.setdefault("tool_calls", []).append(record)
     return message
@@ -54,20 +54,24 @@ def _read_content(service: Service, message: Fields) -> list[Json]:
         return [text_part(text)] if text else []
     parts = []
     for part in message.children("content"):
-        kind = part.word("type", ("text", "refusal", "image_url"))
-        if kind != "image_url":
-            parts.append(text_part(part.need(kind, str)))
-        elif isinstance(url := part.raw(kind), str):
-            parts.append(service.images.part(url))
+        kind = part.word("type", ("text", "refusal", "image_url", "file"))
+        if kind == "file":
+            parts.append(note_part("A file"))
+        elif kind == "image_url":
+            url = given if isinstance(given := part.raw(kind), str) else None
+            parts.append(image_part(service.images.part, url or part.child(kind).need("url", str)))
         else:
-            parts.append(service.images.part(part.child(kind).need("url", str)))
+            parts.append(text_part(part.need(kind, str)))
     return parts
 
 
 def apply_template(service: Service, body: Fields) -> Json:
-    task = read(service, body)
-    assert task.chat is not None
-    return {"prompt": service.conversations.text(task.chat, task.options)}
+    return {"prompt": chat_text(service.engine, read(service, body))}
+
+
+def count_tokens(service: Service, body: Fields) -> Json:
+    count = len(chat_prompt(service.engine, read(service, body)))
+    return {"object": "response.input_tokens", "input_tokens": count}
 
 
 def whole(reply: Reply) -> Json:
@@ -81,7 +85,7 @@ def whole(reply: Reply) -> Json:
 
 def _whole_choice(reply: Reply, choice: Choice) -> Json:
     writer = _MessageWriter(reply.task)
-    deltas = [writer.delta(Delta(block, block.text, True)) for block in choice.parser.blocks]
+    deltas = [writer.delta(BlockDelta(block, block.text, True)) for block in choice.all_blocks]
     deltas.append(writer.end())
     message: Json = {"role": "assistant", "content": "".join(d.get("content", "") for d in deltas)}
     if thought := choice.text("reasoning"):
@@ -131,11 +135,11 @@ class _MessageWriter:
         self._in_tags = False
         self._calls = 0
 
-    def delta(self, delta: Delta) -> Json:
+    def delta(self, delta: BlockDelta) -> Json:
         if delta.block.kind == "reasoning":
             fields = {"reasoning_content": delta.text}
             if self._legacy:
-                fields["content"] = delta.text if self._in_tags else OPEN + delta.text
+                fields["content"] = delta.text if self._in_tags else _OPEN + delta.text
                 self._in_tags = True
             return fields
         if delta.block.kind == "text":
@@ -146,7 +150,7 @@ class _MessageWriter:
 
     def end(self) -> Json:
         in_tags, self._in_tags = self._in_tags, False
-        return {"content": CLOSE} if in_tags else {}
+        return {"content": _CLOSE} if in_tags else {}
 
 
 def _call(block: Block, arguments: str) -> Json:

@@ -8,6 +8,11 @@ from ..fields import Fields
 from ..task import Chat, Task, Tool, check_length
 
 
+def with_extra_params(body: Fields) -> Fields:
+    """llama-server's way to pass its own fields through a client that would refuse them."""
+    return Fields(body.values | body.child("extra_params").values)
+
+
 def read_prompts(engine: Engine, body: Fields) -> list[list[int]]:
     """Text, ids, a mixture of the two, or an array of such prompts."""
     given = body.raw("prompt")
@@ -34,7 +39,7 @@ def read_tool_choice(chat: Chat, body: Fields) -> None:
     chat.parallel_calls = body.flag("parallel_tool_calls")
     if isinstance(body.raw("tool_choice"), dict):
         choice = body.child("tool_choice")
-        choice.word("type", ("function",), "function")
+        choice.word("type", ("function", "custom"), "function")
         named = choice.child("function") if "function" in choice else choice
         chat.tool_choice, chat.named_tool = "required", named.need("name", str)
     elif (word := body.word("tool_choice", ("auto", "required", "none"), "auto")) != "auto":

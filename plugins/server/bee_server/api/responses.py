@@ -1,4 +1,4 @@
-"""OpenAI's responses. Nothing is stored, so each request carries its whole conversation."""
+"""Replies in the form of OpenAI's responses."""
 
 from __future__ import annotations
 
@@ -6,84 +6,24 @@ import itertools
 import time
 from collections.abc import AsyncIterator, Iterator
 
-import attrs
-
-from bee_core import RequestError
-
-from ..conversation import call_record, text_part
+from ..conversation import chat_prompt, whole_arguments
 from ..fields import Fields, Json, new_id
-from ..reading.blocks import Block
-from ..reading.calls import arguments_object
-from ..reply import Reply
+from ..reply import Block, Reply
 from ..service import Service
-from ..task import Chat, Task
-from ..task_reader import report_idle
+from ..task import Tool
+from ..web.errors import HttpError
 from ..web.events import Event
-from . import inputs, shapes
+from . import shapes
+from .responses_input import CUSTOM_INPUT, read
 
-_ITEMS = ("message", "reasoning", "function_call", "function_call_output")
+__all__ = ["count_tokens", "read", "stream", "whole"]
+
 _EVENTS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
 
 
-def read(service: Service, body: Fields) -> Task:
-    for name in ("previous_response_id", "conversation", "background"):
-        if body.raw(name):
-            raise RequestError(f"Bee stores no responses. Leave out '{name}'; send all of 'input'.")
-    task = attrs.evolve(service.read_task(body), choices=1)
-    messages = [{"role": "system", "content": [text_part(body.get("instructions", ""))]}]
-    if isinstance(text := body.raw("input"), str):
-        messages.append({"role": "user", "content": [text_part(text)]})
-    else:
-        for item in body.children("input", required=True):
-            _read_item(service, item, messages)
-    task.chat = Chat(messages)
-    for tool in body.children("tools"):
-        if tool.get("type", "function") == "function":
-            task.chat.tools.append(inputs.read_function(tool))
-        else:  # Coding clients offer web search and the like whoever serves them.
-            report_idle(f"A tool of the type {tool.raw('type')!r:.60}")
-    inputs.read_tool_choice(task.chat, body)
-    inputs.read_format(task, body.child("text").child("format"))
-    return task
-
-
-def _read_item(service: Service, item: Fields, messages: list[Json]) -> None:
-    """The assistant's thought, text and calls are items apart, but one message to a template."""
-
-    def turn() -> Json:
-        if messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": []})
-        return messages[-1]
-
-    kind = item.word("type", _ITEMS, "message")
-    if kind == "reasoning":
-        parts = item.children("content") or item.children("summary")
-        turn()["reasoning_content"] = "".join(part.need("text", str) for part in parts)
-    elif kind == "function_call":
-        arguments = arguments_object(item.raw("arguments"))
-        record = call_record(item.get("call_id", ""), item.need("name", str), arguments)
-        turn().setdefault("tool_calls", []).append(record)
-    elif kind == "function_call_output":
-        output = _read_parts(service, item, "output")
-        messages.append(
-            {"role": "tool", "tool_call_id": item.get("call_id", ""), "content": output}
-        )
-    elif (role := item.word("role", ("system", "developer", "user", "assistant"))) == "assistant":
-        turn()["content"] += _read_parts(service, item, "content")
-    else:
-        content = _read_parts(service, item, "content")
-        messages.append({"role": "user" if role == "user" else "system", "content": content})
-
-
-def _read_parts(service: Service, item: Fields, name: str) -> list[Json]:
-    if isinstance(text := item.raw(name), str):
-        return [text_part(text)]
-    return [
-        service.images.part(part.need("image_url", str))
-        if part.word("type", ("input_text", "output_text", "input_image")) == "input_image"
-        else text_part(part.need("text", str))
-        for part in item.children(name)
-    ]
+def count_tokens(service: Service, body: Fields) -> Json:
+    count = len(chat_prompt(service.engine, read(service, body)))
+    return {"object": "response.input_tokens", "input_tokens": count}
 
 
 def whole(reply: Reply) -> Json:
@@ -91,68 +31,101 @@ def whole(reply: Reply) -> Json:
 
 
 async def stream(reply: Reply) -> AsyncIterator[Event]:
-    numbers, blocks = itertools.count(), reply.choices[0].parser.blocks
+    numbers, response = itertools.count(), _begun(reply)
 
     def event(kind: str, fields: Json) -> Event:
         return Event.typed(f"response.{kind}", sequence_number=next(numbers), **fields)
 
-    response = _begun(reply)
     for kind in ("created", "in_progress"):
         yield event(kind, {"response": response})
-    async for step in reply.steps():
-        for delta in step.deltas:
-            block = delta.block
-            if delta.opens:
-                ending = _closing(blocks[block.index - 1]) if block.index else ()
-                for kind, fields in (*ending, *_opening(block)):
+    try:
+        async for step in reply.steps():
+            if step.piece is None and not step.last:
+                yield event("in_progress", {"response": response} | shapes.live_fields(reply, step))
+            for delta in step.deltas:
+                item = _Item(reply, delta.block)
+                if delta.opens and delta.block.index:
+                    before = step.choice.all_blocks[delta.block.index - 1]
+                    for kind, fields in _Item(reply, before).closing("completed"):
+                        yield event(kind, fields)
+                for kind, fields in item.growing(delta.text, delta.opens):
                     yield event(kind, fields)
-            yield event(f"{_EVENTS[block.kind]}.delta", _place(block) | {"delta": delta.text})
-    for kind, fields in _closing(blocks[-1]) if blocks else ():
-        yield event(kind, fields)
-    yield event("completed", {"response": _finished(reply, response)})
+    except Exception as fault:  # These clients look for a failure in the response itself.
+        yield event("failed", {"response": response | _failure(fault)})
+        return
+    response = _finished(reply, response)
+    for block in reply.choices[0].all_blocks[-1:]:
+        for kind, fields in _Item(reply, block).closing(response["status"]):
+            yield event(kind, fields)
+    yield event(response["status"], {"response": response})
 
 
-def _opening(block: Block) -> Iterator[tuple[str, Json]]:
-    yield "output_item.added", {"output_index": block.index, "item": _item(block, done=False)}
-    if block.kind != "call":
-        yield "content_part.added", _place(block) | {"part": _part(block, "")}
+def _failure(fault: Exception) -> Json:
+    error = HttpError.of(fault)
+    overflow = "context_length_exceeded" if "n_ctx" in error.fields else ""
+    code = overflow or ("invalid_prompt" if error.status == 400 else "server_error")
+    return {"status": "failed", "error": {"code": code, "message": str(error)}}
 
 
-def _closing(block: Block) -> Iterator[tuple[str, Json]]:
-    done = f"{_EVENTS[block.kind]}.done"
-    if block.kind == "call":
-        yield done, _place(block) | {"name": block.name, "arguments": block.text}
-    else:
-        yield done, _place(block) | {"text": block.text}
-        yield "content_part.done", _place(block) | {"part": _part(block, block.text)}
-    yield "output_item.done", {"output_index": block.index, "item": _item(block)}
+class _Item:
+    """A block as an output item, and the events that build it."""
 
+    def __init__(self, reply: Reply, block: Block) -> None:
+        tools = reply.task.chat.tools if reply.task.chat else []
+        unknown = Tool(block.name, "", {}, False, own_name=block.name)
+        self._block = block
+        self._tool = next((tool for tool in tools if tool.name == block.name), unknown)
+        call = "ctc_" if self._tool.custom else "fc_"
+        self._id = {"text": "msg_", "reasoning": "rs_", "call": call}[block.kind] + block.id
+        self._place: Json = {"item_id": self._id, "output_index": block.index}
+        if block.kind != "call":
+            self._place["content_index"] = 0
+        if block.kind == "text":
+            self._place["logprobs"] = []
 
-def _item_id(block: Block) -> str:
-    return {"text": "msg_", "reasoning": "rs_", "call": "fc_"}[block.kind] + block.id
+    def growing(self, text: str, opens: bool) -> Iterator[tuple[str, Json]]:
+        block = self._block
+        if opens:
+            item = self.fields("in_progress")
+            yield "output_item.added", {"output_index": block.index, "item": item}
+        if opens and block.kind != "call":
+            yield "content_part.added", self._place | {"part": self._part("")}
+        if not self._tool.custom:
+            yield f"{_EVENTS[block.kind]}.delta", self._place | {"delta": text}
 
+    def closing(self, status: str) -> Iterator[tuple[str, Json]]:
+        block, item = self._block, self.fields(status)
+        done = f"{_EVENTS[block.kind]}.done"
+        if self._tool.custom:  # Its text is known only once the JSON around it is whole.
+            yield "custom_tool_call_input.delta", self._place | {"delta": item["input"]}
+            yield "custom_tool_call_input.done", self._place | {"input": item["input"]}
+        elif block.kind == "call":
+            yield done, self._place | {"name": item["name"], "arguments": block.text}
+        else:
+            yield done, self._place | {"text": block.text}
+            yield "content_part.done", self._place | {"part": self._part(block.text)}
+        yield "output_item.done", {"output_index": block.index, "item": item}
 
-def _place(block: Block) -> Json:
-    place: Json = {"item_id": _item_id(block), "output_index": block.index}
-    if block.kind != "call":
-        place["content_index"] = 0
-    return place | {"logprobs": []} if block.kind == "text" else place
+    def fields(self, status: str) -> Json:
+        block, tool, done = self._block, self._tool, status != "in_progress"
+        item: Json = {"id": self._id, "status": status}
+        text = block.text if done else ""
+        if block.kind == "call":
+            item |= {"call_id": f"call_{block.id}", "name": tool.own_name}
+            if tool.namespace:
+                item["namespace"] = tool.namespace
+            if tool.custom:
+                given = whole_arguments(text).get(CUSTOM_INPUT, "")
+                return item | {"type": "custom_tool_call", "input": str(given)}
+            return item | {"type": "function_call", "arguments": text}
+        item["content"] = [self._part(text)] if done else []
+        if block.kind == "reasoning":
+            return item | {"type": "reasoning", "summary": []}
+        return item | {"type": "message", "role": "assistant"}
 
-
-def _part(block: Block, text: str) -> Json:
-    part = {"type": _EVENTS[block.kind], "text": text}
-    return part | {"annotations": [], "logprobs": []} if block.kind == "text" else part
-
-
-def _item(block: Block, done: bool = True) -> Json:
-    item: Json = {"id": _item_id(block), "status": "completed" if done else "in_progress"}
-    if block.kind == "call":
-        call = {"call_id": f"call_{block.id}", "name": block.name, "arguments": block.text * done}
-        return item | {"type": "function_call", **call}
-    item["content"] = [_part(block, block.text)] if done else []
-    if block.kind == "reasoning":
-        return item | {"type": "reasoning", "summary": []}
-    return item | {"type": "message", "role": "assistant"}
+    def _part(self, text: str) -> Json:
+        part = {"type": _EVENTS[self._block.kind], "text": text}
+        return part | {"annotations": [], "logprobs": []} if self._block.kind == "text" else part
 
 
 def _begun(reply: Reply) -> Json:
@@ -174,11 +147,13 @@ def _finished(reply: Reply, response: Json) -> Json:
     choice = reply.choices[0]
     read, written = reply.total("prompt_tokens"), reply.total("predicted")
     cut = shapes.finish_reason(choice) == "length"
+    status, blocks = "incomplete" if cut else "completed", choice.all_blocks
+    output = [_Item(reply, b).fields(status if b is blocks[-1] else "completed") for b in blocks]
     return response | {
-        "status": "completed",  # As llama-server has it, even of a reply that was cut.
+        "status": status,
         "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
         "completed_at": int(time.time()),
-        "output": [_item(block) for block in choice.parser.blocks],
+        "output": output,
         "usage": {
             "input_tokens": read,
             "output_tokens": written,

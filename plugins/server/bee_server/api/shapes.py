@@ -42,7 +42,7 @@ def usage(reply: Reply) -> Json:
 
 
 def closing_fields(choice: Choice) -> Json:
-    return {"timings": choice.result.timings, **choice.guard_fields}
+    return {"timings": choice.result.timings, **choice.notices}
 
 
 def live_fields(reply: Reply, step: Step) -> Json:
@@ -50,12 +50,13 @@ def live_fields(reply: Reply, step: Step) -> Json:
     counters = step.choice.generation.counters
     if step.piece is None and not step.last:
         return {
+            "timings": counters.timings(),
             "prompt_progress": {
                 "total": counters.prompt_tokens,
                 "cache": counters.cached,
-                "processed": counters.cached + counters.evaluated,
+                "processed": counters.cached + step.evaluated,
                 "time_ms": round(counters.prompt_seconds * 1000),
-            }
+            },
         }
     if step.piece is None or reply.task.body.raw("timings_per_token") is not True:
         return {}

@@ -7,6 +7,8 @@ import time
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import Response
 
+from bee_core.contracts.replies import ChatTraits
+
 from ..fields import Fields, Json
 from ..service import Service
 from ..web.errors import HttpError
@@ -50,7 +52,7 @@ def models(service: Service, query: Fields) -> Json:
 
 
 def props(service: Service, query: Fields) -> Json:
-    engine, traits = service.engine, service.conversations.traits
+    engine = service.engine
     settings, vocabulary = engine.settings, engine.vocabulary
     params = generation_settings(engine, service.read_task(Fields({})), settings)
     bos, eos = (
@@ -70,17 +72,7 @@ def props(service: Service, query: Fields) -> Json:
         "webui": settings["webui"],
         "webui_settings": {},
         "chat_template": engine.chat_template,
-        "chat_template_caps": {
-            "supports_system_role": traits.system,
-            "supports_tools": traits.form is not None,
-            "supports_tool_calls": traits.form is not None,
-            "supports_object_arguments": traits.form is not None,
-            "supports_parallel_tool_calls": traits.parallel_calls,
-            "supports_preserve_reasoning": traits.keeps_thoughts,
-            "supports_string_content": True,
-            "supports_typed_content": False,
-            "supports_thinking": traits.thinks,
-        },
+        "chat_template_caps": _capabilities(engine.chat_traits),
         "bos_token": bos,
         "eos_token": eos,
         "build_info": shapes.BUILD,
@@ -88,6 +80,23 @@ def props(service: Service, query: Fields) -> Json:
         "device": engine.device,
         "strategies": engine.strategies,
         "cache_types": [settings["cache_type_k"], settings["cache_type_v"]],
+    }
+
+
+def _capabilities(traits: ChatTraits | None) -> Json:
+    if traits is None:
+        return {}
+    return {
+        "supports_system_role": traits.system,
+        "supports_tools": traits.tools,
+        "supports_tool_calls": traits.tools,
+        "supports_object_arguments": traits.tools,
+        "supports_parallel_tool_calls": traits.parallel_calls,
+        "supports_preserve_reasoning": traits.keeps_thoughts,
+        "supports_string_content": True,
+        "supports_typed_content": False,
+        "supports_thinking": traits.thinks,
+        "reply_format": traits.reply_format,
     }
 
 
@@ -117,8 +126,8 @@ def _slot(service: Service, number: int) -> Json:
     progress = {
         "has_next_token": busy,
         "has_new_line": bool(generation.result and "\n" in generation.result.text),
-        "n_remain": generation.max_tokens - written,
-        "n_decoded": written,
+        "n_remain": generation.max_tokens - written if busy else -1,
+        "n_decoded": written if busy else 0,
     }
     return slot | {
         "is_processing": busy,
@@ -131,4 +140,5 @@ def _slot(service: Service, number: int) -> Json:
 def metrics(service: Service, query: Fields) -> Response:
     if not service.engine.settings["metrics"]:
         raise HttpError(501, "This server does not offer metrics. Start it with --metrics.")
-    return Response(service.metrics.page(), media_type=CONTENT_TYPE_LATEST)
+    headers = {"Process-Start-Time-Unix": str(_STARTED)}
+    return Response(service.metrics.page(), headers=headers, media_type=CONTENT_TYPE_LATEST)

@@ -3,28 +3,34 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 
 import llguidance
 
 from bee_core import RequestError
+from bee_core.contracts.replies import Json
 
 from .. import schemas
-from ..fields import Json
 from .matchers import one_line
 
 # llguidance's time and stack grow with a schema's size.
 MOST_SCHEMA_VALUES, LONGEST_SCHEMA = 4096, 131072
 
 # White space is bounded, since a model that is unsure what comes next will pad for ever.
-_JSON_STYLE = {"whitespace_pattern": r"(?: |\n[ \t]{0,20})"}
+_ONE_SPACE = r"(?: |\n[ \t]{0,32})"
+SPACE = f"{_ONE_SPACE}?"
+_JSON_STYLE = {"whitespace_pattern": _ONE_SPACE, "json_allow_general_unicode_escapes": True}
 _COMBINERS = ("allOf", "anyOf", "oneOf", "$ref", "patternProperties")
 _LIMITS = ("pattern", "multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _MOST_CHECKS = 200  # In search of the field at fault.
 
 
-def usable(schema: Json, strict: bool, owner: str) -> Json:
+def usable(schema: Json, strict: bool, owner: str, warn: Callable[[str], None]) -> Json:
     """The schema to enforce. Unless it is strict, limits that cannot be enforced are dropped."""
-    text = json.dumps(schema)
+    try:
+        text = json.dumps(schema, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as fault:
+        raise RequestError(f"{owner} is not JSON: {fault}.") from None
     if len(text) > LONGEST_SCHEMA or schemas.size(schema) > MOST_SCHEMA_VALUES:
         raise RequestError(
             f"{owner} is too large. Keep to {MOST_SCHEMA_VALUES} values in {LONGEST_SCHEMA} "
@@ -32,14 +38,13 @@ def usable(schema: Json, strict: bool, owner: str) -> Json:
         )
     if "allOf" not in text:  # Its branches each list only some of the properties.
         schema = schemas.rewritten(schema, _closed)
-    if not _fault(schema, strict):
+    if not (lost := _fault(schema, True)):
         return schema
-    if not strict:
-        schema = schemas.rewritten(schema, _loosened)
-    if fault := _fault(schema, strict):
-        field = _field_at_fault(schema, strict)
-        raise RequestError(f"{owner} cannot be used{f', at {field!r}' if field else ''}: {fault}")
-    return schema
+    kept = schema if strict else schemas.rewritten(schema, _loosened)
+    if fault := _fault(kept, strict):
+        raise RequestError(f"{owner} cannot be used{_field_at_fault(kept, strict)}: {fault}")
+    warn(f"{owner} is not enforced in full{_field_at_fault(schema, True)}: {lost}")
+    return kept
 
 
 def _closed(schema: Json) -> Json:
@@ -65,7 +70,7 @@ def _field_at_fault(root: Json, strict: bool) -> str:
         if _fault(schemas.standalone(part, root), strict):
             names.append(name)
             pending = list(schemas.children(part))
-    return ".".join(filter(None, names))
+    return f", at {field!r}" if (field := ".".join(filter(None, names))) else ""
 
 
 def _fault(schema: Json, strict: bool) -> str:

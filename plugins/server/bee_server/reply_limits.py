@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import time
 
-from bee_core.contracts.model import Vocabulary
-from bee_core.contracts.steering import Intervention
-from bee_core.text.thinking import Thinking
+from bee_core.contracts.steering import GuardContext, GuardType, Intervention
 
-from ..task import Task
+from .task import Task
 
-NAME = "pacer"
+NAME = "reply_limits"
 
 
-class Pacer:
-    def __init__(
-        self, task: Task, vocabulary: Vocabulary, thinking: Thinking, must_answer: bool
-    ) -> None:
+def guard_type(task: Task) -> GuardType:
+    return GuardType(NAME, "", lambda context: ReplyLimits(task, context))
+
+
+class ReplyLimits:
+    def __init__(self, task: Task, context: GuardContext) -> None:
         self._task = task
-        self._vocabulary = vocabulary
-        self._thinking = thinking
-        self._must_answer = must_answer
+        self._vocabulary = context.vocabulary
+        self._thinking = context.thinking
+        self._was_thinking = context.thinking.inside
         self._reasoning = self._visible = 0
         self._began = 0.0
         self._out_of_time = False
@@ -28,21 +28,16 @@ class Pacer:
     def review(self, token: int) -> Intervention | None:
         if self._out_of_time:
             return Intervention(stop="time_limit")
-        if not self._thinking.inside:
-            return None
-        if 0 <= self._task.reasoning_budget <= self._reasoning:
+        if self._thinking.inside and 0 <= self._task.reasoning_budget <= self._reasoning:
             return Intervention(force=self._thinking.closing(self._task.budget_message))
-        if self._must_answer and token in self._vocabulary.end_tokens:
-            return Intervention(force=self._thinking.closing())
         return None
 
     def advance(self, token: int, forced: bool) -> None:
-        was_thinking = self._thinking.inside
-        self._thinking.advance(token)
-        if was_thinking or self._thinking.inside:
+        if self._was_thinking or self._thinking.inside:
             self._reasoning += 1
         else:
             self._visible += 1
+        self._was_thinking = self._thinking.inside
         if self._task.time_limit_ms > 0 and token < len(self._vocabulary):
             # As in llama-server, a reply that is out of time still finishes its line.
             self._began = self._began or time.monotonic()

@@ -12,20 +12,26 @@ from bee_core import RequestError
 from bee_core.contracts.model import Vocabulary
 
 GRAMMARS_KEPT = 8
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+# These bound the work for one token, and so how long one reply can keep the others waiting. A row
+# of the parser has an item for each way to go on, of which a large grammar has more.
+_ITEMS_IN_ROW, _ITEMS_FOR_MASK = 600, 400_000
 
 
 class Matchers:
     """Compiles grammars for one vocabulary. Coding clients send the same tools in every turn."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, shown: frozenset[int]) -> None:
+        """`shown` are the control tokens that count as their text."""
         self.vocabulary = vocabulary
+        self._shown = shown
         self._lock = threading.Lock()
         self._compiled = functools.lru_cache(GRAMMARS_KEPT)(self._compile)
 
-    def start(self, grammar: str) -> llguidance.LLMatcher:
+    def compiled(self, grammar: str) -> llguidance.LLMatcher:
+        """A matcher at the grammar's start. It is shared, so advance only a `deep_copy`."""
         with self._lock:
-            return self._compiled(grammar).deep_copy()
+            _ = self._tokenizer
+        return self._compiled(grammar)
 
     def spell(self, data: bytes) -> list[int]:
         """Tokens for exactly these bytes, longest first."""
@@ -40,14 +46,23 @@ class Matchers:
         return {self._ids[text.encode()] for text in texts if text.encode() in self._ids}
 
     def _compile(self, grammar: str) -> llguidance.LLMatcher:
-        matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        limits = llguidance.LLParserLimits(
+            max_items_in_row=_ITEMS_IN_ROW + len(grammar) // 2,
+            step_max_items=_ITEMS_FOR_MASK,
+            verbose_errors=False,
+        )
+        matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # A grammar that is too much for the limits is refused now.
         if matcher.is_error():
             raise RequestError(f"The grammar cannot be used: {one_line(matcher.get_error())}")
         return matcher
 
     @functools.cached_property
     def _pieces(self) -> list[bytes]:
-        return [self.vocabulary.piece(token) for token in range(len(self.vocabulary))]
+        return [
+            self.vocabulary.piece(token, special=token in self._shown)
+            for token in range(len(self.vocabulary))
+        ]
 
     @functools.cached_property
     def _ids(self) -> dict[bytes, int]:
@@ -61,7 +76,9 @@ class Matchers:
 
         def encode(data: bytes) -> list[int]:
             text = data.decode(errors="replace")
-            tokens = self.vocabulary.encode(text, add_special=False, parse_special=False)
+            tokens = self.vocabulary.encode(
+                text, add_special=False, parse_special=bool(self._shown)
+            )
             exact = b"".join(self._pieces[token] for token in tokens) == data
             return tokens if exact else self.spell(data)  # SentencePiece adds a space.
 

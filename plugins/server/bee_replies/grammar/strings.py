@@ -1,41 +1,52 @@
-"""A schema's limits on a string, as a Lark terminal: XML has no quotes for a JSON rule to hold."""
+"""A schema's limits on a string, as a Lark terminal: for text that has no JSON quotes around it."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import llguidance
 
-from ..fields import Json
+from bee_core.contracts.replies import Json
+
+from .lark import pattern
 
 # Beside a pattern, llguidance unrolls a length to see that it can be met, and soon gives up.
 LONGEST_WITH_PATTERN = 256
 # Counting makes each token's mask anew, which would slow the writing of a whole file.
 LONGEST_LENIENT = 4096
+ANY_TEXT = "/(?s:.*)/"
 
-_ANY, _TAG = "(?s:.)", r"<\/parameter>"
+_ANY = "(?s:.)"
 _PATTERN_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 
 
-def parameter_text(schema: Json, strict: bool) -> str:
-    """A plain schema's strings, each with its closing tag; empty if the schema sets no limit.
+def text(schema: Json, tag: str, pad: str, strict: bool, unenforced: Callable[[str], None]) -> str:
+    """A plain schema's strings, each followed by `pad` and `tag`, which are regexes.
 
     It is for a lazy rule, which ends at its first match.
     """
     least, most = _count(schema.get("minLength")) or 0, _count(schema.get("maxLength"))
-    parts = []
-    if isinstance(pattern := schema.get("pattern"), str):
-        whole = "|".join(map(_anchored, _branches(pattern)))
-        parts += [f"/{llguidance.regex_to_lark(whole, 'dw')}/", f"~/{_ANY}*{_TAG}{_ANY}*/"]
+    parts, end = [], pattern(pad + tag)
+    if isinstance(given := schema.get("pattern"), str):
+        whole = "|".join(map(_anchored, _branches(given)))
+        parts += [
+            f"/{llguidance.regex_to_lark(whole, 'dw')}/",
+            "~" + pattern(f"{_ANY}*{tag}{_ANY}*"),
+        ]
+    if "format" in schema:
+        unenforced("format")
     if most and (most > LONGEST_WITH_PATTERN if parts else most > LONGEST_LENIENT and not strict):
+        unenforced(f"a maxLength of {most}")
         most = None
     if least or most is not None:
         parts.append(f"/{_ANY}{{{least},{'' if most is None else most}}}/")
-    if not parts:
-        return ""
-    too_soon = rf" & ~/{_ANY}{{0,{least - 1}}}\n?{_TAG}{_ANY}*/" if least else ""
-    return rf"(({' & '.join(parts)}) /\n?{_TAG}/){too_soon}"
+    too_soon = " & ~" + pattern(f"{_ANY}{{0,{least - 1}}}{pad}{tag}{_ANY}*") if least else ""
+    terminal = f"(({' & '.join(parts) or ANY_TEXT}) {end}){too_soon}"
+    if parts and llguidance.LLMatcher.validate_grammar(f"start: TEXT\nTEXT: {terminal}"):
+        unenforced("a string's pattern and lengths together")
+        return f"{ANY_TEXT} {end}"
+    return terminal
 
 
 def _count(value: object) -> int | None:

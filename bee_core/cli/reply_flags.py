@@ -1,0 +1,55 @@
+"""The flags of `bee run` that offer tools, or hold the answer to a schema or a grammar."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from ..contracts.errors import ConfigError
+from ..contracts.options import Option, Settings, text
+from ..engine.keywords import GenerateOptions
+from ..files import read_text
+
+OPTIONS = (
+    Option(("--tools",), text, None, "tools as OpenAI's API takes them: a JSON list, or its file"),
+    Option(("--tool-choice",), text, None, "auto, required, none, or a tool's name"),
+    Option(("--json-schema", "-j"), text, None, "a JSON schema that the answer must follow"),
+    Option(("--json-schema-file", "-jf"), text, None, "the same, from a file"),
+    Option(("--grammar",), text, None, "a GBNF grammar that the answer must follow"),
+    Option(("--grammar-file",), text, None, "the same, from a file"),
+)
+
+
+def read(settings: Settings) -> GenerateOptions:
+    """Files are read and parsed now, so that a mistake shows before the model loads."""
+    tools: str | None = settings["tools"]
+    if tools is not None and not tools.lstrip().startswith("["):
+        tools = read_text(tools)
+    return {
+        "tools": _json("--tools", tools, list),
+        "tool_choice": settings["tool_choice"],
+        "json_schema": _json("--json-schema", _given(settings, "json_schema"), dict),
+        "grammar": _given(settings, "grammar"),
+    }
+
+
+def _given(settings: Settings, name: str) -> str | None:
+    inline: str | None = settings[name]
+    if (file := settings[f"{name}_file"]) is None:
+        return inline
+    if inline is not None:
+        flag = f"--{name.replace('_', '-')}"
+        raise ConfigError(f"{flag} and {flag}-file give the same thing. Use one of them.")
+    return read_text(file)
+
+
+def _json(flag: str, source: str | None, kind: type) -> Any:
+    if source is None:
+        return None
+    try:
+        value = json.loads(source)
+    except (ValueError, RecursionError) as fault:
+        raise ConfigError(f"{flag} is not JSON: {fault}.") from None
+    if not isinstance(value, kind):
+        raise ConfigError(f"{flag} must be a JSON {'list' if kind is list else 'object'}.")
+    return value

@@ -1,0 +1,1 @@
+"""One file for each way in which a model family writes thoughts and tool calls."""

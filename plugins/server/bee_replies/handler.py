@@ -1,0 +1,108 @@
+"""The chat handler: from a request's options to what reads and constrains its reply."""
+
+from __future__ import annotations
+
+import functools
+
+from bee_core import RequestError
+from bee_core.contracts.replies import (
+    ChatContext,
+    ChatTraits,
+    Conversation,
+    ReplyFormat,
+    ReplyOptions,
+    ReplyState,
+    Steering,
+)
+from bee_core.logs import get_logger
+
+from . import conversation
+from .calls import Calls
+from .grammar import constraint, replies
+from .grammar.matchers import Matchers
+from .template import GENERIC, Template
+from .tools import callable_tools
+
+log = get_logger("replies")
+
+_FALLBACK = (
+    "No reply format reads this chat template's tool calls, so the tools are described in the "
+    "system prompt, in Qwen's form. The model may follow it less well than its own."
+)
+
+
+class Handler:
+    def __init__(self, context: ChatContext) -> None:
+        self._context = context
+        self._template = Template(context)
+        self._by_shown: dict[frozenset[int], Matchers] = {}
+        self._log_once = functools.lru_cache(64)(log.warning)
+
+    @property
+    def format(self) -> ReplyFormat:
+        return self._template.format
+
+    @property
+    def traits(self) -> ChatTraits:
+        template = self._template
+        return ChatTraits(
+            reply_format=self.format.name,
+            system=template.system,
+            tools=self.format.name != GENERIC.name,
+            parallel_calls=template.parallel_calls,
+            keeps_thoughts=template.keeps_thoughts,
+            thinks=template.thinks,
+        )
+
+    def fit(self, given: Conversation) -> Conversation:
+        return conversation.fit(self._template, given)
+
+    def steer(self, options: ReplyOptions, reply: ReplyState, is_chat: bool) -> Steering:
+        tools, required = callable_tools(options)
+        if options.grammar and (tools or options.json_schema is not None):
+            raise RequestError("'grammar' cannot be used with tools or a schema. Leave one out.")
+        if tools and not is_chat:
+            if required:
+                raise RequestError("'tool_choice' needs chat messages, not a raw prompt.")
+            tools = []
+        if not (tools or options.grammar or options.json_schema is not None):
+            return Steering()
+
+        def warn(message: str) -> None:
+            reply.warnings.append(message)
+            self._log_once(message)
+
+        if tools and self.format.name == GENERIC.name:
+            warn(_FALLBACK)
+        form = self.format if is_chat else GENERIC
+        several = options.parallel_tool_calls
+        if several is None and required:
+            several = options.tool_choice == "required" and self._template.parallel_calls
+        grammars = replies.build(
+            self._context.vocabulary, form, options, tools, required, several is not False, warn
+        )
+        markers = (form.thought.open, form.thought.close, *form.markers) if is_chat else ()
+        calls = None
+        if tools:
+            others = [self._context.formats[name] for name in form.also_reads]
+            only_leading = options.json_schema is not None
+            calls = Calls([form, *others], tools, reply, only_leading)
+        may_think = is_chat and reply.may_think and self._template.thinks
+        held = constraint.GrammarConstraint(
+            self._matchers(markers),
+            grammars,
+            reply if is_chat else None,
+            calls,
+            opener=form.thought.open if may_think else "",
+            warn=warn,
+        )
+        ends = self._context.vocabulary.end_tokens
+        guard = constraint.AnswerGuard(reply, ends) if is_chat and grammars.answer else None
+        return Steering(calls, held, guard)
+
+    def _matchers(self, markers: tuple[str, ...]) -> Matchers:
+        """One for each set of control tokens that count as text; mostly there are none."""
+        vocabulary = self._context.vocabulary
+        tokens = (token for each in markers for token in vocabulary.encode(each, add_special=False))
+        shown = frozenset(token for token in tokens if not vocabulary.piece(token))
+        return self._by_shown.setdefault(shown, Matchers(vocabulary, shown))

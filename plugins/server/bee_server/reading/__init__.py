@@ -1,1 +1,0 @@
-"""Reading a reply as it is written: its reasoning, its text and its tool calls."""
