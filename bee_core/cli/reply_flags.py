@@ -27,7 +27,7 @@ def read(settings: Settings) -> GenerateOptions:
         tools = read_text(tools)
     return {
         "tools": _json("--tools", tools, list),
-        "tool_choice": settings["tool_choice"],
+        "tool_choice": settings["tool_choice"] or ("auto" if tools else None),
         "json_schema": _json("--json-schema", _given(settings, "json_schema"), dict),
         "grammar": _given(settings, "grammar"),
     }

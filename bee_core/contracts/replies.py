@@ -122,6 +122,7 @@ class Conversation:
     messages: Sequence[Mapping[str, Any]]
     tools: Sequence[Mapping[str, Any]] | None  # As templates take them.
     variables: Mapping[str, Any]  # The template's own switches.
+    tool_choice: str | Mapping[str, Any] | None = attrs.field(default=None, kw_only=True)
 
 
 @attrs.frozen(kw_only=True)

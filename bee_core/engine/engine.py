@@ -136,12 +136,13 @@ class Engine:
         messages: Sequence[Message],
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         **options: Any,
     ) -> str:
         """A conversation as the text that the model reads."""
-        chat = _chat_arguments(tools, add_generation_prompt, continue_final_message)
+        chat = _chat_arguments(tools, tool_choice, add_generation_prompt, continue_final_message)
         return self._open().prompter.render(messages, self._resolve(options), **chat)
 
     def prepare(
@@ -149,12 +150,13 @@ class Engine:
         prompt: PromptLike,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         **options: Any,
     ) -> Prompt:
         """Render and tokenize a prompt ahead of `submit`. Its length is its number of tokens."""
-        chat = _chat_arguments(tools, add_generation_prompt, continue_final_message)
+        chat = _chat_arguments(tools, tool_choice, add_generation_prompt, continue_final_message)
         return self._open().prompter.prompt(prompt, self._resolve(options), **chat)
 
     def logits(self, prompt: PromptLike, *, first: int = 0) -> Floats:
@@ -249,8 +251,7 @@ class Engine:
         )
         if constraint and (json_schema is not None or grammar or tool_choice):
             raise RequestError("'constraint' replaces the grammar. Leave out one of the two.")
-        shown = None if tool_choice == "none" else tools
-        rows = loaded.prompter.prompt(prompt, settings, tools=shown)
+        rows = loaded.prompter.prompt(prompt, settings, tools=tools, tool_choice=tool_choice)
         max_tokens = longest_reply(rows, settings, self.context_size)
         parser, steering = loaded.replies.start(rows, settings, wanted, split_reasoning)
         tokens = tuple(rows.tokens.tolist())
@@ -370,9 +371,12 @@ class _StepLock:
                 self._changed.notify_all()
 
 
-def _chat_arguments(tools: object, add_generation_prompt: bool, continues: bool) -> dict[str, Any]:
+def _chat_arguments(
+    tools: object, tool_choice: object, add_generation_prompt: bool, continues: bool
+) -> dict[str, Any]:
     return {
         "tools": tools,
+        "tool_choice": tool_choice,
         "add_generation_prompt": add_generation_prompt,
         "continue_final_message": continues,
     }

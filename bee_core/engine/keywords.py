@@ -32,6 +32,15 @@ class _PerRequest(TypedDict, total=False):
     dry_allowed_length: int | None
     dry_penalty_last_n: int | None
     dry_sequence_breakers: str | Sequence[str] | None
+    xtc_probability: float | None
+    xtc_threshold: float | None
+    top_nsigma: float | None
+    dynatemp_range: float | None
+    dynatemp_exp: float | None
+    mirostat: int | None
+    mirostat_ent: float | None
+    mirostat_lr: float | None
+    samplers: str | Sequence[str] | None
     logit_bias: Mapping[int, float] | Sequence[tuple[int, float] | str] | str | None
     ignore_eos: bool | None
     stop: str | Sequence[str] | None

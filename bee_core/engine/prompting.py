@@ -114,7 +114,9 @@ class Prompter:
             begun, chat["add_generation_prompt"] = flat.pop()["content"], True
         if begun:  # An answer that has begun is past its thinking.
             variables["enable_thinking"] = False
-        fitted = self._fit(Conversation(flat, chat.get("tools"), variables))
+        choice = chat.pop("tool_choice", None)
+        tools = None if choice == "none" else chat.get("tools")
+        fitted = self._fit(Conversation(flat, tools, variables, tool_choice=choice))
         flat, variables = list(fitted.messages), {**fitted.variables, **chat, "tools": fitted.tools}
         if not settings["parse_special"]:
             flat, variables = self._escaped(flat, variables)

@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from bee_core import RequestError
+import attrs
+
 from bee_core.contracts.replies import Conversation, Json, ToolCall
 
 from .json_text import arguments_object, dump
@@ -26,6 +27,12 @@ _FILLER: Json = {"role": "assistant", "content": "…"}
 
 def fit(template: Template, conversation: Conversation) -> Conversation:
     reply_format, tools = template.format, conversation.tools
+    variables = _variables(template, conversation.variables)
+    calls = [call for each in conversation.messages for call in each.get("tool_calls") or ()]
+    if ((tools or calls) and template.left_alone(conversation.tool_choice)) or not all(
+        map(_function, calls)
+    ):
+        return attrs.evolve(conversation, variables=variables)
     messages = [_with_object_arguments(dict(message)) for message in conversation.messages]
     if reply_format.name == GENERIC.name:
         messages = [*map(_result_as_text, messages)]
@@ -36,13 +43,12 @@ def fit(template: Template, conversation: Conversation) -> Conversation:
         and not template.parallel_calls
     ):
         messages = list(_one_call_each(messages))
-    if tools and not template.lists_tools:
+    if tools and (reply_format.name == GENERIC.name or not template.lists_tools):
         listing = "\n".join(dump(tool.get("function", tool)) for tool in tools)
         messages, tools = _with_system(messages, _TOOL_GUIDE.format(tools=listing)), None
     messages = _place_system(template, messages)
     if len(messages) > 1 and template.alternates:
         messages = _alternating(messages)
-    variables = _variables(template, conversation.variables)
     return Conversation([*map(reply_format.adapt, messages)], tools, variables)
 
 
@@ -60,25 +66,19 @@ def _variables(template: Template, given: Mapping[str, Any]) -> Json:
     return variables
 
 
+def _function(call: object) -> Json | None:
+    """A call's name and arguments. None if it has a shape that only its template knows."""
+    match call:
+        case {"function": {"name": str(name), **rest}} | {"name": str(name), **rest}:
+            return {"name": name, "arguments": arguments_object(rest.get("arguments"))}
+    return None
+
+
 def _with_object_arguments(message: Json) -> Json:
     """OpenAI's clients hold arguments as JSON text, and templates take them as an object."""
-    calls = []
-    for call in message.pop("tool_calls", None) or ():
-        match call:
-            case {"function": {"name": str(), **rest} as function}:
-                arguments = arguments_object(rest.get("arguments"))
-                calls.append({**call, "function": {**function, "arguments": arguments}})
-            case {"name": str(), **rest}:
-                function = {
-                    "name": call["name"],
-                    "arguments": arguments_object(rest.get("arguments")),
-                }
-                calls.append({**call, "type": "function", "function": function})
-            case _:
-                raise RequestError(
-                    'A tool call must be {"function": {"name": NAME, "arguments": OBJECT}}, '
-                    f"not {call!r:.80}."
-                )
+    calls = [
+        {**call, "function": _function(call)} for call in message.pop("tool_calls", None) or ()
+    ]
     return message | {"tool_calls": calls} if calls else message
 
 

@@ -29,6 +29,10 @@ _FALLBACK = (
     "No reply format reads this chat template's tool calls, so the tools are described in the "
     "system prompt, in Qwen's form. The model may follow it less well than its own."
 )
+_UNREAD = (
+    "No reply format reads this chat template's tool calls, so they stay text. With tool_choice, "
+    "the tools are described in Qwen's form instead, which Bee reads."
+)
 
 
 class Handler:
@@ -73,7 +77,7 @@ class Handler:
             self._log_once(message)
 
         if tools and self.format.name == GENERIC.name:
-            warn(_FALLBACK)
+            warn(_UNREAD if self._template.left_alone(options.tool_choice) else _FALLBACK)
         form = self.format if is_chat else GENERIC
         several = options.parallel_tool_calls
         if several is None and required:

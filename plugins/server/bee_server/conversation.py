@@ -86,9 +86,9 @@ def _template_arguments(engine: Engine, chat: Chat) -> dict[str, Any]:
         raise _empty()
     if continues:
         _plain(last)
-    tools = [tool.definition() for tool in chat.tools if chat.tool_choice != "none"]
     return {
-        "tools": tools or None,
+        "tools": [tool.definition() for tool in chat.tools] or None,
+        "tool_choice": chat.tool_choice,
         "add_generation_prompt": chat.add_generation_prompt,
         "continue_final_message": continues,
     }

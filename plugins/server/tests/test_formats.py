@@ -275,9 +275,12 @@ def test_a_format_that_cannot_read_the_templates_call_is_not_trusted(embedded):
         "<tool_calls>{{ m.tool_calls | map(attribute='function') | list | tojson }}{% endif %}"
         "{% endfor %}{# Not <tool_call>, nor parameters. #}"
     )
-    result = embedded(source).generate(HI, tools=TOOLS, prefer=JSON_A)
+    engine = embedded(source)
+    assert engine.render(HI, tools=TOOLS) == json.dumps(TOOLS) + "Hi"
+    assert "stay text" in engine.generate(HI, tools=TOOLS, max_tokens=1).warnings[0]
+    result = engine.generate(HI, tools=TOOLS, tool_choice="auto", prefer=JSON_A)
     assert result.tool_calls == [A]
-    assert "No reply format" in result.warnings[0]
+    assert "Qwen's form" in result.warnings[0]
 
 
 def calling(*calls):
