@@ -19,7 +19,7 @@ from .contracts.codec import Codec, CodecKernels
 from .contracts.commands import Command
 from .contracts.conversion import Converter
 from .contracts.media import MediaType
-from .contracts.model import Architecture
+from .contracts.model import Architecture, Rewrite
 from .contracts.options import Option
 from .contracts.replies import ChatHandlerType, ReplyFormat
 from .contracts.serving import ServerExtension
@@ -49,6 +49,12 @@ def bee_commands() -> Sequence[Command]:
 @hookspec
 def bee_architectures() -> Sequence[Architecture]:
     """Model families, by their GGUF name."""
+    return ()
+
+
+@hookspec
+def bee_rewrites() -> Sequence[Rewrite]:
+    """Changes to a described model, by the keys that call for them."""
     return ()
 
 

@@ -40,6 +40,14 @@ class Architecture:
     markers: Markers = attrs.field(factory=Markers, kw_only=True)
 
 
+@attrs.frozen
+class Rewrite:
+    """Changes the graph of any architecture, for files that store their weights in some way."""
+
+    name: str  # It applies to a file that has keys under this name, as in NAME.version.
+    apply: Callable[[Model], Model]
+
+
 class Vocabulary(Protocol):
     """Text to token ids and back. Safe to use from several threads."""
 

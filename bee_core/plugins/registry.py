@@ -18,7 +18,7 @@ from ..contracts.commands import Command
 from ..contracts.conversion import Converter
 from ..contracts.errors import ConfigError, RequestError
 from ..contracts.media import MediaType
-from ..contracts.model import Architecture
+from ..contracts.model import Architecture, Rewrite
 from ..contracts.options import Option, Settings
 from ..contracts.program import Encoding
 from ..contracts.replies import ChatHandlerType, ReplyFormat
@@ -48,6 +48,7 @@ HOOKS: Mapping[str, tuple[str, type[Any]]] = {
     "bee_options": ("options", Option),
     "bee_commands": ("commands", Command),
     "bee_architectures": ("architectures", Architecture),
+    "bee_rewrites": ("rewrites", Rewrite),
     "bee_tokenizers": ("tokenizers", TokenizerModel),
     "bee_pretokenizers": ("pretokenizers", Pretokenizer),
     "bee_converters": ("converters", Converter),
@@ -71,6 +72,7 @@ class Plugin:
     version: str
     offers: Mapping[str, tuple[Any, ...]] = attrs.field(factory=dict)  # Table name to its keys.
     fault: str = ""  # Why it was skipped.
+    contract: int = hookspecs.CONTRACT_VERSION
 
 
 @attrs.define
@@ -88,6 +90,7 @@ class Registry:
     controllers: dict[str, ControllerType] = attrs.field(factory=dict)
     guards: dict[str, GuardType] = attrs.field(factory=dict)
     media: dict[str, MediaType] = attrs.field(factory=dict)
+    rewrites: dict[str, Rewrite] = attrs.field(factory=dict, kw_only=True)
     tokenizers: dict[str, TokenizerModel] = attrs.field(factory=dict, kw_only=True)
     pretokenizers: dict[str, Pretokenizer] = attrs.field(factory=dict, kw_only=True)
     converters: dict[str, Converter] = attrs.field(factory=dict, kw_only=True)
@@ -146,7 +149,7 @@ class Registry:
         for table, items in offers.items():
             getattr(self, table).update(items)
         offered = {table: tuple(items) for table, items in offers.items() if items}
-        self.plugins.append(Plugin(name, version, offered))
+        self.plugins.append(Plugin(name, version, offered, contract=needed))
 
     def skipped(self) -> list[str]:
         return [f"Skipped the plugin {p.name}. {p.fault}" for p in self.plugins if p.fault]
