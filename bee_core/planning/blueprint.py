@@ -12,7 +12,7 @@ from ..contracts.backend import Backend
 from ..contracts.codec import PAGE_TOKENS
 from ..contracts.errors import ConfigError
 from ..contracts.model import Model
-from ..contracts.ops import Graph, Op, Tap, Value
+from ..contracts.ops import Attention, Graph, Op, Tap, Value
 from ..contracts.options import Settings
 from ..contracts.program import Limits, PagedCache, Program
 from ..contracts.strategy import Budget, StrategyContext, StrategyPlan
@@ -25,6 +25,9 @@ from .sources import Sources
 # Rows of a prompt, and rows of logits, in one pass. A GPU needs more of both to be busy.
 HOST_ROWS, HOST_LOGIT_ROWS = 512, 32
 DEVICE_ROWS, DEVICE_LOGIT_ROWS = 2048, 128
+# Each slot's sliding layers hold a whole pass of prompt. With more bytes than this for a token,
+# long passes would take gigabytes.
+MANY_SLIDING_BYTES = 128 << 10
 
 
 @attrs.frozen(eq=False)
@@ -148,6 +151,9 @@ def _limits(model: Model, settings: Settings, backend: Backend) -> Limits:
     rows, logit_rows = (
         (DEVICE_ROWS, DEVICE_LOGIT_ROWS) if backend.discrete else (HOST_ROWS, HOST_LOGIT_ROWS)
     )
+    sliding = (op for op in model.graph.ops if isinstance(op, Attention) and op.window and op.store)
+    if sum(4 * op.k.width for op in sliding) > MANY_SLIDING_BYTES:
+        rows = HOST_ROWS
     rows = min(settings["ubatch_size"] or rows, settings["batch_size"], context)
     slots = max(settings["parallel"], 1)
     return Limits(slots, context, rows, 1 + settings["spec_draft_n_max"], min(logit_rows, rows))

@@ -1,4 +1,4 @@
-"""Making a run fit its memory: shrink what the user left unstated, and advise on the rest."""
+"""Making a run fit its memory: choose what the user left unstated, and advise on the rest."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from typing import Any
 import attrs
 
 from ..contracts.errors import ConfigError
+from ..contracts.ops import Experts
+from ..contracts.program import PagedCache
 from ..logs import get_logger
 from ..plugins import hints
 from .blueprint import Blueprint
-from .memory_plan import MemoryPlan, Room, size_text
+from .memory_plan import MIB, MemoryPlan, Room, size_text
 from .sources import Sources
 
 log = get_logger("memory")
@@ -20,6 +22,11 @@ log = get_logger("memory")
 CONTEXT_STEP = 256
 SHORTEST_CONTEXT = 2048  # Shrinking stops here: less would fail most conversations.
 SMALL_BATCH = 256
+PLACED_CONTEXT = 16384  # For a model that spills onto the host, where context displaces weights.
+# The shares of a machine's memory that an unstated context's pages may take: where a GPU wires
+# them, used or not, and where they would push out weights that page from disk.
+WIRED_SHARE, SHARE_BESIDE_PAGING = 1 / 8, 1 / 32
+PLACEMENT_OPTIONS = ("cpu_moe", "n_cpu_moe", "override_tensor")
 
 
 @attrs.frozen(eq=False)
@@ -40,28 +47,85 @@ class Fitter:
         self._room = room
 
     def fit(self) -> Fitted:
-        """The run as asked for if it fits, or else with unstated sizes shrunk, if that fits."""
-        settings, context = self._asked.settings, self._asked.limits.context
+        """The run as asked for, with its unstated context, batch and placement made to fit."""
+        settings = self._asked.settings
         asked = self._try()
-        if asked.plan.fits or not settings["fit"]:
+        if not settings["fit"] or (asked.plan.fits and settings["ctx_size"]) or self._modest():
             return asked
-        changes: dict[str, Any] = {}
-        notes = []
+        shortest = {"ctx_size": settings["ctx_size"] or self._at_most(SHORTEST_CONTEXT)}
+        smallest = shortest | {"ubatch_size": settings["ubatch_size"] or SMALL_BATCH}
+        changes = next((each for each in (shortest, smallest) if self._fits(**each)), None)
+        changes = changes or self._placement()
+        if changes is None:
+            return self._try(**smallest)  # So that the shortfall is not that of an unasked context.
         if not settings["ctx_size"]:
-            changes["ctx_size"] = min(SHORTEST_CONTEXT, context)
-        if not self._try(**changes).plan.fits and not settings["ubatch_size"]:
-            changes["ubatch_size"] = SMALL_BATCH
-            notes.append(f"Prompts are read {SMALL_BATCH} tokens at a time, to fit memory.")
-        if not self._try(**changes).plan.fits:
-            return self._try(**changes)  # So that the shortfall is not that of an unasked context.
-        if not settings["ctx_size"]:
-            changes["ctx_size"] = self._longest_context(**changes) or changes["ctx_size"]
-        if changes.get("ctx_size", context) < context:
-            notes.append(
-                f"The context is {changes['ctx_size']} tokens, not the trained {context}, to fit "
-                "memory. `bee plan` shows what other cache types allow."
+            longest = self._longest_context(self._modest, **changes)
+            changes["ctx_size"] = max(longest or 0, changes["ctx_size"])
+        fitted = self._try(**changes)
+        return attrs.evolve(fitted, shrunk=tuple(self._explain(fitted.blueprint)))
+
+    def _at_most(self, context: int) -> int:
+        return min(context, self._asked.limits.context)
+
+    def _modest(self, **changes: Any) -> bool:
+        """Whether the run leaves the machine room, as one that nobody asked for should."""
+        fitted = self._try(**changes)
+        plan, program = fitted.plan, fitted.blueprint.program
+        spare = fitted.blueprint.settings["fit_target"] * MIB
+        assert isinstance(program.cache, PagedCache)
+        share = program.cache.pages * program.page_bytes() / self._room.machine
+        if plan.shared and plan.host_bytes + spare > self._room.host:
+            return plan.leaves(spare) and share <= SHARE_BESIDE_PAGING
+        wired = plan.shared and plan.kv_cache.device
+        return plan.leaves(spare) and not (wired and share > WIRED_SHARE)
+
+    def _placement(self) -> dict[str, Any] | None:
+        """The least that a card can leave to the host: experts first, and then whole layers."""
+        settings, model = self._asked.settings, self._sources.model
+        stated = settings["gpu_layers"] != "auto" or any(settings[n] for n in PLACEMENT_OPTIONS)
+        if stated or not self._asked.backend.discrete:
+            return None
+        layers = len(model.layer_outputs)
+        options: list[dict[str, Any]] = []
+        if any(isinstance(op, Experts) for op in model.graph.ops):
+            options += [{"n_cpu_moe": count} for count in range(1, layers + 1)]
+        if not settings["ctx_size"]:  # Whoever states a context would rather hear of smaller types.
+            experts = options[-1] if options else {}
+            options += [experts | {"gpu_layers": count} for count in range(layers - 1, 0, -1)]
+        context = {"ctx_size": settings["ctx_size"] or self._at_most(PLACED_CONTEXT)}
+        limit = self._room.device - settings["fit_target"] * MIB
+
+        def card_holds(option: dict[str, Any]) -> bool:
+            return self._try(**context, **option).plan.total.device <= limit
+
+        try:
+            first = bisect.bisect_left(options, True, key=card_holds)
+        except ConfigError:  # The backend cannot hand over to the host.
+            return None
+        fits = first < len(options) and self._fits(**context, **options[first])
+        return context | options[first] if fits else None
+
+    def _explain(self, chosen: Blueprint) -> Iterator[str]:
+        asked, settings = self._asked, chosen.settings
+        layers = len(self._sources.model.layer_outputs)
+        if (count := settings["n_cpu_moe"]) != asked.settings["n_cpu_moe"]:
+            yield (
+                f"The experts of {count} of {layers} layers run on the CPU, to fit the GPU's "
+                f"memory (--n-cpu-moe {count})."
             )
-        return attrs.evolve(self._try(**changes), shrunk=tuple(notes))
+        if (count := settings["gpu_layers"]) != asked.settings["gpu_layers"]:
+            yield (
+                f"Only {count} of {layers} layers fit the GPU (--gpu-layers {count}). The rest run "
+                "on the CPU, which is much slower than a smaller quantisation would be."
+            )
+        if settings["ubatch_size"] != asked.settings["ubatch_size"]:
+            yield f"Prompts are read {SMALL_BATCH} tokens at a time, to fit memory."
+        if chosen.limits.context < asked.limits.context:
+            yield (
+                f"The context is {chosen.limits.context} tokens, not the trained "
+                f"{asked.limits.context}, to leave memory free. `bee plan` shows what --ctx-size "
+                "and other cache types allow."
+            )
 
     def fit_or_refuse(self) -> Fitted:
         fitted = self.fit()
@@ -82,7 +146,7 @@ class Fitter:
     def remedies(self, fitted: Fitted) -> Iterator[str]:
         """Flags that were each tried, and fit."""
         settings, limits = fitted.blueprint.settings, fitted.blueprint.limits
-        if context := self._longest_context():
+        if context := self._longest_context(self._fits):
             yield f"--ctx-size {context}"
         for name in self.recommended_cache_types():
             if self._fits(cache_type_k=name, cache_type_v=name):
@@ -108,10 +172,10 @@ class Fitter:
             if count and self._fits(gpu_layers=count):
                 yield f"--gpu-layers {count}"
 
-    def _longest_context(self, **changes: Any) -> int | None:
+    def _longest_context(self, holds: Callable[..., bool], **changes: Any) -> int | None:
         asked = self._asked.limits.context
         contexts = [*range(CONTEXT_STEP, asked, CONTEXT_STEP), asked]
-        return _last(contexts, lambda context: self._fits(**{**changes, "ctx_size": context}))
+        return _last(contexts, lambda context: holds(**{**changes, "ctx_size": context}))
 
     def recommended_cache_types(self) -> list[str]:
         """Those that run here, best first: the first that fits loses least."""

@@ -31,25 +31,27 @@ class Room:
 
     host: float
     device: float = math.inf
+    machine: float = math.inf  # All of the host's memory, free or not.
 
     @classmethod
     def here(cls, backend: Backend, settings: Settings) -> Room:
         probe = negotiation.require_available(backend, settings)
-        host = host_memory.available_bytes()
+        host, machine = host_memory.available_bytes(), host_memory.total_bytes()
         if backend.discrete:
-            return cls(host, probe.free_bytes).capped(settings)
-        device = probe.free_bytes or backend.usable_bytes(host_memory.total_bytes())
-        return cls(host, device).capped(settings)
+            return cls(host, probe.free_bytes, machine).capped(settings)
+        device = probe.free_bytes or backend.usable_bytes(machine)
+        return cls(host, device, machine).capped(settings)
 
     @classmethod
     def elsewhere(cls, backend: Backend, total: int) -> Room:
         """On a machine, or a card, with `total` bytes."""
-        host = math.inf if backend.discrete else host_memory.beside_the_system(total)
-        return cls(host, backend.usable_bytes(total))
+        if backend.discrete:
+            return cls(math.inf, backend.usable_bytes(total))
+        return cls(host_memory.beside_the_system(total), backend.usable_bytes(total), total)
 
     def capped(self, settings: Settings) -> Room:
         host, device = (settings[name] or math.inf for name in ("max_memory", "max_device_memory"))
-        return Room(min(self.host, host), min(self.device, device))
+        return Room(min(self.host, host), min(self.device, device), self.machine)
 
 
 @attrs.frozen
@@ -95,9 +97,8 @@ class MemoryPlan:
         )
         allowed = settings["cache_ram"] * MIB
         if allowed < 0:  # Half of what is left: pageable weights and other programs want some too.
-            allowed = int(
-                min(max(room.host - least.host_bytes, 0) / 2, MOST_SPARED_FOR_CHECKPOINTS)
-            )
+            left = max(room.host - least.host_bytes - settings["fit_target"] * MIB, 0)
+            allowed = int(min(left / 2, MOST_SPARED_FOR_CHECKPOINTS))
         count = min(most, max(limits.slots, allowed // least.checkpoint_bytes))
         return attrs.evolve(least, checkpoint_count=count)
 
@@ -122,7 +123,12 @@ class MemoryPlan:
 
     @property
     def fits(self) -> bool:
-        return self.host_needed <= self.room.host and self.total.device <= self.room.device
+        return self.leaves(0)
+
+    def leaves(self, spare: int) -> bool:
+        """Whether it fits with so many bytes free, on the host and on any device that it uses."""
+        device = self.total.device and self.total.device + spare
+        return self.host_needed + spare <= self.room.host and device <= self.room.device
 
     def shortfall(self) -> str:
         on_device = self.total.device > self.room.device

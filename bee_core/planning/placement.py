@@ -30,37 +30,12 @@ from ..contracts.ops import (
     Tap,
     Value,
 )
-from ..contracts.options import Option, Settings, integer, switch
+from ..contracts.options import Settings
 from ..contracts.program import Limits, PagedCache, Program, RecentCache
 
 Role = Literal["first", "main", "offloaded"]
 # The cache for some ops on a backend, given the model's number for each of their cache layers.
 CacheMaker = Callable[[Sequence[Op], Backend, Sequence[int]], PagedCache]
-
-
-def _overrides(value: object) -> tuple[tuple[str, str], ...]:
-    rules = [rule.strip().rpartition("=")[::2] for rule in str(value).split(",")]
-    for pattern, place in rules:
-        if not pattern or not re.fullmatch(r"CPU|GPU|CUDA0|Metal|MTL0", place):
-            raise ValueError("expected PATTERN=CPU or PATTERN=GPU, such as ffn_.*_exps=CPU")
-        try:
-            re.compile(pattern)
-        except re.error as fault:
-            raise ValueError(f"expected a regular expression before the = ({fault})") from None
-    return tuple(rules)
-
-
-# fmt: off
-OPTIONS = (
-    Option(("--cpu-moe", "-cmoe"), switch, False, "run every layer's experts on the CPU",
-           group="compute"),
-    Option(("--n-cpu-moe", "-ncmoe"), integer(0), 0, "run the first N layers' experts on the CPU",
-           group="compute"),
-    Option(("--override-tensor", "-ot"), _overrides, (),
-           "PATTERN=CPU or PATTERN=GPU: where to multiply by the matrices whose names match",
-           group="compute", repeatable=True),
-)
-# fmt: on
 
 
 @attrs.frozen(eq=False)

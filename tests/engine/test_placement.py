@@ -7,9 +7,15 @@ import numpy as np
 import pytest
 
 from bee_core import ConfigError, DeviceError, hookimpl
+from bee_core.contracts import ops
 from bee_core.contracts.backend import REFERENCE_CODECS, Footprint, Memory, Probe
+from bee_core.planning.blueprint import Blueprint
 from bee_core.planning.cgroups import memory_limits
+from bee_core.planning.fitting import Fitter
+from bee_core.planning.memory_plan import Room
+from bee_core.planning.sources import Sources
 from bee_core.plugins.registry import Registry
+from bee_core.testing.reference import REFERENCE
 
 REGISTRY = Registry.discover(installed=False)
 CPU = REGISTRY.backends["cpu"]
@@ -48,10 +54,34 @@ def card(free_bytes=1024 * MIB, available=True, codecs=("f16", "q8_0", "q4_0"), 
 
 
 def test_an_unstated_context_shrinks_and_says_so(load, caplog):
-    engine = load(plugins=[card(5 * MIB)], backend="auto", ctx_size=None)
+    engine = load(plugins=[card(5 * MIB)], backend="auto", ctx_size=None, fit_target=0)
     # 3 MiB holds 24 pages; with the exact window that makes 3,328 tokens.
     assert engine.context_size == 3328
     assert "3328 tokens, not the trained 4096" in caplog.text
+
+
+def test_an_unstated_context_leaves_the_target_free_and_a_stated_one_need_not(load):
+    plugin = card(1029 * MIB)
+    assert load(plugins=[plugin], backend="card", ctx_size=None).context_size == 3328
+    assert load(plugins=[plugin], backend="card", ctx_size=4096).context_size == 4096
+    tight = load(plugins=[card(1000 * MIB)], backend="card", ctx_size=None)
+    assert tight.context_size == 2048
+
+
+@pytest.mark.parametrize(("paged_weights", "share"), [(0, 8), (400 * MIB, 32)])
+def test_shared_memory_gives_an_unstated_context_a_modest_share(tiny, paged_weights, share):
+    def size(programs, settings):
+        pages = Memory(device=programs[0].cache.pages * programs[0].page_bytes())
+        return [
+            Footprint(Memory(paged_weights), pages, Memory(), Memory(), 1, pageable=paged_weights)
+        ]
+
+    registry = Registry.discover([card(size=size, discrete=False)], installed=False)
+    settings = registry.settings(model=tiny(context=2**18), fit_target=16)
+    mac = registry.backends["card"]
+    asked = Blueprint.draw(Sources.open(registry, settings), settings, mac)
+    plan = Fitter(asked, Room.elsewhere(mac, 512 * MIB)).fit().plan
+    assert plan.kv_cache.total == pytest.approx(512 * MIB / share, rel=0.02)
 
 
 def test_a_context_that_fits_once_the_batch_has_shrunk_stays_whole(load, tiny, caplog):
@@ -60,7 +90,8 @@ def test_a_context_that_fits_once_the_batch_has_shrunk_stays_whole(load, tiny, c
         return [Footprint(Memory(), Memory(), Memory(), each, MIB) for each in scratch]
 
     plugin = card(300 * MIB, size=size)
-    assert load(tiny(context=1000), [plugin], backend="card", ctx_size=None).context_size == 1000
+    engine = load(tiny(context=1000), [plugin], backend="card", ctx_size=None)
+    assert engine.context_size == 1000
     assert "read 256 tokens at a time" in caplog.text
     assert "not the trained" not in caplog.text
 
@@ -137,6 +168,57 @@ def test_a_split_model_computes_the_same(load, oracle, prompt, gpu_layers):
     np.testing.assert_array_equal(*(each.guesser.taps[0][:400] for each in drafters))
     again = engine.generate(ids, **request)
     assert (again.tokens, again.timings["prompt_n"]) == (expected, 1)
+
+
+def numpy_card(free_bytes=1024 * MIB):
+    """A card that can hand over to the host. Each layer's experts take 10 MiB, and the rest 1."""
+
+    def size(programs, settings):
+        (program,) = programs
+        experts = sum(isinstance(op, ops.Experts) for op in program.ops())
+        weights = Memory(device=(10 * experts + len(program.cache_layers())) * MIB)
+        return [Footprint(weights, Memory(), Memory(), Memory(), MIB)]
+
+    declared = {name: getattr(REFERENCE, name) for name in ("ops", "features", "open")}
+    return card(free_bytes, codecs=(), size=size, **declared)
+
+
+@pytest.mark.parametrize(
+    ("placement", "experts_on_card"),
+    [
+        ({"cpu_moe": True}, 0),
+        ({"n_cpu_moe": 1}, 3),
+        ({"n_cpu_moe": 3, "gpu_layers": 2}, 1),
+        ({"override_tensor": [r"blk\.[12]\.ffn_.*_exps=CPU,attn_output|^output=CPU"]}, 2),
+        ({"cpu_moe": True, "override_tensor": [r"blk\.2\.=GPU"]}, 1),
+    ],
+)
+def test_every_placement_computes_the_same(load, oracle, prompt, placement, experts_on_card):
+    ids, request = prompt(40), {"max_tokens": 12, "temperature": 0}
+    whole = load("qwen35moe")
+    expected = whole.generate(ids, **request).tokens
+    drafter = oracle([ids + expected], taps=(0, 3))
+    placed = load("qwen35moe", [numpy_card(), drafter], backend="card", **placement)
+    assert placed.plan.weights.device // (10 * MIB) == experts_on_card
+    np.testing.assert_allclose(placed.logits(ids), whole.logits(ids), atol=0.02)
+    assert placed.generate(ids, **request).tokens == expected
+
+
+def test_a_model_too_large_for_the_card_is_placed_dense_parts_first(load, caplog):
+    options = {"backend": "card", "ctx_size": None, "fit_target": 2}
+    engine = load("qwen35moe", [numpy_card(24 * MIB)], **options)
+    assert (engine.settings["n_cpu_moe"], engine.settings["gpu_layers"]) == (2, "auto")
+    assert "experts of 2 of 4 layers run on the CPU" in caplog.text
+    assert (
+        load(plugins=[numpy_card(MIB)], **options | {"fit_target": 0}).settings["gpu_layers"] == 1
+    )
+    assert "--gpu-layers 1" in caplog.text
+
+
+@pytest.mark.parametrize("rule", ["exps", "exps=CUDA1", "(=CPU"])
+def test_a_bad_override_is_refused(load, rule):
+    with pytest.raises(ConfigError, match=r"override.tensor.*expected"):
+        load(override_tensor=[rule])
 
 
 def test_container_limits_are_read_from_every_level(tmp_path):

@@ -18,7 +18,6 @@ from ...contracts.backend import (
 from ...contracts.options import Option, Settings, choice, switch
 from ...contracts.program import Program
 from ...hookspecs import hookimpl
-from ...planning import placement
 from .codec_abi import ISAS
 
 # The rest is imported late, so that a codec plugin can import codec_abi for next to nothing.
@@ -72,5 +71,4 @@ def bee_options() -> list[Option]:
     return [
         Option(("--cpu-isa",), choice("auto", *ISAS), "auto", isa_help, group="compute"),
         Option(("--cpu-profile",), switch, False, profile_help, group="compute"),
-        *placement.OPTIONS,
     ]

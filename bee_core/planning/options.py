@@ -1,0 +1,38 @@
+"""The options that place a model and fit it to memory."""
+
+import re
+
+from ..contracts.options import Option, integer, switch
+from ..hookspecs import hookimpl
+
+
+def _overrides(value: object) -> tuple[tuple[str, str], ...]:
+    rules = [rule.strip().rpartition("=")[::2] for rule in str(value).split(",")]
+    for pattern, place in rules:
+        if not pattern or not re.fullmatch(r"CPU|GPU|CUDA0|Metal|MTL0", place):
+            raise ValueError("expected PATTERN=CPU or PATTERN=GPU, such as ffn_.*_exps=CPU")
+        try:
+            re.compile(pattern)
+        except re.error as fault:
+            raise ValueError(f"expected a regular expression before the = ({fault})") from None
+    return tuple(rules)
+
+
+# fmt: off
+OPTIONS = (
+    Option(("--cpu-moe", "-cmoe"), switch, False, "run every layer's experts on the CPU",
+           group="compute"),
+    Option(("--n-cpu-moe", "-ncmoe"), integer(0), 0, "run the first N layers' experts on the CPU",
+           group="compute"),
+    Option(("--override-tensor", "-ot"), _overrides, (),
+           "PATTERN=CPU or PATTERN=GPU: where to multiply by the matrices whose names match",
+           group="compute", repeatable=True),
+    Option(("--fit-target", "-fitt"), integer(0), 1024,
+           "MiB that an unstated context or placement leaves free", group="cache"),
+)
+# fmt: on
+
+
+@hookimpl
+def bee_options() -> tuple[Option, ...]:
+    return OPTIONS
