@@ -114,6 +114,15 @@ def check_strategies(backend: Backend, plans: Mapping[str, StrategyPlan]) -> Non
             )
 
 
+def check_methods(name: str, strategy: object) -> None:
+    methods = ("observe", "propose", "save", "restore")
+    if missing := [each for each in methods if not callable(getattr(strategy, each, None))]:
+        raise ConfigError(
+            f"The strategy {name} lacks {' and '.join(missing)}. Its plugin must define "
+            f"{', '.join(methods)}, or derive from bee_core.contracts.strategy.Strategy."
+        )
+
+
 def check_program(registry: Registry, backend: Backend, program: Program, what: str) -> None:
     fault = _unsupported(backend, program)
     if fault:

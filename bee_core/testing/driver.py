@@ -105,6 +105,7 @@ class Feed:
     slot: int = 0
     parents: Tokens | None = None
     coordinates: Ints | None = None  # By default, each row's cache index.
+    prompt: bool = attrs.field(default=False, kw_only=True)  # As in `Segment`.
 
 
 class Results(NamedTuple):
@@ -233,7 +234,7 @@ class Driver:
     def _segment(self, feed: Feed) -> Segment:
         before, cache = self._sequences[feed.slot], self.program.cache
         parents = None if feed.parents is None else np.array(feed.parents, np.int32)
-        segment = Segment(feed.slot, before.length, len(feed.tokens), parents)
+        segment = Segment(feed.slot, before.length, len(feed.tokens), parents, prompt=feed.prompt)
         length = before.length + (segment.count if parents is None else 0)
         pages, sealed = list(before.pages), before.sealed
         if isinstance(cache, PagedCache):

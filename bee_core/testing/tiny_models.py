@@ -38,6 +38,7 @@ _NAMED_TOKENS = _FIRST_MARKER + len(_CONTROLS) + len(_TAGS)
 class TinyOptions:
     """The keywords of `write_tiny_model`. Widths are rounded up to the weight type's blocks."""
 
+    like: str = ""  # For an architecture that is not built in: the one whose tensors it has.
     weight_type: str = "F16"  # Of the matrices.
     seed: int = 0
     layers: int | None = None  # 2, or 4 for a hybrid, in which every second one attends.
@@ -96,10 +97,13 @@ def describe(file: ModelFile, **settings: Any) -> Model:
 
 def tiny_file(architecture: str = "llama", **options: Any) -> ModelFile:
     """The same file, in memory."""
-    if architecture not in ARCHITECTURES:
-        raise ValueError(f"{architecture!r} is not one of {', '.join(ARCHITECTURES)}")
     tiny = TinyOptions(**options)
-    maker = _Maker(architecture, tiny)
+    if (tiny.like or architecture) not in ARCHITECTURES:
+        raise ValueError(
+            f"{tiny.like or architecture!r} is not one of {', '.join(ARCHITECTURES)}. For a family "
+            "of your own, name the nearest of those with like=."
+        )
+    maker = _Maker(tiny.like or architecture, tiny)
     metadata = {
         "general.architecture": architecture,
         "general.name": f"tiny-{architecture}",

@@ -1,4 +1,6 @@
-"""Conformance suites for backends and codecs. `bee doctor` runs them, and so can pytest:
+"""Conformance suites for backends, codecs, architectures and strategies.
+
+`bee doctor` runs the first two, and pytest can run any:
 
     from bee_core.testing.conformance import as_test, codec_checks
 
@@ -18,6 +20,8 @@ from typing import Any
 from ...contracts.backend import Backend
 from ...contracts.codec import Codec
 from ...contracts.program import Program
+from ...loading.gguf_file import open_gguf
+from ...plugins.negotiation import describe
 from ...plugins.registry import Registry
 from ..driver import installed
 from . import (
@@ -28,6 +32,7 @@ from . import (
     model_checks,
     needs_checks,
     op_checks,
+    plugin_checks,
     state_checks,
 )
 from .check import Check, Outcome, as_test, select
@@ -36,12 +41,14 @@ from .subject import Subject
 __all__ = [
     "Check",
     "Outcome",
+    "architecture_checks",
     "as_test",
     "backend_checks",
     "codec_checks",
     "golden_checks",
     "program_checks",
     "select",
+    "strategy_checks",
 ]
 
 
@@ -79,6 +86,38 @@ def codec_checks(
     for backend in backends:
         checks += _kernel_checks(_subject(backend, registry, settings), found.name)
     return checks
+
+
+def architecture_checks(
+    file: Path | str,
+    /,
+    *,
+    recording: plugin_checks.Recording | None = None,
+    backends: Sequence[str | Backend] = ("cpu",),
+    plugins: Sequence[object] = (),
+    **settings: Any,
+) -> list[Check]:
+    """A small model of the family, with 256 tokens or more: its graph, and then each backend.
+
+    Only `recording`, tokens and their logits from elsewhere, shows that the graph is the right one.
+    """
+    registry = _registry(plugins)
+    model = describe(registry, open_gguf(file), registry.settings(**settings))
+    name = model.file.architecture
+    checks = [Check(f"reference/{name}/described", partial(plugin_checks.described, model))]
+    if recording:
+        compare = partial(plugin_checks.recorded, model, recording)
+        checks.append(Check(f"reference/{name}/recorded", compare))
+    named = [(f"{name}/{each}", check) for each, check in plugin_checks.on_a_backend(model)]
+    for backend in backends:
+        checks += _bind(_subject(backend, registry, settings), named)
+    return checks
+
+
+def strategy_checks(strategy: str, /, *, model: Path | None = None, **options: Any) -> list[Check]:
+    """Through the engine, on a tiny Llama or on `model`. The options are those of `Engine.load`."""
+    named = plugin_checks.strategy(strategy, model, options)
+    return [Check(f"strategy/{strategy}/{name}", check) for name, check in named]
 
 
 def golden_checks(

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...contracts.arrays import Floats, Ints
-from ...contracts.backend import EXACT_PREFILL, TREES
+from ...contracts.backend import EXACT_PREFILL, SHARED_PREFILL, TREES
+from ...contracts.ops import Experts, Graph
 from ..driver import Checkpoint, Driver, Feed
 from ..tiny_models import ARCHITECTURES, tiny_model
 from .subject import Subject, chain, random_tree
@@ -36,14 +37,15 @@ def _tokens(count: int, seed: int = 0) -> Ints:
     return np.random.default_rng(seed).integers(0, 256, count, np.int32)
 
 
-def architecture(subject: Subject, name: str) -> None:
+def architecture(subject: Subject, model: str | Graph) -> None:
     def script(driver: Driver, rng: np.random.Generator) -> Mapping[str, Floats]:
         return {"logits": np.vstack([driver.prefill(_tokens(125)), driver.decode(_tokens(8, 1))])}
 
-    got, wanted = subject.both(tiny_model(name).graph, script, tail=0)
+    graph = tiny_model(model).graph if isinstance(model, str) else model
+    got, wanted = subject.both(graph, script, tail=0)
     errors = row_errors(got["logits"], wanted["logits"], "logits")
     # A near tie may send a row to another expert, and with it sway the rows that attend to it.
-    error = np.quantile(errors, 0.8 if name.endswith("moe") else 1.0)
+    error = np.quantile(errors, 0.8 if any(isinstance(op, Experts) for op in graph.ops) else 1.0)
     expect(error <= MODEL, f"logits are off by {error:.3g}, which is more than {MODEL}")
 
 
@@ -66,9 +68,11 @@ class _Story(NamedTuple):
 
 
 @contextlib.contextmanager
-def _story(subject: Subject, name: str, length: int = 140, **options: Any) -> Iterator[_Story]:
-    codec = "f16" if name == "llama" else subject.lossy_codec()
-    graph = tiny_model(name, **MODELS[name]).graph
+def _story(
+    subject: Subject, model: str | Graph, length: int = 140, **options: Any
+) -> Iterator[_Story]:
+    codec = "f16" if model == "llama" else subject.lossy_codec()
+    graph = tiny_model(model, **MODELS[model]).graph if isinstance(model, str) else model
     with subject.drive(
         graph, keys=codec, values=codec, slots=3, draft_rows=160, spread=True, **options
     ) as driver:
@@ -77,8 +81,8 @@ def _story(subject: Subject, name: str, length: int = 140, **options: Any) -> It
         yield _Story(driver, prompt, tokens, driver.decode(tokens))
 
 
-def chains(subject: Subject, name: str) -> None:
-    with _story(subject, name, 160) as story:
+def chains(subject: Subject, model: str | Graph) -> None:
+    with _story(subject, model, 160) as story:
         story.go_to(0)
         for count in (1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 33, 65, 160):
             got = story.driver.draft(story.tokens[:count])
@@ -90,11 +94,11 @@ def chains(subject: Subject, name: str) -> None:
         story.expect_next(21, "after committing half a chain")
 
 
-def trees(subject: Subject, name: str) -> None:
+def trees(subject: Subject, model: str | Graph) -> None:
     """The true path lies among decoys, which are then rejected and must leave no trace."""
     subject.need(TREES)
     rng = np.random.default_rng(0)
-    with _story(subject, name) as story:
+    with _story(subject, model) as story:
         for position, count, depth in ((0, 3, 1), (5, 16, 6), (BOUNDARY - 4, 160, 9)):
             story.go_to(position)
             parents, path = random_tree(rng, count, depth)
@@ -107,9 +111,9 @@ def trees(subject: Subject, name: str) -> None:
             story.expect_next(position + depth, f"after committing from a tree of {count}")
 
 
-def sequences(subject: Subject, name: str) -> None:
+def sequences(subject: Subject, model: str | Graph) -> None:
     """Two slots share the prompt's pages at different lengths, beside a stranger."""
-    with _story(subject, name) as story:
+    with _story(subject, model) as story:
         driver, positions = story.driver, {0: BOUNDARY - 9, 2: 0}
         for slot, position in positions.items():
             story.go_to(position, slot)
@@ -127,9 +131,9 @@ def sequences(subject: Subject, name: str) -> None:
             positions = {slot: at + count for slot, at in positions.items()}
 
 
-def isolation(subject: Subject, name: str) -> None:
+def isolation(subject: Subject, model: str | Graph) -> None:
     """Rows of NaN and infinity harm neither their neighbours nor the slot's next sequence."""
-    with _story(subject, name, 6) as story:
+    with _story(subject, model, 6) as story:
         driver = story.driver
         wild = np.zeros((3, driver.program.graphs["main"].ops[0].writes()[0].width), np.float32)
         wild[0], wild[1, ::2], wild[2, 1] = np.nan, np.inf, -1e38
@@ -142,8 +146,8 @@ def isolation(subject: Subject, name: str) -> None:
         story.expect_next(0, "the same prompt in a slot that held non-finite rows", slot=1)
 
 
-def checkpoints(subject: Subject, name: str) -> None:
-    with _story(subject, name) as story:
+def checkpoints(subject: Subject, model: str | Graph) -> None:
+    with _story(subject, model) as story:
         driver = story.driver
         planned = subject.backend.size([driver.program], subject.settings)[0].snapshot
         for position in (BOUNDARY - 1, BOUNDARY, BOUNDARY + 1):
@@ -157,10 +161,10 @@ def checkpoints(subject: Subject, name: str) -> None:
                 story.expect_next(position, f"restored at {PROMPT + position} into {slot}", slot)
 
 
-def prefill(subject: Subject, name: str) -> None:
+def prefill(subject: Subject, model: str | Graph) -> None:
     """Any chunking of a prompt gives the bits that decoding it does."""
     subject.need(EXACT_PREFILL)
-    with _story(subject, name) as story:
+    with _story(subject, model) as story:
         whole = np.concatenate([_tokens(PROMPT), story.tokens])
         for chunk in (512, 67):
             story.driver.reset()
@@ -168,9 +172,30 @@ def prefill(subject: Subject, name: str) -> None:
             expect_identical(got, story.logits, f"prefill in chunks of {chunk}")
 
 
+def prompts(subject: Subject, model: str | Graph) -> None:
+    """Prompts in a decode batch: neither their cuts nor their neighbours change any row."""
+    subject.need(SHARED_PREFILL)
+    with _story(subject, model, 6) as story:
+        driver, long, short = story.driver, _tokens(400, 5), _tokens(40, 6)
+        alone = [
+            driver.run(Feed(t, slot, prompt=True)).result for slot, t in ((1, long), (2, short))
+        ]
+        story.go_to(0)
+        driver.reset(1)
+        driver.reset(2)
+        for step, (first, second) in enumerate(((np.s_[:9], np.s_[:33]), (np.s_[9:], np.s_[33:]))):
+            feeds = Feed(long[first], 1, prompt=True), Feed(short[second], 2, prompt=True)
+            got = driver.run(Feed(story.tokens[step : step + 1]), *feeds).result
+            wanted = np.vstack([story.logits[step], alone[0][first], alone[1][second]])
+            expect_identical(got, wanted, f"pass {step} of a reply and two prompts")
+
+
+INVARIANCES = (chains, trees, sequences, isolation, checkpoints, prefill, prompts)
+
+
 def checks(subject: Subject) -> Iterator[tuple[str, Callable[[Subject], None]]]:
     for name in ARCHITECTURES:
-        yield f"models/{name}", partial(architecture, name=name)
-    for check in (chains, trees, sequences, isolation, checkpoints, prefill):
+        yield f"models/{name}", partial(architecture, model=name)
+    for check in INVARIANCES:
         for name in MODELS:
-            yield f"invariance/{check.__name__}-{name}", partial(check, name=name)
+            yield f"invariance/{check.__name__}-{name}", partial(check, model=name)
