@@ -139,7 +139,7 @@ def test_no_install_command_sends_pip_to_an_index_for_bee(page):
 
 
 @pytest.mark.slow
-def test_a_cache_plugin_is_written_from_its_page_alone(provide):
+def test_plugins_are_written_from_their_page_alone(provide):
     for block in blocks(TUTORIAL):
         if named := FILE_NAME.match(block):
             Path(named[1]).parent.mkdir(parents=True, exist_ok=True)
@@ -155,5 +155,5 @@ def test_a_cache_plugin_is_written_from_its_page_alone(provide):
         done = subprocess.run(command, env=variables, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         printed += done.stdout + done.stderr
-    assert re.search(r"= \d+ passed in", printed)
+    assert len(re.findall(r"= \d+ passed in", printed)) == 3
     assert "slowly" not in printed  # The kernels ran, and not the reference in their place.

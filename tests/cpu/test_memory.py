@@ -1,6 +1,7 @@
 """The footprint that `size` predicts, and the memory that a program then takes."""
 
 import contextlib
+import os
 import sys
 
 import attrs
@@ -11,8 +12,8 @@ import pytest
 from bee_core.loading.gguf_file import open_gguf
 from bee_core.planning import host_memory
 from bee_core.testing.conformance.graphs import attention_graphs
-from bee_core.testing.driver import Driver, installed, make_program
-from bee_core.testing.tiny_models import describe
+from bee_core.testing.driver import Driver, drive, installed, make_program
+from bee_core.testing.tiny_models import describe, write_tiny_model
 
 MIB = 2**20
 
@@ -39,16 +40,40 @@ def test_mapped_experts_and_an_untied_table_are_pageable(backend, tiny, mapped):
     assert footprint.pageable == mapped * sum(weight.nbytes for weight in in_place)
 
 
-def test_experts_give_the_same_bits_packed_resident_or_streamed(on_cpu, tiny, monkeypatch):
-    def logits(mapped):
-        file = open_gguf(tiny("qwen3moe", weight_type="Q8_0"), mmap=mapped)
-        with on_cpu(describe(file).graph, threads=2) as driver:
+def test_experts_give_the_same_bits_packed_resident_or_streamed(backend, tiny, monkeypatch):
+    def logits(**settings):
+        graph = describe(open_gguf(tiny("qwen3moe", weight_type="Q8_0"))).graph
+        with drive(backend, graph, settings=installed().settings(threads=2, **settings)) as driver:
             return np.vstack([driver.prefill(range(20)), driver.decode([3, 4])])
 
-    packed, resident = logits(mapped=False), logits(mapped=True)
+    packed, resident = logits(), logits(repack=False)
     monkeypatch.setattr(host_memory, "available_bytes", lambda: 0)
     assert np.array_equal(resident, packed)
-    assert np.array_equal(logits(mapped=True), packed)
+    assert np.array_equal(logits(), packed)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it asks Linux to drop the file's pages")
+def test_experts_that_the_system_evicts_come_back_the_same(backend, tmp_path, monkeypatch):
+    path = write_tiny_model(tmp_path / "moe.gguf", "qwen3moe", weight_type="Q8_0", hidden=3072)
+    file = open_gguf(path)
+    experts = [weight for name, weight in file.weights.items() if "_exps" in name]
+
+    def resident():
+        return sum(each.rss for each in psutil.Process().memory_maps() if each.path == str(path))
+
+    monkeypatch.setattr(host_memory, "available_bytes", lambda: 0)
+    with drive(backend, describe(file).graph) as driver:
+        first, before = driver.prefill(range(40)), resident()
+        driver.reset()
+        rows = []
+        for token in range(40):
+            for weight in experts:
+                weight.evict()
+            with path.open("rb") as stored:
+                os.posix_fadvise(stored.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            assert resident() < before / 4
+            rows.append(driver.decode([token]))
+    assert np.array_equal(np.vstack(rows), first)
 
 
 def test_the_window_is_three_blocks_whatever_the_prefill(backend):

@@ -18,6 +18,7 @@ from ...contracts.backend import (
 from ...contracts.options import Option, Settings, choice, switch
 from ...contracts.program import Program
 from ...hookspecs import hookimpl
+from ...planning import options as planning_options
 from .codec_abi import ISAS
 
 # The rest is imported late, so that a codec plugin can import codec_abi for next to nothing.
@@ -68,7 +69,17 @@ def bee_backends() -> list[Backend]:
 def bee_options() -> list[Option]:
     isa_help = "instruction set of the CPU's kernels; auto takes the best there is"
     profile_help = "log where the CPU backend spent its time, when the model closes"
+    repack_help = "copy experts into the faster layout, where all of them fit in memory"
     return [
         Option(("--cpu-isa",), choice("auto", *ISAS), "auto", isa_help, group="compute"),
         Option(("--cpu-profile",), switch, False, profile_help, group="compute"),
+        Option(
+            ("--repack",),
+            switch,
+            True,
+            repack_help,
+            group="compute",
+            negations=("--no-repack", "-nr"),
+        ),
+        *planning_options.OPTIONS,
     ]

@@ -134,6 +134,10 @@ class Binder:
         address = self._backing.weights[matrix].ctypes.data if self._backing else 0
         return matrix.kernels(self._isa), address, matrix.rows
 
+    def stride(self, weight: Weight, use: type) -> int:
+        """From one expert to the next, where they are read in place with others between them."""
+        return 0 if self._matrices[weight, use].packed_bytes(self._isa) else weight.stride
+
     def streamed(self, experts: Weight) -> bool:
         matrix = self._matrices[experts, ops.Experts]
         return self._backing is not None and matrix in self._backing.streamed

@@ -1,5 +1,6 @@
 """The threads and the weights that the CPU's runners share."""
 
+import math
 import weakref
 
 from ...contracts.options import Settings
@@ -10,13 +11,15 @@ from .compiler import Backing, Compiler
 from .memory import allocate
 from .processor import Processor
 from .runner import CpuRunner
-from .weight_store import WeightStore, matrices
+from .weight_store import WeightStore, can_pack_experts, matrices
 
 
 class CpuDevice:
     def __init__(self, settings: Settings) -> None:
         self._processor = processor = Processor.choose(settings)
         self._profile = bool(settings.get("cpu_profile"))
+        self._repack = settings.get("repack", True)
+        self._memory_limit = settings.get("max_memory") or math.inf
         self._pool = _runtime.Pool(
             processor.isa, processor.decode_threads, processor.prefill_threads
         )
@@ -28,7 +31,9 @@ class CpuDevice:
         return self._processor.description
 
     def load(self, program: Program) -> CpuRunner:
-        shape, uses = CacheShape(program), matrices(program, self._weights.held)
+        shape = CacheShape(program)
+        pack = self._repack and can_pack_experts(program, shape.kv_bytes, self._memory_limit)
+        uses = matrices(program, self._weights.held, pack)
         compiler = Compiler(shape, uses, self._processor.isa)
         cache, values = CacheMemory(shape), allocate(compiler.values_bytes)
         self._weights.load(uses.values())

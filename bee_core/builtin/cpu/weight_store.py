@@ -20,6 +20,7 @@ from .memory import HUGE_PAGE, aligned, allocate
 # Packing holds this much of a tensor twice, and Ctrl-C waits for it.
 CHUNK_BYTES = 16 << 20
 CHUNK_ROWS = 64  # A multiple of every kernel's tile.
+MOST_PACKED_SHARE = 0.75  # Of the free memory.
 
 
 @attrs.frozen
@@ -46,11 +47,14 @@ class Matrix:
         return self.count * _runtime.packed_bytes(self.kernels(isa), self.rows, self.weight.columns)
 
 
-def matrices(program: Program, held: Collection[Matrix]) -> dict[tuple[Weight, type], Matrix]:
+def matrices(
+    program: Program, held: Collection[Matrix], pack_experts: bool = False
+) -> dict[tuple[Weight, type], Matrix]:
     """How to hold each matrix of a program, by weight and by the kind of op that uses it.
 
     A token reads little of an embedding table or of the experts. Left in a mapped file, the rest
-    need never be in memory. A table that is also the head is read from the head's copy.
+    need never be in memory, but experts are faster packed. A table that is also the head is read
+    from the head's copy.
     """
     chosen: dict[tuple[Weight, type], Matrix] = {}
     for op in program.ops():
@@ -58,9 +62,9 @@ def matrices(program: Program, held: Collection[Matrix]) -> dict[tuple[Weight, t
             chosen[weight, ops.Linear] = Matrix(weight, in_place=False)
         if isinstance(op, ops.Experts):
             for weight in _mlp_weights(op.experts):
-                chosen[weight, ops.Experts] = Matrix(
-                    weight, weight.storage.mapped or weight.stride > 0
-                )
+                packed = pack_experts or not weight.storage.mapped or Matrix(weight, False) in held
+                in_place = not packed or Matrix(weight, True) in held
+                chosen[weight, ops.Experts] = Matrix(weight, in_place)
     for op in program.ops():
         if isinstance(op, ops.Embed):
             packed = (op.table, ops.Linear) in chosen or Matrix(op.table, False) in held
@@ -81,6 +85,14 @@ def _multiplied(op: ops.Op) -> Iterator[Weight]:
 
 def _mlp_weights(mlp: ops.Mlp) -> list[Weight]:
     return [linear.weight for linear in (mlp.gate, mlp.up, mlp.down) if linear]
+
+
+def can_pack_experts(program: Program, cache_bytes: int, limit: float) -> bool:
+    """Packed experts cannot be paged out, so the whole program must fit with room to spare."""
+    if not any(isinstance(op, ops.Experts) for op in program.ops()):
+        return False
+    needed = (cache_bytes + sum(weight.nbytes for weight in program.weights())) / MOST_PACKED_SHARE
+    return needed < limit and _can_stay(int(needed))
 
 
 def _can_stay(nbytes: int) -> bool:
@@ -128,10 +140,10 @@ class WeightStore:
         # Experts go by whole matrices, and a lone matrix by rows.
         items, multiple = (matrix.count, 1) if matrix.count > 1 else (matrix.rows, CHUNK_ROWS)
         item_bytes = weight.nbytes // items
-        step = max(1, CHUNK_BYTES // item_bytes // multiple) * multiple
+        step = 1 if weight.stride else max(1, CHUNK_BYTES // item_bytes // multiple) * multiple
         for begin in range(0, items, step):
             end = min(begin + step, items)
-            span = weight.offset + begin * item_bytes, (end - begin) * item_bytes
+            span = weight.offset + begin * (weight.stride or item_bytes), (end - begin) * item_bytes
             shape = matrix.count, matrix.rows, weight.columns
             self._pool.pack(kernels, shape, weight.storage.view(*span), packed, begin, end)
             weight.storage.evict(*span)

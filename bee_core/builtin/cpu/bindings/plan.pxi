@@ -86,8 +86,8 @@ cdef class Plan:
     cdef bee_linear linear(self, linear, use=ops.Linear) except *:
         if linear is None:
             return bee_linear(self.matrix(None), NULL, 0)
-        weight = linear.weight
-        return bee_linear(self.matrix(weight, use), self.vector(linear.bias), weight.stride)
+        stride = self.binder.stride(linear.weight, use)
+        return bee_linear(self.matrix(linear.weight, use), self.vector(linear.bias), stride)
 
     cdef bee_mlp mlp(self, mlp, use=ops.Linear) except *:
         return bee_mlp(
