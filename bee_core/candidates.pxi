@@ -237,6 +237,12 @@ cdef class Candidates:
         total = self.weigh(True)
         return self.weights[: self.size], total
 
+    def only(self):
+        """The token, when one is left."""
+        self.need_all()
+        self.largest()
+        return self.ids[0]
+
     def token(self, int index):
         return self.ids[index]
 

@@ -26,11 +26,16 @@ cdef class TokenTree:
 
     def coordinates(self, int position):
         """Each node's RoPE coordinates, given the anchor's position."""
-        return (self._array[2, : self.size, None] + position).repeat(3, 1)
+        result = np.empty((self.size, 3), np.int32)
+        cdef int[:, ::1] rows = result
+        cdef int node
+        for node in range(self.size):
+            rows[node, 0] = rows[node, 1] = rows[node, 2] = position + self._nodes[2, node]
+        return result
 
     def source(self, int node):
         """The number that `merge` was given with the proposal that added this node."""
-        return self._array[3, node]
+        return self._nodes[3, node]
 
     cpdef int child(self, int node, int token) noexcept:
         """The child of `node` that holds `token`, or -1."""

@@ -47,6 +47,8 @@ class PageTable:
         assert isinstance(program.cache, PagedCache)
         self._cache = program.cache
         self._layers = len(program.cache_layers())
+        self._tail = program.cache.tail
+        self._wait = min(self._tail, PAGE_TOKENS)  # Between a page's last token and its first read.
         self._pool = pool
         # The last page of a full context is never read, so it is never encoded.
         self._most = self._cache.paged(program.limits.context - 1)
@@ -60,13 +62,15 @@ class PageTable:
 
     def max_depth(self, start: int) -> int:
         """The deepest draft below index `start` that needs no page with uncommitted tokens."""
-        return (start // PAGE_TOKENS + 1) * PAGE_TOKENS + self._cache.tail - 1 - start
+        return (start // PAGE_TOKENS + 1) * PAGE_TOKENS + self._tail - 1 - start
 
     def needed(self, index: int, depth: int = 0) -> int:
         """Pages that it takes to run the row at `index`, and drafts that deep below it."""
         return -(-self._due(index, depth) // max(self._layers, 1))
 
     def missing(self, index: int, depth: int = 0) -> int:
+        if index + depth + self._wait - self._tail < (self._count + 1) * PAGE_TOKENS:
+            return 0  # At nearly every step.
         return max(0, self.needed(index, depth) - self._count)
 
     def reserve(self, index: int, depth: int = 0) -> None:
@@ -76,10 +80,11 @@ class PageTable:
 
     def seal(self, index: int, depth: int = 0) -> range:
         """Reserve pages as above, and hand out the encoding that falls due."""
-        self.reserve(index, depth)
-        work = range(self._sealed, max(self._sealed, self._due(index, depth)))
-        self._sealed = work.stop
-        return work
+        start, due = self._sealed, self._due(index, depth)
+        if due > start:
+            self.reserve(index, depth)
+            self._sealed = due
+        return range(start, self._sealed)
 
     def settled(self, length: int) -> list[int]:
         """The pages that a copy of this sequence, at its present `length`, can share."""
@@ -97,10 +102,10 @@ class PageTable:
     def _due(self, index: int, depth: int) -> int:
         # A full page waits a tail before its first read. Encoding it layer by layer over that
         # wait keeps a slow encoder from stalling any one token.
-        cache, layers = self._cache, self._layers
-        wait = min(cache.tail, PAGE_TOKENS)
-        pages = cache.paged(index)
-        until_next = (pages + 1) * PAGE_TOKENS + cache.tail - index
-        early = layers * (wait - until_next) // wait if until_next < wait else 0
-        due = max(pages * layers + early, cache.paged(index + depth) * layers)
+        layers, tail, wait = self._layers, self._tail, self._wait
+        pages = (index - tail) // PAGE_TOKENS if index > tail else 0  # As PagedCache.paged.
+        waited = index + wait - tail - (pages + 1) * PAGE_TOKENS
+        due = pages * layers + (layers * waited // wait if waited > 0 else 0)
+        if depth:
+            due = max(due, self._cache.paged(index + depth) * layers)
         return min(due, self._most * layers)

@@ -7,7 +7,6 @@ the seed and the position, so a token does not depend on how many drafts were tr
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 import secrets
@@ -121,9 +120,11 @@ class Sampler:
             if self._shortlist and not restricts:
                 ids, values, total = logits.top(row, self._shortlist)
                 total = total if self._uses_total else math.nan
-                with contextlib.suppress(Undecided):
+                try:
                     candidates.load_shortlist(ids, values, total, mask)
                     return self._sample(candidates, history, draft)
+                except Undecided:
+                    pass
             candidates.load_row(np.ascontiguousarray(logits.numpy([row])[0]), total, mask)
             if constraint is not None and restricts:
                 constraint.restrict(candidates.values())
@@ -164,6 +165,8 @@ class Sampler:
     def _sample(self, candidates: Candidates, history: Ints, draft: SampledDraft | None) -> int:
         for stage in self._stages:
             stage(candidates, history)
+        if candidates.size == 1 and not self._mirostat:
+            return candidates.only()
         weights, total = candidates.distribution()
         point = uniform(self.seed, len(history), _DRAW)
         if draft is None:

@@ -28,6 +28,8 @@ log = get_logger("engine")
 
 # Where prompts may be cut anywhere, they advance by so many tokens between two of a reply's.
 INTERLEAVED_TOKENS = 64
+# Elsewhere a pass of its own has a fixed cost, which so short a rest of a prompt cannot repay.
+SHORT_REST = 256
 # On a device with its own memory, a shorter prompt is prefilled sooner than its state is copied.
 SHORTEST_DEVICE_CHECKPOINT = 256
 
@@ -105,9 +107,9 @@ class Scheduler:
             crowded = bool(replies) or (len(jobs) > 1 and jobs[0].unread < room)
             may_share = jobs if crowded else []
         else:  # The load on the engine must not choose a prompt's kernels.
-            room, may_share = SHARED_PROMPT_ROWS, [job for job in jobs if job.short]
-        may_share = [j for j in may_share if self._shared_prefill and j.generation.scores is None]
-        may_share = [j for j in may_share if not self.target.needs_own_pass(j.slot, j.prompt)]
+            room = SHARED_PROMPT_ROWS
+            may_share = [j for j in jobs if j.short or j.pause - j.slot.length <= SHORT_REST]
+        may_share = [job for job in may_share if self._can_share(job)]
 
         reply_rows = sum(1 + sum(job.budget) for job in replies)
         room = min(room, limits.prefill_rows, limits.rows - reply_rows)
@@ -118,6 +120,12 @@ class Scheduler:
                 room -= count
         first = next((job for job in jobs if job not in may_share), None)
         return {first: self._end_alone(first, bool(replies))} if first else {}, sharing
+
+    def _can_share(self, job: Job) -> bool:
+        alone = job.generation.scores is not None or self.target.needs_own_pass(
+            job.slot, job.prompt
+        )
+        return self._shared_prefill and not alone
 
     def _end_alone(self, job: Job, replying: bool) -> int:
         start, rows = job.slot.length, self.target.limits.prefill_rows

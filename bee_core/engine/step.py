@@ -173,7 +173,8 @@ def _finish_chunks(
         rows = range(row, row + len(chunk.tokens))
         logit_rows = range(logit_row, logit_row + chunk.wanted)
         row, logit_row = rows.stop, logit_rows.stop
-        committed = Committed(job.slot.number, chunk.start, chunk.tokens, job.pause - chunk.stop)
+        upcoming = max(0, job.pause - chunk.stop)
+        committed = Committed(job.slot.number, chunk.start, chunk.tokens, upcoming)
         try:
             drafting.observe([committed], None if taps is None else taps.take(rows), True)
             job.generation.take_prompt_logits(logits, logit_rows, chunk.stop)

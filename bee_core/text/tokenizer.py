@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 
@@ -32,6 +33,8 @@ class Tokenizer:
         table = TokenTable(file, rules, registry.pretokenizers)
         self._texts, self._kinds = table.texts, table.kinds.tolist()
         self._scheme = model.open(table)
+        # Guards and the detokenizer each ask for every token of a reply.
+        self._ordinary_piece = functools.lru_cache(maxsize=4096)(self._scheme.piece)
         self._stripping = {table.find(text) for text in rules.strip_after}
         self.bos = table.role("bos", model.default_bos)
         self.eos = table.role("eos", model.default_eos)
@@ -88,7 +91,7 @@ class Tokenizer:
             ) from None
         match self._kinds[token]:
             case Kind.NORMAL:
-                return self._scheme.piece(text)
+                return self._ordinary_piece(text)
             case Kind.USER_DEFINED:
                 return text
             case Kind.CONTROL | Kind.UNKNOWN if special:
