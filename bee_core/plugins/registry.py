@@ -34,6 +34,7 @@ T = TypeVar("T")
 
 BUILT_INS = (
     "bee_core.options",
+    "bee_core.planning.options",
     "bee_core.models",
     "bee_core.builtin.vocabularies",
     "bee_core.builtin.converters",

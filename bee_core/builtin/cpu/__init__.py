@@ -18,7 +18,6 @@ from ...contracts.backend import (
 from ...contracts.options import Option, Settings, choice, switch
 from ...contracts.program import Program
 from ...hookspecs import hookimpl
-from ...planning import options as planning_options
 from .codec_abi import ISAS
 
 # The rest is imported late, so that a codec plugin can import codec_abi for next to nothing.
@@ -81,5 +80,4 @@ def bee_options() -> list[Option]:
             group="compute",
             negations=("--no-repack", "-nr"),
         ),
-        *planning_options.OPTIONS,
     ]

@@ -1,1 +1,0 @@
-"""Host-side parts that every GPU backend needs."""
