@@ -3,16 +3,28 @@
 from bee_core import hookimpl
 from bee_core.contracts.commands import Command
 from bee_core.contracts.options import Settings
+from bee_core.contracts.serving import AsgiApp, ServerExtension
 
 from .options import OPTIONS
 
-BEE_CONTRACT = 1
+BEE_CONTRACT = 2
 
 
 def _run(settings: Settings) -> int:
     from .serve import run
 
     return run(settings)
+
+
+def _page_routes(settings: Settings, server: AsgiApp) -> dict[str, AsgiApp]:
+    from .rendering import route
+
+    return {"POST /page/render": route.handle} if settings["webui"] else {}
+
+
+@hookimpl
+def bee_server_extensions() -> list[ServerExtension]:
+    return [ServerExtension("chat-page", routes=_page_routes)]
 
 
 @hookimpl

@@ -1,61 +1,95 @@
-// What the user is writing, with any pictures.
+// What the user is writing, with its attachments. Each chat has a draft, kept as it is typed.
 
-import { byId, element } from "./dom.js";
+import { byId, element, fitHeight, iconButton, onEnter, onFilesChosen } from "./dom.js";
+import { preview, readAttachment } from "./files.js";
+import { problem } from "./notices.js";
+import { takesImages } from "./server.js";
+import * as store from "./store.js";
 
 const input = byId("input");
-const attachments = byId("attachments");
+let files = [];
+let owner = null; // The id of the chat whose draft this is.
 
-function fitHeight() {
-  input.style.height = "auto";
-  input.style.height = `${input.scrollHeight}px`;
+function show() {
+  const chips = files.map((file) => {
+    const remove = iconButton("close", `Remove ${file.name}`, () => {
+      setFiles(files.filter((other) => other !== file));
+      input.focus();
+    });
+    return element("div", {}, preview(file), remove);
+  });
+  byId("attachments").replaceChildren(...chips);
+  fitHeight(input);
 }
 
-function addPicture(url) {
-  const button = element("button", { title: "Remove" }, element("img", { src: url, alt: "Attached" }));
-  button.addEventListener("click", () => button.remove());
-  attachments.append(button);
+function setFiles(list) {
+  files = list;
+  show();
+  store.saveDraft(owner, "files", files);
 }
 
-function attach(files) {
-  for (const file of [...files].filter(({ type }) => type.startsWith("image/"))) {
-    const reader = new FileReader();
-    reader.addEventListener("load", () => addPicture(reader.result));
-    reader.readAsDataURL(file);
-  }
+function setText(text) {
+  input.value = text;
+  onTyping();
 }
 
-input.addEventListener("input", fitHeight);
-input.addEventListener("paste", ({ clipboardData }) => {
-  if (!byId("attach").hidden) attach(clipboardData.files);
+function onTyping() {
+  fitHeight(input);
+  if (owner !== null) store.saveDraft(owner, "text", input.value);
+}
+
+async function attach(chosen) {
+  const results = await Promise.allSettled(chosen.map((file) => readAttachment(file, takesImages())));
+  const refusals = results.filter(({ reason }) => reason).map(({ reason }) => reason.message);
+  setFiles([...files, ...results.map(({ value }) => value).filter(Boolean)]);
+  if (refusals.length) problem.show(refusals.join(" "));
+  input.focus();
+}
+
+input.addEventListener("input", onTyping);
+input.addEventListener("paste", (event) => {
+  const { files: pasted, types } = event.clipboardData;
+  // A spreadsheet copies its cells as text and as a picture of them.
+  if (!pasted.length || (types.includes("text/html") && types.includes("text/plain"))) return;
+  event.preventDefault();
+  attach([...pasted]);
 });
-byId("attach").addEventListener("click", () => byId("file").click());
-byId("file").addEventListener("change", ({ target }) => {
-  attach(target.files);
-  target.value = "";
-});
-
-export function onSend(listener) {
-  byId("send").addEventListener("click", listener);
-  input.addEventListener("keydown", (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+onFilesChosen(byId("attach"), byId("file"), attach);
+for (const type of ["dragover", "dragleave", "drop"]) {
+  addEventListener(type, (event) => {
+    if (!event.dataTransfer.types.includes("Files")) return;
     event.preventDefault();
-    listener();
+    byId("composer").classList.toggle("dropping", type === "dragover");
+    if (type === "drop") attach([...event.dataTransfer.files]);
   });
 }
 
-/** Empty the composer, and return what it held. */
+export const focus = () => input.focus();
+
+export function onSend(listener) {
+  byId("send").addEventListener("click", listener);
+  onEnter(input, listener);
+}
+
+/** Turn to another chat's draft. */
+export function open(id, draft) {
+  const typedEarly = owner === null ? input.value : ""; // While the page was opening.
+  owner = id;
+  setText(draft.text + typedEarly);
+  setFiles(draft.files);
+}
+
+/** Empty the composer and return what it held, or null if that was nothing. */
 export function take() {
-  const pictures = [...attachments.querySelectorAll("img")].map(({ src }) => src);
-  const draft = { text: input.value.trim(), pictures };
-  input.value = "";
-  attachments.replaceChildren();
-  fitHeight();
   input.focus();
+  if (!input.value.trim() && !files.length) return null;
+  const draft = { text: input.value, files };
+  setText("");
+  setFiles([]);
   return draft;
 }
 
-export function putBack({ text, pictures }) {
-  input.value = [text, input.value].filter(Boolean).join("\n");
-  pictures.forEach(addPicture);
-  fitHeight();
+export function putBack(draft) {
+  setText([draft.text, input.value].filter(Boolean).join("\n"));
+  setFiles([...draft.files, ...files]);
 }

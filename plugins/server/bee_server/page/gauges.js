@@ -1,8 +1,6 @@
 // The live figures above the composer.
 
-import { byId } from "./dom.js";
-
-const count = (number) => Math.round(number).toLocaleString("en");
+import { byId, count } from "./dom.js";
 
 function size(bytes) {
   const mebibytes = bytes / 2 ** 20;
@@ -10,7 +8,13 @@ function size(bytes) {
   return `${mebibytes.toFixed(mebibytes < 10 ? 1 : 0)} MiB`;
 }
 
-export function showGauges({ timings, live }, contextSize) {
+/** `figures` are a chunk's, with the `props` of the model that wrote it. Null hides them. */
+export function showGauges(figures) {
+  byId("gauges").hidden = !figures;
+  if (!figures) return;
+  const { timings, live, props } = figures;
+  const contextSize = props.default_generation_settings.n_ctx;
+  byId("gauges").classList.toggle("no-drafts", !props.strategies.length);
   const accepted = timings.draft_n_accepted / timings.draft_n;
   const meanDrafts = timings.draft_n ? timings.draft_n / timings.verify_steps : 0;
   byId("speed").textContent = `${timings.predicted_per_second.toFixed(1)} tokens/s`;

@@ -3,37 +3,41 @@
 import { byId } from "./dom.js";
 
 const dialog = byId("settings");
-const field = (name) => dialog.querySelector(`[name=${name}]`);
+const form = dialog.querySelector("form");
+const fields = [...form.querySelectorAll("[name]")];
 
-for (const input of dialog.querySelectorAll("[name]")) {
-  // The key is forgotten with the tab; the rest is kept.
-  const storage = input.name === "key" ? sessionStorage : localStorage;
-  input.value = storage.getItem(`bee.${input.name}`) ?? "";
-  input.addEventListener("input", () => storage.setItem(`bee.${input.name}`, input.value));
+function restore() {
+  for (const field of fields) {
+    field.value = localStorage.getItem(`bee.${field.name}`) ?? "";
+    if (!field.validity.valid) field.value = "";
+  }
 }
+
+// The browser submits a form only when every field is valid, and says what is wrong otherwise.
+form.addEventListener("submit", () => {
+  for (const { name, value } of fields) localStorage.setItem(`bee.${name}`, value);
+});
+dialog.addEventListener("close", restore);
 byId("open-settings").addEventListener("click", () => dialog.showModal());
-byId("close-settings").addEventListener("click", () => dialog.close());
+byId("cancel-settings").addEventListener("click", () => dialog.close());
+restore();
 
-export const apiKey = () => field("key").value.trim();
-export const onClose = (listener) => dialog.addEventListener("close", listener);
-
-export function askForKey() {
-  dialog.showModal();
-  field("key").focus();
-}
+const colours = byId("colours");
+colours.checked = localStorage.getItem("bee.colours") !== "false";
+colours.addEventListener("change", () => localStorage.setItem("bee.colours", colours.checked));
 
 export function showDefaults({ temperature, max_tokens: most }) {
-  field("temperature").placeholder = temperature;
-  field("max_tokens").placeholder = most < 0 ? "Until the context is full" : most;
+  form.elements.temperature.placeholder = temperature;
+  form.elements.max_tokens.placeholder = most < 0 ? "Until the context is full" : most;
 }
 
 export function requestFields(messages) {
-  const number = (name) => (field(name).value ? Number(field(name).value) : null);
-  const system = field("system").value ? [{ role: "system", content: field("system").value }] : [];
+  const { system, temperature, max_tokens: most, reasoning } = form.elements;
+  const number = ({ value }) => (value ? Number(value) : null);
   return {
-    messages: [...system, ...messages],
-    temperature: number("temperature"),
-    max_tokens: number("max_tokens"),
-    reasoning: field("reasoning").value || null,
+    messages: system.value ? [{ role: "system", content: system.value }, ...messages] : messages,
+    temperature: number(temperature),
+    max_tokens: number(most),
+    reasoning: reasoning.value || null,
   };
 }
