@@ -29,7 +29,7 @@ PINNED = Path(__file__).with_name("public_surface.txt")
 WHOLE_MODULES = (
     *("", ".hookspecs", ".drafting", ".host_rows", ".logs", ".page_parts", ".progress"),
     *(".files", ".builtin.cpu.codec_abi", ".models.builder", ".models.decoder"),
-    *(".planning", ".models.rewriting", ".loading.convert_model"),
+    *(".planning", ".models.rewriting", ".loading.convert_model", ".loading.companions"),
     *(".testing.conformance", ".testing.emulation", ".testing.page_kernels"),
     *(f".contracts.{module.name}" for module in pkgutil.iter_modules(bee_core.contracts.__path__)),
 )

@@ -19,6 +19,7 @@ from ..contracts.strategy import Budget, StrategyContext, StrategyPlan
 from ..contracts.weights import ModelFile
 from ..plugins import hints, negotiation
 from .grouping import paged_cache
+from .pictures import with_picture_graph
 from .placement import CacheMaker, Placement, Stage
 from .sources import Sources
 
@@ -56,7 +57,9 @@ class Blueprint:
     ) -> Blueprint:
         """Negotiate a run with these settings. A decode segment may have at least `rows` rows."""
         registry, model = sources.registry, sources.model
-        limits = _limits(model, settings, backend)
+        limits, media = _limits(model, settings, backend), sources.media
+        if media and media.whole_rows > limits.prefill_rows:
+            limits = attrs.evolve(limits, prefill_rows=min(media.whole_rows, limits.context))
         strategies = _strategies(sources, settings, limits)
         negotiation.check_strategies(backend, strategies)
         draft_rows = max(rows, 1 + sum(combined_limit(strategies)))
@@ -70,12 +73,18 @@ class Blueprint:
         cache = cache_maker(sources, settings, limits)
         (whole,) = Placement(backend, host).stages(graph, limits, cache)
         stages = tuple(placement.stages(graph, limits, cache))
+        if media and media.picture_graph:
+            own = attrs.evolve(model, graph=_with_taps(media.picture_graph, taps))
+            placed = Placement.choose(own, settings, backend, host)
+            stages = with_picture_graph(stages, placed.stages(own.graph, limits, cache))
+            unplaced = Placement(backend, host).stages(own.graph, limits, cache)
+            (whole,) = with_picture_graph([whole], unplaced)
         parts = [Part("model", stage.backend, stage.program) for stage in stages]
         for name, plan in strategies.items():
             if plan.program:
                 on = host if settings["spec_draft_ngl"] == 0 else backend
                 parts.append(Part("drafter", on, plan.program, name))
-        if media := sources.media:
+        if media:
             parts.append(Part("vision", host if media.on_host else backend, media.program))
         for part in parts:
             negotiation.check_program(registry, part.backend, part.program, part.role)

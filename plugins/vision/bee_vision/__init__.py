@@ -7,7 +7,7 @@ from bee_core.contracts.commands import Command
 from bee_core.contracts.media import MediaContext, MediaPlan, MediaType
 from bee_core.contracts.options import Option, Settings, integer, switch, text
 
-BEE_CONTRACT = 1
+BEE_CONTRACT = 2
 
 _TOKENS = integer(-1, 16384)  # As in llama.cpp, 0 and -1 leave the choice to the model.
 
@@ -49,7 +49,9 @@ def _convert(settings: Settings) -> int:
 
 @hookimpl
 def bee_media_encoders() -> list[MediaType]:
-    return [MediaType("vision", "images, for Qwen 3.5, Qwen 3.6 and SmolVLM", _plan)]
+    return [
+        MediaType("vision", "images, for Gemma 4, Qwen 3.5 and later, Qwen3-VL and SmolVLM", _plan)
+    ]
 
 
 @hookimpl

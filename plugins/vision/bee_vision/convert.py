@@ -5,15 +5,15 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
-
-import gguf
+from typing import TYPE_CHECKING, Any
 
 from bee_core import ModelError
 from bee_core.contracts.conversion import Checkpoint, Converter, Tensor
 from bee_core.contracts.weights import Weight
 from bee_core.files import expanded, resolved
-from bee_core.loading.convert import convert as write
+
+if TYPE_CHECKING:
+    import gguf
 
 PREPROCESSOR = "preprocessor_config.json"
 CONVERTIBLE = ("idefics3", "smolvlm")  # A config's model_type.
@@ -44,19 +44,17 @@ _DEFAULTS = {
 }
 
 
-def output_name(name: str) -> str:
-    return f"mmproj-{name}-F16.gguf"
-
-
 def run_command(source: str, outfile: str | None) -> Path:
     folder = expanded(source)
     name = resolved(folder).name
-    output = Path(outfile or output_name(name))
+    output = Path(outfile or f"mmproj-{name}-F16.gguf")
     convert(folder, output, name)
     return output
 
 
 def convert(folder: Path, output: Path, name: str) -> None:
+    from bee_core.loading.convert import convert as write  # Late: `gguf` is slow to import.
+
     write(folder, output, "F16", name=name, converter=Converter("mmproj", _Projector))
 
 
@@ -103,6 +101,9 @@ class _Projector:
             writer.add_vision_projector_scale_factor(_count(self._config.get("scale_factor", 2)))
 
 
+CONVERTERS = [Converter(kind, _Projector) for kind in CONVERTIBLE]
+
+
 def _modules(layers: int) -> Iterator[tuple[str, str]]:
     yield from _MODULES.items()
     for layer in range(layers):
@@ -115,7 +116,7 @@ def _write_sizes(
 ) -> None:
     width, _, _, patch = weights["v.patch_embd.weight"].shape
     writer.add_clip_has_vision_encoder(True)
-    writer.add_clip_projector_type(gguf.VisionProjectorType.IDEFICS3)
+    writer.add_clip_projector_type("idefics3")
     writer.add_vision_embedding_length(width)
     writer.add_vision_patch_size(patch)
     writer.add_vision_feed_forward_length(weights["v.blk.0.ffn_up.weight"].rows)

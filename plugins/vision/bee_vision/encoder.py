@@ -50,14 +50,14 @@ class ImageEncoder:
 
     @staticmethod
     def host_bytes(family: Family, width: int) -> int:
-        """Beside the tower's program, for a language model of this width."""
+        """Beside the tower's program, for embeddings of this width."""
         projector, patches = family.projector, family.merge**2
         image = family.most_tokens * (patches * projector.patch**2 + width)
         # Pixels, positions with their two blends, and the tower's result.
         view = (
             family.most_view_tokens
             * patches
-            * (CHANNELS * projector.patch**2 + 4 * projector.width)
+            * (CHANNELS * projector.patch**2 + (4 + 2 * len(family.tapped)) * projector.width)
         )
         return 4 * (EXACT_PIXELS + (KEPT_IMAGES + 2) * image + view)
 

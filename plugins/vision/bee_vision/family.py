@@ -1,4 +1,4 @@
-"""What differs between families of projector: image sizes, prompt layout and the last layers."""
+"""What differs between families of projector: image sizes, prompt layout and layers."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
-from bee_core.contracts.arrays import Ints
+from bee_core.contracts.arrays import Floats, Ints
 from bee_core.contracts.media import MediaContext
-from bee_core.contracts.ops import Rope, Value
+from bee_core.contracts.ops import Graph, Op, Rope, Value
 from bee_core.models.builder import GraphBuilder
 
+from . import vit
 from .projector import Projector
 
 if TYPE_CHECKING:
@@ -39,9 +40,12 @@ class Family(ABC):
     most_tokens: int  # Embedded rows of one image.
     most_view_tokens: int  # Of one pass through the tower.
     rope: Rope | None = None
+    tapped: tuple[int, ...] = ()  # Layers of the tower whose outputs reach `project` too.
+    whole = False  # Whether the language model must have all of an image's rows in one pass.
 
     def __init__(self, projector: Projector, context: MediaContext) -> None:
         self.projector = projector
+        self.mean, self.deviation = projector.mean, projector.deviation
         self._vocabulary = context.vocabulary
 
     @classmethod
@@ -64,7 +68,22 @@ class Family(ABC):
 
     @abstractmethod
     def project(self, graph: GraphBuilder, merged: Value) -> Value:
-        """From a square of the tower's rows, side by side, to a row for the language model."""
+        """From a square of the tower's rows, side by side, to a row for the language model.
+
+        With `tapped` layers, their squares follow the last layer's, and each adds to the row.
+        """
+
+    def tower(self) -> Graph:
+        """From the inputs "pixels" and "positions" to a row for each patch."""
+        return vit.tower(self.projector, self.rope, self.tapped)
+
+    def positions(self, rows: int, columns: int) -> Floats:
+        """What is added to each patch, as [row, column, width]."""
+        return vit.positions(self.projector, rows, columns)
+
+    def for_pictures(self, op: Op) -> Op:
+        """An op of the language model, as it runs for an image's rows."""
+        return op
 
     def tokenize(self, text: str) -> list[int]:
         return self._vocabulary.encode(text, add_special=False)

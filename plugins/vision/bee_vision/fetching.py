@@ -3,38 +3,23 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING
 
-from bee_core.loading import hub
-from bee_core.loading.gguf_file import part_names
-from bee_core.loading.model_files import read_json
+from bee_core.loading.companions import fetch_companion
 
-if TYPE_CHECKING:
-    from bee_core.loading.hub_client import Repository
+from .convert import CONVERTERS, PREPROCESSOR
 
 # Towers suffer more from quantisation than language models do, and are small beside them.
 _PREFERRED_TYPES = ("f16", "bf16", "q8_0", "f32")
 
 
 def fetch_projector(spec: str) -> Path | None:
-    return hub.fetch_companion(spec, "mmproj", _fetch)
+    return fetch_companion(spec, "mmproj", _choose, CONVERTERS, [PREPROCESSOR])
 
 
-def _fetch(repository: Repository, folder: Path) -> Path | None:
-    if ready := [name for name in repository.files if _is_projector(name)]:
-        return repository.download(part_names(min(ready, key=_preference)))[0]
-    from .convert import CONVERTIBLE, PREPROCESSOR, convert, output_name  # Late: `gguf` is slow.
-
-    needed = ["config.json", PREPROCESSOR]
-    if not set(needed) <= set(repository.files):
-        return None
-    if read_json(repository.download(needed)[0]).get("model_type") not in CONVERTIBLE:
-        return None
-    name = repository.name.partition("/")[2]
-    output = folder / output_name(name)
-    convert(hub.download_checkpoint(repository), output, name)
-    return output
+def _choose(files: Sequence[str]) -> str | None:
+    return min(filter(_is_projector, files), key=_preference, default=None)
 
 
 def _is_projector(name: str) -> bool:

@@ -98,8 +98,8 @@ class Gemma4(Family):
         projector, size = self.projector, self.projector.head_dim
         # A head's halves rotate with x and with y, each pairing its own two quarters. Swapping the
         # middle quarters of queries and keys alike gives RoPE's usual pairs, and the same scores.
-        order = np.arange(projector.width, dtype=np.int32).reshape(-1, 2, 2, size // 4)
-        order = order.swapaxes(1, 2).ravel()
+        quarters = np.arange(projector.width, dtype=np.int32).reshape(-1, 2, 2, size // 4)
+        order = quarters.swapaxes(1, 2).ravel()
         speeds = make_rope(size // 2, ROPE_BASE).frequencies
         axes = np.repeat(np.array([2, 1], np.uint8), len(speeds))
 

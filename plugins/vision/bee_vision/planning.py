@@ -10,17 +10,19 @@ from bee_core.contracts.weights import ModelFile
 from bee_core.loading.gguf_file import open_gguf
 from bee_core.logs import get_logger
 
-from . import tower_program
+from . import picture_graph, tower
 from .encoder import ImageEncoder
 from .family import Family
 from .fetching import fetch_projector
+from .gemma4 import Gemma4
 from .idefics import Idefics
 from .projector import Projector
 from .qwen import Qwen
+from .qwen3vl import Qwen3VL
 
 log = get_logger("vision")
 
-FAMILIES: dict[str, type[Family]] = {"qwen3vl_merger": Qwen, "idefics3": Idefics}
+FAMILIES: dict[str, type[Family]] = {"qwen3vl_merger": Qwen, "idefics3": Idefics, "gemma4v": Gemma4}
 
 
 def plan(context: MediaContext) -> MediaPlan | None:
@@ -47,26 +49,36 @@ def plan(context: MediaContext) -> MediaPlan | None:
 def _plan_for(file: ModelFile, context: MediaContext) -> MediaPlan:
     kind = Projector.type_of(file)
     if kind not in FAMILIES:
-        known = " and ".join(f"{family.title} ({name})" for name, family in FAMILIES.items())
+        known = ", ".join(f"{family.title} ({name})" for name, family in FAMILIES.items())
         raise ModelError(f"{file.path} is a {kind!r:.40} projector. Use one for {known}.")
-    target = context.target
-    way_out = "Use the projector that was published with the model."
-    if not FAMILIES[kind].suits(context):
+    chosen, target = FAMILIES[kind], context.target
+    if chosen is Qwen and any(name.startswith("v.deepstack") for name in file.weights):
+        chosen = Qwen3VL  # Its files have the same type.
+    advice = "Use the projector that was published with the model."
+    if not chosen.suits(context):
         raise ModelError(
-            f"{file.path} is a projector for {FAMILIES[kind].title}, which "
-            f"{target.file.path.name} is not. {way_out}"
+            f"{file.path} is a projector for {chosen.title}, which "
+            f"{target.file.path.name} is not. {advice}"
         )
-    family = FAMILIES[kind](Projector(file), context)
-    program = tower_program.describe(family)
-    result = program.graphs["merger"].result
-    if result and result.width != target.width:
+    family = chosen(Projector(file), context)
+    extra_vectors = target.file.count("n_deepstack_layers", 0, minimum=0)
+    if len(family.tapped) != extra_vectors or extra_vectors > len(target.layer_outputs):
         raise ModelError(
-            f"{file.path} is a projector for a model {result.width} wide, and "
-            f"{target.file.path.name} is {target.width} wide. {way_out}"
+            f"{file.path} has {len(family.tapped)} DeepStack layers, and "
+            f"{target.file.path.name} takes {extra_vectors}. {advice}"
+        )
+    program = tower.describe(family)
+    result, row = program.graphs["merger"].result, (1 + extra_vectors) * target.width
+    if result and result.width != row:
+        raise ModelError(
+            f"{file.path} is a projector for a model {result.width // (1 + extra_vectors)} wide, "
+            f"and {target.file.path.name} is {target.width} wide. {advice}"
         )
     return MediaPlan(
         program,
         functools.partial(ImageEncoder, family),
         on_host=not context.settings["mmproj_offload"],
-        host_bytes=ImageEncoder.host_bytes(family, target.width),
+        host_bytes=ImageEncoder.host_bytes(family, row),
+        picture_graph=picture_graph.describe(family, target, extra_vectors),
+        whole_rows=family.most_tokens if family.whole else 0,
     )

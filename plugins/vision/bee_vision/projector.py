@@ -26,9 +26,6 @@ class Projector:
         self.mean, self.deviation = self._per_channel("mean"), self._per_channel("std")
         if self.width % self.heads or self.epsilon <= 0 or self.deviation.min() <= 0:
             raise file.damaged("has heads, an epsilon or an image deviation that cannot be right")
-        self.positions = file.weight(
-            "v.position_embd.weight", (self.side // self.patch) ** 2, self.width
-        )
 
     @staticmethod
     def type_of(file: ModelFile) -> str:
@@ -49,8 +46,9 @@ class Projector:
         weight = self.file.weight(f"{name}.weight", *shape)
         return Linear(weight, self.file.optional(f"{name}.bias", weight.rows))
 
-    def norm(self, name: str) -> tuple[Weight, Weight]:
-        weight, bias = (self.file.weight(f"{name}.{x}", self.width) for x in ("weight", "bias"))
+    def norm(self, name: str, width: int | None = None) -> tuple[Weight, Weight]:
+        size = width or self.width
+        weight, bias = (self.file.weight(f"{name}.{x}", size) for x in ("weight", "bias"))
         return weight, bias
 
     def patch_kernel(self, name: str) -> Weight:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bee_core import ModelError
 from bee_core.contracts.media import MediaContext
 from bee_core.contracts.ops import Mlp, Rope, StoreKeys, Value
 from bee_core.models.builder import GraphBuilder
@@ -33,11 +32,6 @@ class Qwen(Family):
     def __init__(self, projector: Projector, context: MediaContext) -> None:
         super().__init__(projector, context)
         file, settings = projector.file, context.settings
-        if any(name.startswith("v.deepstack") for name in file.weights):
-            raise ModelError(
-                f"{file.path} is for Qwen3-VL, whose DeepStack layers Bee does not run. "
-                "Use the projector of a Qwen 3.5 or 3.6 model."
-            )
         self.merge = file.count("vision.spatial_merge_size", 2)
         self._cell = self.merge * projector.patch  # The side of one token, in pixels.
         least, most = settings["image_min_tokens"], settings["image_max_tokens"]

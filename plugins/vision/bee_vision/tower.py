@@ -1,4 +1,8 @@
-"""Running the tower: from a view's pixels to patches in merge order, and on to embeddings."""
+"""The tower's program, and running it: from a view's pixels to patches, and on to embeddings.
+
+Patches run in merge order: each square that becomes a token is consecutive. Merging is then a
+mere reshape of the first graph's result, which the second graph projects.
+"""
 
 from __future__ import annotations
 
@@ -8,19 +12,34 @@ import numpy as np
 
 from bee_core.contracts.arrays import Floats
 from bee_core.contracts.backend import Runner
-from bee_core.contracts.batch import Batch, Segment
+from bee_core.contracts.batch import Batch, Output, Segment
+from bee_core.contracts.program import Limits, Program, RecentCache
 from bee_core.host_rows import HostRows
+from bee_core.models.builder import GraphBuilder
 
 from .family import Family
 from .projector import CHANNELS
 
 
+def describe(family: Family) -> Program:
+    projector, tokens = family.projector, family.most_view_tokens
+    patches = tokens * family.merge**2
+    limits = Limits(1, context=patches, prefill_rows=patches, draft_rows=1, wanted_rows=tokens)
+    merger = GraphBuilder(projector.epsilon)
+    merged = merger.input("merged", (1 + len(family.tapped)) * projector.width * family.merge**2)
+    # Selecting every row lets the backend size what follows by tokens rather than by patches.
+    projected = family.project(merger, merger.select(merged))
+    graphs = {"tower": family.tower(), "merger": merger.finish(projected)}
+    return Program(graphs, RecentCache(0), limits)
+
+
 class Tower:
-    """Runs the program of `tower_program.describe`, one view at a time."""
+    """Runs the program of `describe`, one view at a time."""
 
     def __init__(self, family: Family, runner: Runner) -> None:
         self._projector, self._merge, self._runner = family.projector, family.merge, runner
-        self._positions = functools.lru_cache(1)(self._learned_positions)
+        self._family = family
+        self._positions = functools.lru_cache(1)(self._ordered_positions)
 
     def encode(self, view: np.ndarray) -> Floats:
         """From bytes [height, width, channel] to a row for each token."""
@@ -29,26 +48,27 @@ class Tower:
             np.indices((1, rows, columns), np.int32)[:, 0].transpose(1, 2, 0)
         )
         positions = self._positions(rows, columns)
-        patches = self._run("tower", grid, pixels=self.patches(view), positions=positions)
-        merged = patches.reshape(len(patches) // self._merge**2, -1)
-        return self._run("merger", grid[: len(merged)], merged=merged).copy()
+        last, taps = self._run("tower", grid, pixels=self.patches(view), positions=positions)
+        assert last is not None
+        inner = np.hsplit(taps.numpy(), len(self._family.tapped)) if taps else []
+        tokens = len(grid) // self._merge**2
+        merged = np.hstack([patches.reshape(tokens, -1) for patches in (last.numpy(), *inner)])
+        embeddings = self._run("merger", grid[:tokens], merged=merged).result
+        assert embeddings is not None
+        return embeddings.numpy().copy()
 
     def patches(self, view: np.ndarray) -> Floats:
         """Normalised pixels: a row for each whole patch, as (channel, y, x)."""
-        projector, patch = self._projector, self._projector.patch
+        family, patch = self._family, self._projector.patch
         rows, columns = (side // patch for side in view.shape[:2])
         cut = view[: rows * patch, : columns * patch].reshape(rows, patch, columns, patch, CHANNELS)
         values = self._in_merge_order(cut.transpose(0, 2, 4, 1, 3)).astype(np.float32)
-        values *= np.repeat(1 / (255 * projector.deviation), patch**2)
-        values -= np.repeat(projector.mean / projector.deviation, patch**2)
+        values *= np.repeat(1 / (255 * family.deviation), patch**2)
+        values -= np.repeat(family.mean / family.deviation, patch**2)
         return values
 
-    def _learned_positions(self, rows: int, columns: int) -> Floats:
-        """The table, stretched bilinearly with its corners on the corner patches."""
-        side = self._projector.side // self._projector.patch
-        table = self._projector.positions.floats().reshape(side, side, -1)
-        across = _stretched(table.swapaxes(0, 1), columns).swapaxes(0, 1)
-        return self._in_merge_order(_stretched(across, rows))
+    def _ordered_positions(self, rows: int, columns: int) -> Floats:
+        return self._in_merge_order(self._family.positions(rows, columns))
 
     def _in_merge_order(self, grid: np.ndarray) -> np.ndarray:
         """From [row, column, ...] to a matrix with a row for each patch."""
@@ -56,7 +76,7 @@ class Tower:
         squares = grid.reshape(rows // merge, merge, columns // merge, merge, *rest).swapaxes(1, 2)
         return np.ascontiguousarray(squares.reshape(rows * columns, -1))
 
-    def _run(self, graph: str, coordinates: np.ndarray, **inputs: Floats) -> Floats:
+    def _run(self, graph: str, coordinates: np.ndarray, **inputs: Floats) -> Output:
         count = len(coordinates)
         batch = Batch(
             "prefill",
@@ -67,15 +87,4 @@ class Tower:
             graph=graph,
             inputs={name: HostRows(values) for name, values in inputs.items()},
         )
-        result = self._runner.forward(batch).result
-        assert result is not None
-        return result.numpy()
-
-
-def _stretched(table: Floats, count: int) -> Floats:
-    places = np.linspace(0, len(table) - 1, count)
-    below = places.astype(np.intp)
-    share = (places - below).astype(np.float32)[:, None, None]
-    blend: Floats = table[below] * (1 - share)
-    blend += table[np.minimum(below + 1, len(table) - 1)] * share
-    return blend
+        return self._runner.forward(batch)

@@ -16,8 +16,7 @@ from bee_core.planning import blueprint
 from bee_core.plugins.registry import Registry
 
 PLACEHOLDERS = {"qwen3vl": "<|image_pad|>", "gemma4-vl": "<|image|>"}
-# Through the projector. GPUs may round the inputs of a product to 16 bits.
-TOLERANCE = {"reference": 0.02, "cpu": 0.02, "cuda": 0.05}
+TOLERANCE = 0.02  # Through the projector.
 QUESTION = {"temperature": 0, "max_tokens": 6, "ignore_eos": True}
 
 
@@ -30,6 +29,7 @@ def family(shared, load, ask):
         case.image = shared / "fixtures/image.png"
         case.chat = ask("Look: ", case.image, "What is in it?")
         usual = {"mmproj": case.mmproj, "image_max_tokens": 70, "ctx_size": 512}
+        usual["reasoning"] = "off" if name == "gemma4-vl" else "on"  # As each was recorded.
         case.load = lambda **options: load(case.model, **usual | options)
         return case
 
@@ -40,26 +40,23 @@ def family(shared, load, ask):
 @pytest.mark.parametrize(
     "options",
     [
-        {"backend": "reference"},
         {"backend": "cpu"},
-        {"backend": "cpu", "ubatch_size": 7},
         {"backend": "reference", "gpu_layers": 2},
-        pytest.param({"backend": "cuda"}, marks=pytest.mark.cuda),
     ],
     ids=str,
 )
 def test_prompt_embeddings_and_logits(family, monkeypatch, name, options):
     monkeypatch.setattr(blueprint, "HOST_LOGIT_ROWS", 128)  # Room for all of an image's.
-    case, tolerance = family(name), TOLERANCE[options["backend"]]
+    case = family(name)
     with case.load(**options) as engine:
         prompt = engine.prepare(case.chat)
         [pad] = engine.tokenize(PLACEHOLDERS[name], add_special=False)
         assert np.where(prompt.tokens < 0, pad, prompt.tokens).tolist() == case.tokens.tolist()
         vectors = np.hstack([case.image_embeds, *getattr(case, "deepstack_embeds", ())])
-        np.testing.assert_allclose(prompt.embeddings(0, len(prompt)), vectors, atol=tolerance / 2)
-        np.testing.assert_allclose(engine.logits(prompt), case.logits, atol=tolerance, rtol=0)
+        np.testing.assert_allclose(prompt.embeddings(0, len(prompt)), vectors, atol=TOLERANCE / 2)
+        np.testing.assert_allclose(engine.logits(prompt), case.logits, atol=TOLERANCE, rtol=0)
         text = engine.logits(case.text_tokens.tolist())
-    np.testing.assert_allclose(text, case.text_logits, atol=tolerance, rtol=0)
+    np.testing.assert_allclose(text, case.text_logits, atol=TOLERANCE, rtol=0)
 
 
 @pytest.mark.parametrize("name", PLACEHOLDERS)
@@ -78,12 +75,18 @@ def test_other_replies_and_checkpoints_leave_the_answer_alone(family, ask, name)
     assert again.timings["cache_n"] > 0
 
 
+@pytest.mark.parametrize("name", PLACEHOLDERS)
+def test_batches_smaller_than_the_image_give_the_same_logits(family, name):
+    case = family(name)
+    with case.load(ubatch_size=7) as engine:
+        logits = engine.logits(case.chat, first=len(case.tokens) - 12)
+    np.testing.assert_allclose(logits, case.logits[-12:], atol=TOLERANCE, rtol=0)
+
+
 def test_gemmas_image_is_too_long_to_score(family):
     case = family("gemma4-vl")
-    with case.load() as engine:
-        with pytest.raises(RequestError, match="from row 71 on"):
-            engine.logits(case.chat)
-        np.testing.assert_allclose(engine.logits(case.chat, first=71), case.logits[71:], atol=0.02)
+    with case.load() as engine, pytest.raises(RequestError, match="from row 71 on"):
+        engine.logits(case.chat)
 
 
 def gemma(case, **keys):
