@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+import attrs
+
 from ..contracts.backend import CACHE_GROUPS, TAPS, TREES, Backend, Probe
 from ..contracts.errors import ConfigError, ModelError
 from ..contracts.model import Model
@@ -17,6 +19,7 @@ from ..contracts.strategy import ControllerType, StrategyContext, StrategyPlan, 
 from ..contracts.weights import ModelFile
 from ..logs import get_logger
 from .registry import Registry
+from .unread_keys import WatchedKeys
 
 log = get_logger("plugins")
 
@@ -26,12 +29,30 @@ HOST = "cpu"  # The built-in backend, which takes whatever is kept off a GPU.
 def describe(registry: Registry, file: ModelFile, settings: Settings) -> Model:
     name = file.architecture
     if name not in registry.architectures:
-        advice = registry.way_out(name, ()) or "Use a model of one of those families."
+        advice = registry.way_out(name, ()) or "None of Bee's packages runs it."
         raise ModelError(
-            f"{file.path} has the architecture {name!r:.60}, and Bee runs "
-            f"{', '.join(registry.architectures)}. {advice}"
+            f"{file.path} has the architecture {name!r:.60}. {advice} "
+            + " ".join([f"Installed: {', '.join(registry.architectures)}.", *registry.skipped()])
         )
-    return registry.architectures[name].describe(file, settings)
+    keys = WatchedKeys(file.metadata)
+    model = registry.architectures[name].describe(attrs.evolve(file, metadata=keys), settings)
+    for prefix, rewrite in registry.rewrites.items():
+        if any(key.startswith(f"{prefix}.") for key in keys):
+            model = rewrite.apply(model)
+    if unread := next(keys.unread(name), None):
+        _refuse_key(registry, file, unread)
+    return attrs.evolve(model, file=file)
+
+
+def _refuse_key(registry: Registry, file: ModelFile, key: str) -> None:
+    fault = f"{file.path} has the key {key!r:.80}, which changes the arithmetic and nothing reads."
+    name = file.architecture
+    owner = next((p for p in registry.plugins if name in p.offers.get("architectures", ())), None)
+    if owner and owner.contract < 2 and owner.version != "built in":
+        log.warning(f"{fault} Its replies may be wrong.")  # Such plugins ran it before.
+        return
+    advice = registry.way_out(key, ()) or "Use another model or another conversion of it."
+    raise ModelError(f"{fault} {advice}")
 
 
 def choose_backend(registry: Registry, settings: Settings) -> Backend:

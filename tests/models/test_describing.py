@@ -8,11 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bee_core import ConfigError, ModelError
+from bee_core import ConfigError, ModelError, hookimpl
 from bee_core.contracts import ops
+from bee_core.contracts.model import Architecture
 from bee_core.contracts.weights import Weight
+from bee_core.models import qwen3
 from bee_core.models.builder import GraphBuilder
 from bee_core.models.rope import make_rope
+from bee_core.plugins import negotiation
 from bee_core.plugins.registry import Registry
 from bee_core.testing.driver import drive
 from bee_core.testing.reference import REFERENCE
@@ -107,6 +110,35 @@ def test_any_header_value_is_refused_or_runs(name):
 def test_refusals_name_their_cause(file, cause):
     with pytest.raises(ModelError, match=cause):
         describe(file)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("final_logit_softcapping", 30.0), ("attention.rope_pattern", np.array([True, False]))],
+)
+def test_a_key_that_nothing_reads_is_refused(key, value, caplog):
+    class Released:  # Written before such keys were refused.
+        bee_architectures = hookimpl(lambda: [Architecture("mine", qwen3.describe)])
+
+    registry = Registry.discover([Released], installed=False)
+    file = changed("qwen3", **{key: value, "logit_scale": 1.0})
+    with pytest.raises(ModelError, match=key):
+        negotiation.describe(registry, file, registry.settings())
+    renamed = {name.replace("qwen3", "mine"): each for name, each in file.metadata.items()}
+    file = attrs.evolve(file, metadata=renamed | {"general.architecture": "mine"})
+    negotiation.describe(registry, file, registry.settings())
+    assert key in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [("gemma4", "bee-model-gemma"), ("phi3", "bee-model-llama-like"), ("gemma3n", "None of Bee's")],
+)
+def test_a_family_that_is_not_installed_is_refused_with_its_package(name, advice):
+    registry, file = Registry.discover(installed=False), tiny_file()
+    file = attrs.evolve(file, metadata={"general.architecture": name})
+    with pytest.raises(ModelError, match=f"{name}.*{advice}"):
+        negotiation.describe(registry, file, registry.settings())
 
 
 def test_stacked_projections_equal_separate_ones():

@@ -12,6 +12,7 @@ from bee_core.loading.gguf_file import open_gguf
 from bee_core.plugins.negotiation import describe
 from bee_core.plugins.registry import Registry
 from bee_core.testing.driver import drive, installed
+from bee_core.testing.reference import REFERENCE
 from bee_core.text.tokenizer import Tokenizer
 
 # Each file, and the tokens that end its replies.
@@ -27,10 +28,15 @@ FAMILIES = {
     "mistral3": "</s>",
     "phi3": "<|end|> <|endoftext|>",
     "smollm3": "<|im_end|> <|end_of_text|>",
+    "qwen35-hadamard": QWEN_ENDS,
+    "qwen35-hadamard-pq2_0": QWEN_ENDS,
+    "qwen35-hadamard-ptq1_0": QWEN_ENDS,
 }
 # On logits of deviation 2.5, with float16 activations and cache.
 TOLERANCE = 0.05
-QUANTISED_TOLERANCE = 0.2  # Quantised weights meet 8-bit activations.
+# Quantised weights meet 8-bit activations. With its inputs rounded so, the NumPy reference is
+# itself 0.33 off on the ternary files.
+QUANTISED_TOLERANCE = {"MXFP4": 0.2, "PQ2_0": 0.5, "PTQ1_0": 0.5}
 WINDOW = 24  # Of every sliding layer in these files.
 TREE = [-1, 0, 0, 2, 1, 3, 5, 5, 7]  # Each row's parent.
 PATH = [0, 2, 3, 5, 7, 8]
@@ -42,8 +48,8 @@ class Golden:
         self.path = folder / f"{name}.gguf"
         self.file = open_gguf(self.path)
         self.arrays = dict(np.load(folder / f"{name.split('-p')[0]}.npz"))
-        floats = {weight.type for weight in self.file.weights.values()} <= {"F32", "F16"}
-        self.tolerance = TOLERANCE if floats else QUANTISED_TOLERANCE
+        types = {weight.type for weight in self.file.weights.values()}
+        self.tolerance = max(QUANTISED_TOLERANCE.get(name, TOLERANCE) for name in types)
 
     def graph(self, context=1024):
         return describe(installed(), self.file, installed().settings(ctx_size=context)).graph
@@ -113,12 +119,32 @@ def test_logits_in_one_pass_in_chunks_and_token_by_token(golden, runner):
         np.testing.assert_allclose(single, wanted[: 2 * WINDOW], atol=golden.tolerance, rtol=0)
 
 
+@pytest.mark.parametrize("name", ["gpt-oss", "qwen35-hadamard-pq2_0", "qwen35-hadamard-ptq1_0"])
+def test_quantised_files_are_close_with_unrounded_activations(shared, name):
+    golden = Golden(shared, name)
+    with drive(REFERENCE, golden.graph()) as driver:
+        logits = driver.prefill(golden.arrays["tokens"])
+    np.testing.assert_allclose(logits, golden.arrays["logits"], atol=0.02, rtol=0)
+
+
 def test_greedy_run(golden, runner):
     wanted = golden.arrays["greedy_tokens"].tolist()
     with runner.engine(golden.path) as engine:
         prompt = str(golden.arrays["prompt"])
         result = engine.generate(prompt, max_tokens=len(wanted), temperature=0)
     assert list(result.tokens) == wanted
+
+
+@pytest.mark.parametrize("name", ["qwen3vl", "gemma4-vl"])
+def test_logits_after_an_image(shared, runner, name):
+    golden = Golden(shared, name)
+    chat = json.loads(str(golden.arrays["chat_messages"]))
+    chat[0]["content"][1]["image"] = shared / "fixtures/image.png"
+    projector = {"mmproj": str(golden.path.with_stem(f"{name}-mmproj")), "image_max_tokens": 70}
+    thinking = "off" if name == "gemma4-vl" else "on"  # As it was when each was recorded.
+    with runner.engine(golden.path, reasoning=thinking, **projector) as engine:
+        logits = engine.logits(chat, first=len(golden.arrays["tokens"]) - 16)
+    np.testing.assert_allclose(logits, golden.arrays["logits"][-16:], atol=TOLERANCE, rtol=0)
 
 
 def test_trees_equal_plain_decoding(golden, runner):

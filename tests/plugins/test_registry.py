@@ -86,7 +86,7 @@ def test_a_mistyped_option_of_an_installed_plugin_is_not_blamed_on_its_package()
 
 @pytest.mark.parametrize(
     ("architecture", "advice"),
-    [("dflash", "bee-spec-dflash"), ("gemma3", "one of llama, qwen2"), (None, "bee-spec-dflash")],
+    [("dflash", "bee-spec-dflash"), ("novel", "one of llama, qwen2"), (None, "bee-spec-dflash")],
 )
 def test_a_drafter_that_nothing_reads_is_refused(tiny, tmp_path, architecture, advice):
     drafter = tmp_path  # A folder of safetensors.

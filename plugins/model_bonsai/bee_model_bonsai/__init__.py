@@ -1,0 +1,72 @@
+"""Ternary Bonsai 2: a model of another family, whose matrices are stored in a rotated basis.
+
+A listed matrix takes H(s * x) in place of x, where H is a block Hadamard matrix and s a vector of
+signs. A looked-up embedding z is rotated back, to s * H(z).
+"""
+
+from collections.abc import Iterator
+
+import attrs
+import numpy as np
+
+from bee_core import hookimpl
+from bee_core.contracts.arrays import Ints
+from bee_core.contracts.model import Model, Rewrite
+from bee_core.contracts.ops import DeltaRule, Embed, Experts, MatMul, Op, Value
+from bee_core.contracts.weights import Weight
+from bee_core.models.builder import GraphBuilder
+from bee_core.models.rewriting import replace_matmuls, stored_name
+
+from .basis import PREFIX, Basis
+
+BEE_CONTRACT = 2
+
+
+def rotate(model: Model) -> Model:
+    basis = Basis(model.file)
+
+    def is_rotated(weight: Weight) -> bool:
+        return stored_name(weight) in basis.matrices
+
+    if any(
+        isinstance(op, Experts) and any(map(is_rotated, op.weights())) for op in model.graph.ops
+    ):
+        raise basis.unsupported("rotated experts")
+    delta_rules = {op.out: op for op in model.graph.ops if isinstance(op, DeltaRule)}
+    unmet = set(basis.matrices)
+
+    def rotated(op: MatMul) -> Iterator[Op]:
+        mixer = delta_rules.get(op.x) if basis.grouped_values else None
+        rotation = basis.forward(op.x, _grouped_order(mixer) if mixer else None)
+        yield rotation
+        for x, wanted in ((rotation.out, True), (op.x, False)):
+            places = [n for n, each in enumerate(op.linears) if is_rotated(each.weight) == wanted]
+            if places:
+                linears, out = (tuple(row[n] for n in places) for row in (op.linears, op.out))
+                yield attrs.evolve(op, x=x, linears=linears, out=out)
+        unmet.difference_update(stored_name(each.weight) for each in op.linears)
+
+    builder = GraphBuilder()  # It checks the shapes.
+    for op in replace_matmuls(model.graph, is_rotated, rotated).ops:
+        if isinstance(op, Embed) and basis.rotated_embedding:
+            looked_up = Value(op.out.width)
+            builder.add(attrs.evolve(op, out=looked_up))
+            builder.add(basis.backward(looked_up, op.out))
+        else:
+            builder.add(op)
+    # Blocks that the model's own pass leaves out, such as an MTP block, may be listed too.
+    used = {stored_name(weight) for op in model.graph.ops for weight in op.weights()}
+    if strays := unmet & used | unmet - model.file.weights.keys():
+        raise model.file.damaged(f"lists {min(strays)!r:.80} as a rotated matrix, which it is not")
+    return attrs.evolve(model, graph=builder.finish(model.graph.result))
+
+
+def _grouped_order(op: DeltaRule) -> Ints:
+    """From value heads whose key heads take turns, to those of each key head together."""
+    columns = np.arange(op.out.width, dtype=np.int32).reshape(-1, op.key_heads, op.value_dim)
+    return columns.swapaxes(0, 1).ravel()
+
+
+@hookimpl
+def bee_rewrites() -> list[Rewrite]:
+    return [Rewrite(PREFIX, rotate)]
