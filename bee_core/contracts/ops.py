@@ -178,6 +178,27 @@ class HadamardTransform(Op):
 
 
 @attrs.frozen(eq=False, kw_only=True)
+class Convolve(Op):
+    """A causal convolution down the rows of each segment, which must be a chain. It keeps no state.
+
+        out[t, j] = sum over k of (base[k, j] + dynamic[t, k, j // size]) * x[t - k, j]
+
+    Rows before a segment's first count as zero, and `residual` is added. `dynamic` is
+    [taps, groups] wide, and a group is `size` columns.
+    """
+
+    x: Value
+    base: Weight  # (taps, width)
+    dynamic: Value
+    residual: Value | None = None
+    out: Value
+
+    @property
+    def size(self) -> int:
+        return self.x.width * self.base.rows // self.dynamic.width
+
+
+@attrs.frozen(eq=False, kw_only=True)
 class MatMul(Op):
     """Several projections of one input. `residual`, allowed beside a single one, is added."""
 

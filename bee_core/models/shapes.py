@@ -40,6 +40,12 @@ def _check(op: ops.Op) -> None:
             _elementwise(op)
         case ops.HadamardTransform():
             _hadamard(op)
+        case ops.Convolve():
+            _shape(op.base, op.base.rows, op.x.width)
+            _need(op.size and op.x.width % op.size == 0, "its groups do not divide its columns")
+            _width(op.dynamic, op.base.rows * op.x.width // op.size)
+            _width(op.residual, op.x.width)
+            _width(op.out, op.x.width)
         case ops.MatMul():
             _need(len(op.linears) == len(op.out) > 0, "it needs one output for each projection")
             _need(op.residual is None or len(op.out) == 1, "only one projection takes a residual")

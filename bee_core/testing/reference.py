@@ -156,6 +156,9 @@ class _Pass:
                 return [arithmetic.elementwise(op, get[op.x], self._operand(op.y))]
             case ops.HadamardTransform():
                 return [arithmetic.hadamard(op, get[op.x])]
+            case ops.Convolve():
+                runs = ((get[op.x][rows], get[op.dynamic][rows]) for _, rows in self._segments())
+                return [np.vstack([arithmetic.convolve(op, *run, values) for run in runs])]
             case ops.Offload():
                 assert self.batch.offload
                 outputs = self.batch.offload(op.name, [get[value] for value in op.inputs])

@@ -76,6 +76,15 @@ def hadamard(op: ops.HadamardTransform, x: Floats) -> Floats:
     return change_basis(Hadamard(ones, ones), ordered * op.signs_before) * op.signs_after
 
 
+def convolve(op: ops.Convolve, x: Floats, dynamic: Floats, values: Values) -> Floats:
+    """One segment."""
+    taps = values(op.base) + dynamic.reshape(len(x), op.base.rows, -1).repeat(op.size, axis=2)
+    out = np.zeros_like(x)
+    for back in range(min(op.base.rows, len(x))):
+        out[back:] += taps[back:, back] * x[: len(x) - back]
+    return out
+
+
 def softmax(x: Floats) -> Floats:
     powers = np.exp(x - x.max(axis=-1, keepdims=True))
     return floats(powers / powers.sum(axis=-1, keepdims=True))

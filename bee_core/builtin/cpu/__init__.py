@@ -47,7 +47,7 @@ def bee_backends() -> list[Backend]:
 
     kinds = (
         *(ops.Input, ops.Embed, ops.Norm, ops.Elementwise, ops.HadamardTransform, ops.Custom),
-        *(ops.MatMul, ops.FeedForward, ops.Experts, ops.Tap, ops.Select),
+        *(ops.MatMul, ops.FeedForward, ops.Experts, ops.Convolve, ops.Tap, ops.Select),
         *(ops.StoreKeys, ops.Attention, ops.DeltaRule),
     )
     features = {TREES, TAPS, EXACT_PREFILL, SHARED_PREFILL, REFERENCE_CODECS, CACHE_GROUPS}

@@ -84,6 +84,8 @@ def _add(plan: _runtime.Plan, op: ops.Op, schedule: Schedule) -> None:
             plan.add_elementwise(op)
         case ops.HadamardTransform():
             plan.add_hadamard(op)
+        case ops.Convolve():
+            plan.add_convolve(op)
         case ops.MatMul():
             plan.add_matmul(op)
         case ops.FeedForward():

@@ -22,7 +22,7 @@ from ..reference_ops import route
 from .graphs import attention_graphs, run_random, uniform
 from .op_checks import LIMITS, random_linear, row_wise
 from .state_checks import attention, life
-from .subject import Subject, blank, normal, random_tree
+from .subject import Subject, blank, chain, normal, random_tree
 from .tolerances import HALF, INT8_TWICE, expect_identical
 
 WIDTH = 200  # No multiple of any vector's length.
@@ -59,6 +59,20 @@ def hadamard(subject: Subject, size: int, reordered: bool) -> None:
     )
     out = graph.linear(out, random_linear(rng, "F16", width, width), residual=out)
     subject.compare(graph.finish(out), row_wise(normal(rng, 40, width)), HALF, **LIMITS)
+
+
+def convolve(subject: Subject) -> None:
+    rng, graph = np.random.default_rng(0), GraphBuilder()
+    x, dynamic = graph.input("x", 96), graph.input("dynamic", 3 * 6)
+    first = graph.emit(ops.Convolve, 96, x=x, dynamic=dynamic, base=uniform(rng, -1, 1, 3, 96))
+    fields = {"x": graph.linear(first, random_linear(rng, "F16", 96, 96)), "residual": x}
+    out = graph.emit(ops.Convolve, 96, dynamic=dynamic, base=uniform(rng, -1, 1, 3, 96), **fields)
+
+    def script(driver: Driver, rng: np.random.Generator) -> Mapping[str, Floats]:
+        feeds = blank(8, 0, chain(8)), blank(2, 1, chain(2)), blank(5, 2)
+        return {"three segments": run_random(driver, rng, *feeds)}
+
+    subject.compare(graph.finish(out), script, HALF, slots=3)
 
 
 def norm_residual(subject: Subject) -> None:
@@ -244,6 +258,7 @@ def checks(subject: Subject) -> Iterator[tuple[str, Callable[[Subject], None]]]:
         yield f"elementwise/{function}", partial(elementwise, function=function)
     yield "ops/hadamard-64", partial(hadamard, size=64, reordered=True)
     yield "ops/hadamard-1024", partial(hadamard, size=1024, reordered=False)
+    yield "ops/convolve", convolve
     yield "ops/norm-residual", norm_residual
     yield "ops/second-table", second_table
     yield "ops/offload", offload

@@ -82,6 +82,7 @@ cdef extern from "runtime/plan.h" nogil:
 cdef extern from "runtime/row_ops.h" nogil:
     const bee_op_type bee_embed_type, bee_norm_type, bee_copy_type, bee_compact_type
     const bee_op_type bee_angles_type, bee_custom_type, bee_elementwise_type, bee_hadamard_type
+    const bee_op_type bee_convolve_type
 
     ctypedef struct bee_embed:
         bee_matrix table
@@ -105,6 +106,11 @@ cdef extern from "runtime/row_ops.h" nogil:
         const float *signs_after
         const int32_t *order
         int size
+
+    ctypedef struct bee_convolve:
+        bee_value x, dynamic, residual, out
+        const float *base
+        int taps, size
 
     ctypedef struct bee_copy:
         bee_value x, out

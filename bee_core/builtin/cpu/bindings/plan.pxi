@@ -120,6 +120,12 @@ cdef class Plan:
             self.vector_bytes += 4 * op.x.width
             native.y = bee_value(<float *>_address(self.binder.row(op.y, op.x.width)), 0)
 
+    def add_convolve(self, op):
+        native = <bee_convolve *>self.append(&bee_convolve_type, sizeof(bee_convolve))
+        native.x, native.dynamic = self.value(op.x), self.value(op.dynamic)
+        native.residual, native.out = self.value(op.residual), self.value(op.out)
+        native.base, native.taps, native.size = self.vector(op.base), op.base.rows, op.size
+
     def add_hadamard(self, op):
         native = <bee_hadamard *>self.append(&bee_hadamard_type, sizeof(bee_hadamard))
         native.x, native.out, native.size = self.value(op.x), self.value(op.out), op.size

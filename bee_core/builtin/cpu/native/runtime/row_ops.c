@@ -57,6 +57,22 @@ static void hadamard_row(const void *argument, const bee_step *step, int row) {
     }
 }
 
+static void convolve_row(const void *argument, const bee_step *step, int row) {
+    const bee_convolve *op = argument;
+    const int width = op->x.width, groups = width / op->size;
+    float *out = bee_row(op->out, row);
+    for (int i = 0; i < width; i++) out[i] = op->residual.data ? bee_row(op->residual, row)[i] : 0;
+    for (int back = 0; back < op->taps && back <= step->batch->depths[row]; back++) {
+        const float *x = bee_row(op->x, row - back), *base = op->base + back * width;
+        for (int group = 0; group < groups; group++) {
+            const float dynamic = bee_row(op->dynamic, row)[back * groups + group];
+            for (int i = group * op->size; i < (group + 1) * op->size; i++) {
+                out[i] += (base[i] + dynamic) * x[i];
+            }
+        }
+    }
+}
+
 static void copy_row(const void *argument, const bee_step *step, int row) {
     const bee_copy *op = argument;
     memcpy(bee_row(op->out, row), bee_row(op->x, row), op->columns * sizeof(float));
@@ -97,6 +113,10 @@ static void run_elementwise(const void *op, bee_step *step) {
     each_row(elementwise_row, op, step, ((const bee_elementwise *)op)->x.width);
 }
 
+static void run_convolve(const void *op, bee_step *step) {
+    each_row(convolve_row, op, step, ((const bee_convolve *)op)->x.width);
+}
+
 static void run_hadamard(const void *op, bee_step *step) {
     each_row(hadamard_row, op, step, ((const bee_hadamard *)op)->x.width);
 }
@@ -126,6 +146,7 @@ const bee_op_type bee_embed_type = {.name = "embed", .run = run_embed};
 const bee_op_type bee_norm_type = {.name = "norm", .run = run_norm};
 const bee_op_type bee_elementwise_type = {.name = "elementwise", .run = run_elementwise};
 const bee_op_type bee_hadamard_type = {.name = "hadamard", .run = run_hadamard};
+const bee_op_type bee_convolve_type = {.name = "convolve", .run = run_convolve};
 const bee_op_type bee_copy_type = {.name = "copy", .run = run_copy};
 const bee_op_type bee_compact_type = {.name = "select", .run = run_compact};
 const bee_op_type bee_angles_type = {.name = "angles", .run = run_angles};

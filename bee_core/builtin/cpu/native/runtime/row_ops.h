@@ -1,4 +1,4 @@
-// Ops that treat each row on its own and multiply by no matrix. See contracts/ops.py.
+// Ops that write each row on its own and multiply by no matrix. See contracts/ops.py.
 #ifndef BEE_ROW_OPS_H
 #define BEE_ROW_OPS_H
 
@@ -33,6 +33,13 @@ typedef struct {
     int size;
 } bee_hadamard;
 
+// It reads the rows before its own, so it must see them all.
+typedef struct {
+    bee_value x, dynamic, residual, out;
+    const float *base;
+    int taps, size;
+} bee_convolve;
+
 // `columns` of each row. Either side may be wider, and point at the first that is meant.
 typedef struct {
     bee_value x, out;
@@ -64,6 +71,6 @@ typedef struct {
 } bee_custom;
 
 extern const bee_op_type bee_embed_type, bee_norm_type, bee_copy_type, bee_compact_type,
-    bee_angles_type, bee_custom_type, bee_elementwise_type, bee_hadamard_type;
+    bee_angles_type, bee_custom_type, bee_elementwise_type, bee_hadamard_type, bee_convolve_type;
 
 #endif
