@@ -39,9 +39,11 @@ jobs:
         run: .venv/bin/python -m bee_backend_metal.preflight
       # A hosted runner's virtual GPU may lack SIMD-group matrices. A real Mac runs this step.
       - name: Check the Metal kernels, if this GPU can run them
+        shell: bash
         run: |
           if .venv/bin/bee plugins --json | jq -e .backends.metal.available; then
-            .venv/bin/bee doctor --backend metal
+            .venv/bin/bee doctor --backend metal --report | tee -a "$GITHUB_STEP_SUMMARY"
+            .venv/bin/bee doctor --backend metal --metal-matvec matrix --only weights/,shapes/
           else
             echo "::warning::Metal is not available on this runner, so its kernels did not run."
           fi

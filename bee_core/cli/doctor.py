@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -26,6 +27,8 @@ def _run(settings: Settings) -> int:
     from ..testing import conformance
     from ..testing.driver import installed
 
+    if settings["report"] and settings["json"]:
+        raise ConfigError("--report prints a page of Markdown. Leave out --json, or --report.")
     registry = installed()
     backend = negotiation.choose_backend(registry, settings)
     negotiation.require_available(backend, settings)
@@ -55,7 +58,14 @@ def _run(settings: Settings) -> int:
         for plugin in registry.plugins
         if plugin.fault
     ]
-    if settings["json"]:
+    if settings["report"]:
+        from . import doctor_report
+
+        with contextlib.redirect_stdout(sys.stderr):  # Only the page goes to a redirected stdout.
+            outcomes += _run_as_table(checks)
+        print("Timing the kernels.", file=sys.stderr, flush=True)
+        print(doctor_report.page(backend, settings, description, outcomes), end="")
+    elif settings["json"]:
         outcomes += [check.outcome() for check in checks]
         report = {"backend": backend.name, "device": description, **_counts(outcomes)}
         terminal.print_json(report | {"checks": [attrs.asdict(each) for each in outcomes]})
@@ -110,6 +120,7 @@ COMMAND = Command(
             repeatable=True,
         ),
         Option(("--list",), switch, False, "name the checks without running them"),
+        Option(("--report",), switch, False, "also time the kernels; print a page to send back"),
         terminal.JSON,
     ),
     loads_engine=True,

@@ -7,9 +7,8 @@ from bee_core.testing.conformance import as_test, backend_checks, golden_checks
 PLUGIN_CODECS = Registry.discover().codecs.keys() - Registry.discover(installed=False).codecs.keys()
 
 test_conformance = as_test(
-    check
-    for check in backend_checks("cpu", threads=1)
-    if check.name.split("/")[1] not in PLUGIN_CODECS
+    [c for c in backend_checks("cpu", threads=1) if c.name.split("/")[1] not in PLUGIN_CODECS],
+    may_skip=("ops/offload", "weights/Q1_0", "weights/Q2_0", "weights/F8_E4M3"),
 )
 
 

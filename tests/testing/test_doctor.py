@@ -1,13 +1,16 @@
 """`bee doctor`: its table, its JSON and its exit status."""
 
+import itertools
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from bee_core.builtin.codecs.floats import BF16Format
+from bee_core.cli import doctor_report
 from bee_core.cli.main import main
 
 
@@ -41,6 +44,25 @@ def test_a_codec_that_returns_zeros_fails(capsys, monkeypatch, form):
         }
     else:
         assert "FAILED reference/bf16/round-trip" in out
+
+
+def test_a_report_has_checks_and_timings_and_no_path(capsys, monkeypatch):
+    def fail(self, page):
+        raise OSError("cannot read /Users/Ann Lee/bee/kernels.so")
+
+    monkeypatch.setattr(BF16Format, "decode", fail)
+    sizes = {"MATRIX": (256, 256), "WEIGHT_BYTES": 1, "DEPTH": 512, "LAYERS": 1, "KV_HEADS": 1}
+    types = {"WEIGHT_TYPES": ("F16", "Q4_K"), "CACHE_TYPES": ("f16", "q8_0")}
+    for name, value in (sizes | types).items():
+        monkeypatch.setattr(doctor_report, name, value)
+    # Each reading of the clock is a microsecond after the last.
+    clock = SimpleNamespace(perf_counter=itertools.count(0, 1e-6).__next__)
+    monkeypatch.setattr(doctor_report, "time", clock)
+    status, out, _ = doctor(capsys, "--only", "reference/*f16/round-trip", "--report")
+    assert status == 1 and out.startswith("# Bee ") and "1 passed, 1 failed, 0 skipped" in out
+    assert "reference/bf16/round-trip" in out and "kernels.so" in out and "Lee" not in out
+    assert "| matmul, Q4_K | 36.9 | 14% | 1.00 | 1.00 | 1.00 |" in out  # 256 blocks of 144 bytes.
+    assert "| attention, f16 | 262.1 | 100% |" in out and "| attention, q8_0 |" in out
 
 
 def test_listing_runs_nothing(capsys):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import fnmatch
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal
 
 import attrs
@@ -53,8 +53,13 @@ def select(checks: Iterable[Check], *patterns: str) -> list[Check]:
     ]
 
 
-def as_test(checks: Iterable[Check]) -> Callable[[Check], None]:
-    """One pytest test for each check: `test_mine = as_test(codec_checks("mine"))`."""
+def as_test(
+    checks: Iterable[Check], *, may_skip: Sequence[str] = ("*",)
+) -> Callable[[Check], None]:
+    """One pytest test for each check: `test_mine = as_test(codec_checks("mine"))`.
+
+    A check that no pattern in `may_skip` selects fails instead of skipping, so a new refusal shows.
+    """
     import pytest  # Late: `bee doctor` runs without it.
 
     @pytest.mark.parametrize("check", list(checks), ids=lambda check: check.name)
@@ -62,6 +67,8 @@ def as_test(checks: Iterable[Check]) -> Callable[[Check], None]:
         try:
             check.run()
         except NotApplicableError as reason:
+            if not may_skip or not select([check], *may_skip):
+                pytest.fail(f"{check.name} may not be skipped: {reason}")
             pytest.skip(str(reason))
 
     return test

@@ -7,12 +7,13 @@ import platform
 import subprocess
 import sys
 
+import psutil
+
 from bee_core.contracts import ops
 from bee_core.contracts.backend import Probe
 from bee_core.contracts.errors import DeviceError
 from bee_core.contracts.options import Settings
 from bee_core.logs import get_logger
-from bee_core.planning import host_memory
 
 log = get_logger("metal")
 
@@ -39,7 +40,7 @@ def working_set(settings: Settings) -> int:
     """Of the Mac that `bee plan --memory` names, or else of this machine."""
     if total := settings.get("memory"):
         return usual_working_set(total)
-    return probe().free_bytes or usual_working_set(host_memory.total_bytes())
+    return probe().free_bytes or usual_working_set(psutil.virtual_memory().total)
 
 
 def experts_for_host(graph: ops.Graph, settings: Settings) -> list[ops.Op]:

@@ -15,6 +15,8 @@ from .lowering.graph import reserve
 from .resources import Resources
 from .weights import WeightStore
 
+ON_HOST = "Some matmuls run on the CPU, unwired. For routed experts, --metal-experts chooses."
+
 
 def footprints(programs: Sequence[Program], settings: Settings) -> list[Footprint]:
     store, found = WeightStore(), []
@@ -33,6 +35,7 @@ def footprints(programs: Sequence[Program], settings: Settings) -> list[Footprin
             recurrent_state=Memory(device=_wired(recurrent.buffers) if recurrent else 0),
             scratch=Memory(device=_wired(resources.scratch.buffers)),
             snapshot=sum(state.snapshot_bytes for state in resources.states),
+            notes=(ON_HOST,) if any(isinstance(op, ops.Offload) for op in program.ops()) else (),
             pageable=sum(table.nbytes for table in on_host if table.storage.mapped),
         )
         found.append(footprint)

@@ -1,7 +1,7 @@
 """Choosing between decoding's two matmul kernels, by timing both on a model's own weights.
 
-They round differently. So that speculation cannot change a reply, the choice never depends on
-the strategy, and the timings are kept for later runs.
+They round differently, so the timings are kept: later runs make the same choice, and give the
+same text.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from .tables import Shape
 from .weights import WeightStore
 
 ROWS = (1, 8)
-PLAIN_SLACK = 1.1  # What a plain step may lose so that verifying is cheaper.
+PLAIN_SLACK = 1.1  # What a plain step may lose so that an occasional draft is cheaper.
 LEAST_BYTES = 16 << 20  # Less takes too little time to measure, or to matter.
 SAMPLE_BYTES = 256 << 20  # Several times any Mac's caches.
 ROUNDS = 4
@@ -36,17 +36,9 @@ class Timing(NamedTuple):
     matrix_plain: float
     matrix_verify: float
 
-    @property
-    def verify_gain(self) -> float:
-        return self.scalar_verify / self.matrix_verify
-
-    @property
-    def plain_cost(self) -> float:
-        return self.matrix_plain / self.scalar_plain
-
-    @property
-    def matrices_win(self) -> bool:
-        return self.plain_cost <= min(PLAIN_SLACK, self.verify_gain)
+    def matrices_win(self, always_verifying: bool) -> bool:
+        affordable = always_verifying or self.matrix_plain <= PLAIN_SLACK * self.scalar_plain
+        return affordable and self.matrix_verify < self.scalar_verify
 
 
 def weight_types(program: Program) -> list[str]:

@@ -171,7 +171,7 @@ def decoding_kernels(emulator, monkeypatch, path, costs, edit=None, **options):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("empty_cache")
-def test_the_faster_matvec_is_kept_whatever_the_strategy(emulator, monkeypatch, tmp_path, caplog):
+def test_the_faster_matvec_for_the_work_is_kept(emulator, monkeypatch, tmp_path, caplog):
     run = functools.partial(decoding_kernels, emulator, monkeypatch)
     first, second = (write_tiny_model(tmp_path / f"{n}.gguf", layers=n) for n in (1, 2))
     slow_verifying, slow_matrices = {1: 20, 4: 80, 8: 21}, {1: 20, 4: 120, 8: 40}
@@ -185,9 +185,10 @@ def test_the_faster_matvec_is_kept_whatever_the_strategy(emulator, monkeypatch, 
     assert run(first, slow_verifying) == {"matvec_matrix"}
     assert run(first, slow_matrices, spec_type="copyspec") == {"matvec_matrix"}
     assert run(first, slow_verifying, metal_matvec="scalar") == {"matvec"}
+    assert run(second, slow_matrices, spec_type="copyspec") == {"matvec"}
     with caplog.at_level(logging.INFO, "bee"):
-        assert run(second, slow_matrices, spec_type="copyspec") == {"matvec"}
-    assert "--metal-matvec matrix" in caplog.text and "2.0 times as long" in caplog.text
+        assert run(second, slow_matrices, spec_draft_model=str(second)) == {"matvec_matrix"}
+    assert "--metal-matvec matrix" in caplog.text
 
 
 @pytest.mark.slow

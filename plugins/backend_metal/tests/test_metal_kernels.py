@@ -20,6 +20,7 @@ QUICK = select(
     *("weights/Q4_K", "ops/projections", "ops/layer-norm", "experts/F16", "attention/gated"),
     *("pages/tail-0", "recent/bidirectional", "turbo3/values-64", "delta-rule/heads-of-64"),
 )
+REFUSED = select(CHECKS, "pages/reference-codec", "delta-rule/odd-sizes", "invariance/prefill")
 MATRIX = select(
     backend_checks(emulated(), metal_matvec="matrix"),
     *("weights/Q4_K", "weights/Q4_0", "weights/F16", "weights/IQ3_XXS", "weights/PTQ1_0"),
@@ -33,9 +34,7 @@ MATRIX = select(
 )
 def test_conformance(emulator, check):
     outcome = check.outcome()
-    if outcome.status == "skipped":
-        pytest.skip(outcome.detail)
-    assert outcome.status == "passed", outcome.detail
+    assert outcome.status == ("skipped" if check in REFUSED else "passed"), outcome.detail
 
 
 @pytest.mark.parametrize(

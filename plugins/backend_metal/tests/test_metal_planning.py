@@ -12,7 +12,9 @@ import gguf
 import numpy as np
 import pytest
 from bee_backend_metal import METAL, fragments, machine
+from bee_backend_metal.device import MetalDevice
 from bee_backend_metal.tables import count_splits
+from metal_emulator import EmulatedGpu
 
 import bee_core
 from bee_core.contracts.codec import CodecKernels
@@ -20,6 +22,7 @@ from bee_core.contracts.errors import ConfigError
 from bee_core.planning.blueprint import Blueprint
 from bee_core.planning.sources import Sources
 from bee_core.plugins.registry import Registry
+from bee_core.testing.conformance.graphs import attention_graphs
 from bee_core.testing.driver import installed, make_program
 from bee_core.testing.tiny_models import tiny_model, write_tiny_model
 
@@ -87,6 +90,18 @@ def test_a_shape_without_kernels_is_refused_before_loading(architecture, options
     program = make_program(METAL, tiny_model(architecture, **options).graph)
     with pytest.raises(ConfigError, match=f"{message}.*--backend cpu"):
         METAL.size([program], installed().settings())
+
+
+def test_a_sliding_layers_memory_is_flat_in_the_context():
+    def cache_bytes(context, window):
+        graph = attention_graphs(window=window)["main"]
+        program, gpu = make_program(METAL, graph, context=context), EmulatedGpu()
+        (footprint,) = METAL.size([program], installed().settings())
+        MetalDevice(gpu, installed().settings()).load(program)
+        assert sum(buffer.wired_bytes for buffer in gpu.wired) == footprint.total.device
+        return footprint.kv_cache.device
+
+    assert cache_bytes(8192, 1024) == cache_bytes(131072, 1024) < cache_bytes(8192, None)
 
 
 def test_splits_grow_with_the_logarithm_of_the_context():

@@ -8,7 +8,7 @@ from bee_backend_metal import fragments
 from bee_backend_metal.framework import MetalGpu, find_device
 from bee_backend_metal.objc import Runtime
 from bee_backend_metal.sources import KERNELS, WEIGHT_TYPES, Library
-from metal_emulator import lint
+from metal_emulator import compiler, lint, operations
 
 from bee_core.testing.driver import installed
 
@@ -101,6 +101,25 @@ def test_an_unqualified_pointer_is_found(emulator, body):
 def test_the_lint_finds_each_blind_spot(text):
     assert lint.faults(kernel("out[0] = 0.5f;")) == []
     assert lint.faults(text)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ONE_OF_EACH, ids=str)
+def test_the_source_builds_for_an_nvidia_card(emulator, library):
+    for name in compiler.signatures(library.text()):
+        assert f".entry {name}(" in compiler.ptx(library.text()).read_text()
+
+
+def test_operations_are_counted_in_the_main_loop_alone(emulator):
+    def count(body):
+        loop = f"for (uint i = 0; i < n[0]; i++) {{ {body} }}"
+        text = kernel(
+            f"float x = log(out[0]); {loop} out[1] = x;", ", device uint* n [[buffer(1)]]"
+        )
+        return operations.in_main_loop(text, "k")
+
+    step = "x = fma(x, x, 1.0f);"
+    assert count(step * 9) == count(step) + 8 < 14
 
 
 @pytest.mark.skipif(sys.platform != "darwin", reason="Apple's compiler needs macOS")

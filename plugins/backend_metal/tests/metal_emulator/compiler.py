@@ -121,7 +121,7 @@ def compile_library(text):
 
 
 def ptx(text):
-    """For an NVIDIA card. It is kept by its source alone, so that the card needs no clang."""
+    """A file for an NVIDIA card, named by the source alone: a copied cache needs no clang."""
     path = CACHE / f"{hashlib.sha256((text + _headers()).encode()).hexdigest()[:32]}.ptx"
     if not path.exists():
         # A card has no position arguments, so they become the kernel's first statements.
@@ -131,9 +131,8 @@ def ptx(text):
             first = "".join(f"{p.type} {p.name} = {ON_CARD[p.attribute]};" for p in positions)
             head = f"kernel void {name}({buffers}) {{{first}"
             text = re.sub(rf"kernel void {name}\(.*?\) \{{", head, text, count=1, flags=re.S)
-        CACHE.mkdir(parents=True, exist_ok=True)
-        path.write_text(_clang(*LANGUAGE, *NVIDIA, "-", "-o", "-", given=_for_clang(text)))
-    return path.read_text()
+        _write(path, _for_clang(text), *LANGUAGE, *NVIDIA, "-")
+    return path
 
 
 def _for_clang(text):
@@ -172,11 +171,15 @@ def _build(source, flags, *libraries):
     key = hashlib.sha256(repr((source, flags, libraries, _toolchain())).encode()).hexdigest()
     path = CACHE / f"{key[:32]}.so"
     if not path.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{os.getpid()}")
-        _clang(*flags, "-", "-x", "none", *libraries, "-o", str(partial), given=source)
-        partial.replace(path)
+        _write(path, source, *flags, "-", "-x", "none", *libraries)
     return path
+
+
+def _write(path, source, *words):
+    CACHE.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(f".{os.getpid()}")
+    _clang(*words, "-o", str(partial), given=source)
+    partial.replace(path)
 
 
 def _clang(*words, given=""):

@@ -12,8 +12,14 @@ from . import compiler
 FREE = ("mov.", "shfl.")
 
 
+def to_stage_a_value(attention):
+    """A turn of the loop stages eight."""
+    return in_main_loop(attention + (compiler.HERE / "staging.metal").read_text(), "stage_keys") / 8
+
+
 def in_main_loop(text, kernel):
-    body = re.search(rf"\.entry {kernel}\(.*?^\}}", compiler.ptx(text), re.S | re.M)[0]
+    ptx = compiler.ptx(text).read_text()
+    body = re.search(rf"\.entry {kernel}\(.*?^\}}", ptx, re.S | re.M)[0]
     _, *parts = re.split(r"^(\S*LBB\w+):", body, flags=re.M)
     names, sizes, targets = parts[::2], {}, {}
     for name, following, block in zip(names, [*names[1:], None], parts[1::2], strict=True):
