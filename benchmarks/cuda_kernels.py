@@ -107,7 +107,7 @@ def describe_work(work: Work, sizes: Resolved, resources: Resources, depth: int)
         return ", ".join(kind for kind in stages if kind != "no_stage"), 0
     if work.kernel != "matmul":
         return work.kernel, 0
-    *parts, _, x, _, (_, experts, *_), _ = work.arguments[0]
+    *parts, _, x, _, _, _, (_, experts, *_), _ = work.arguments[0]
     parts = [part for part in parts if part[0]]
     kinds = "+".join(str(defines[key]) for key in ("FIRST", "SECOND") if key in defines)
     shape = f"{'+'.join(str(part[3]) for part in parts)} x {x.pitch}"

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from .gpu import Gpu, Task
 
 TOP = Module("top.cu")
-SLICE, THREADS = 4096, 256
-LARGEST_K = 1024  # Beyond it, sorting on the host is quicker.
+SLICE, THREADS = 8192, 512
+LARGEST_K = 1024  # As in the kernel. Beyond it, the host sorts.
 RANKING_BYTES = 4 * 2**20
 KEPT_RANKINGS = 256
 

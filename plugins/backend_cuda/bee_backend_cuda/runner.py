@@ -17,6 +17,7 @@ from .launches import HostStage, Work
 from .lowering import attention, delta
 from .lowering.context import Resources
 from .rows import DeviceRows, Ranker
+from .snapshots import Snapshots
 from .splits import prompt_rows
 from .state import Region
 from .tables import WALK_INTS, Shape, Tables, commit_tables
@@ -43,6 +44,7 @@ class CudaRunner:
         self._allocation = memory.allocate(gpu, [*buffers, *resources.scratch.buffers])
         for buffer, values in resources.scratch.contents.items():
             gpu.upload(buffer.address, values)
+        self._snapshots = Snapshots(gpu, resources.snapshot_bytes)
         self._stages = {key: list(self._prepare(work)) for key, work in lowered.items()}
         self._embeddings = {
             name: [(op.table.bytes(), op.placeholder) for op in uses.embeds]
@@ -89,21 +91,13 @@ class CudaRunner:
             self._gpu.run(launch)
 
     def save(self, slot: int, length: int) -> Snapshot:
-        regions = self._regions(slot, length)
-        arrays = [np.empty((region.lines, region.nbytes), np.uint8) for region in regions]
         self._gpu.enter()
-        for (start, pitch, nbytes, lines), array in zip(regions, arrays, strict=True):
-            self._gpu.copy_lines((array.ctypes.data, nbytes), (start.address, pitch), nbytes, lines)
-        self._gpu.wait()
-        return SlotSnapshot(length, arrays)
+        return self._snapshots.save(self._regions(slot, length), length)
 
     def restore(self, slot: int, snapshot: Snapshot) -> None:
         assert isinstance(snapshot, SlotSnapshot)
-        regions = self._regions(slot, snapshot.length)
         self._gpu.enter()
-        for (start, pitch, nbytes, lines), array in zip(regions, snapshot.arrays, strict=True):
-            self._gpu.copy_lines((start.address, pitch), (array.ctypes.data, nbytes), nbytes, lines)
-        self._gpu.wait()
+        self._snapshots.restore(self._regions(slot, snapshot.length), snapshot)
 
     def close(self) -> None:
         if not self._allocation:
@@ -112,6 +106,7 @@ class CudaRunner:
         self._gpu.wait()
         while self._graphs:
             self._forget_oldest()
+        self._snapshots.close()
         self._gpu.free(self._allocation)
         self._allocation = 0
 

@@ -37,15 +37,14 @@ def plan(resources: Resources) -> Lowered:
 
 def modules(resources: Resources, lowered: Lowered) -> set[Module]:
     """Every variant of every kernel, so that no request waits for the compiler."""
-    limits, found = resources.program.limits, set()
+    limits = resources.program.limits
+    found: set[Module] = set()
     for (graph, prefill), work in lowered.items():
         choices = {launch.module for launch in work if isinstance(launch, Launch)}
         most = most_rows(limits, prefill)
         for rows in {*range(1, min(most, 32)), *range(32, most, 8), most}:
-            groups = tuple(
-                GroupShape(*[Queries(most=splitting.queries(rows))] * 2)
-                for splitting in resources.splittings
-            )
+            tiles = (Queries(most=splitting.queries(rows)) for splitting in resources.splittings)
+            groups = tuple(GroupShape(queries, queries) for queries in tiles)
             wanted = Span(entries=min(rows, limits.wanted_rows))
             found.update(map(Resolved(Shape(graph, prefill, rows, wanted, groups)).of, choices))
     return found
@@ -62,7 +61,7 @@ def footprints(programs: Sequence[Program]) -> list[Footprint]:
         # An embedding table stays where it is: a pass sends only the rows that it needs.
         own = {op.table for op in program.ops() if isinstance(op, ops.Embed)} - tables
         tables |= own
-        scratch = Memory(device=total_bytes(resources.scratch.buffers))
+        scratch = Memory(resources.snapshot_bytes, total_bytes(resources.scratch.buffers))
         if not found:
             scratch += Memory(HOST_RUNTIME_BYTES, RUNTIME_BYTES + 2 * RANKING_BYTES)
         found.append(
@@ -71,7 +70,7 @@ def footprints(programs: Sequence[Program]) -> list[Footprint]:
                 kv_cache=Memory(device=total_bytes(resources.cache_buffers)),
                 recurrent_state=Memory(device=total_bytes(resources.recurrent_buffers)),
                 scratch=scratch,
-                snapshot=sum(state.most_snapshot_bytes for state in resources.states),
+                snapshot=resources.snapshot_bytes,
                 pageable=sum(table.nbytes for table in own if table.storage.mapped),
             )
         )

@@ -112,3 +112,28 @@ def test_a_plugins_own_op_runs_from_its_fragment(backend):
     with drive(backend, graph.finish(out)) as driver:
         got = driver.run(Feed([0] * 5), inputs={"x": x, "y": y}).result
     np.testing.assert_allclose(got, softmax(x, y), rtol=1e-5)
+
+
+@pytest.mark.parametrize("backend", [ON_CARD, EMULATED], indirect=True)
+@pytest.mark.parametrize("growth", [1, 1e5])
+def test_folded_norms_follow_a_stream_that_leaps_as_real_models_do(backend, growth):
+    """In an early layer, one channel of a model's first token grows by up to about 1e5."""
+    rng, graph = np.random.default_rng(0), GraphBuilder()
+    gains = Weight.from_array("gains", rng.uniform(0.01, 2, 256).astype(np.float32))
+    x, leap = graph.input("x", 256), np.zeros(256, np.float32)
+    leap[7] = 0.02 * growth
+    for bias in (Weight.from_array("leap", leap), None):
+        up, down = (random_weight("F16", (256, 256), rng, deviation=d) for d in (0.06, 0.002))
+        mlp = Mlp(None, Linear(up), Linear(down, bias))
+        x = graph.emit(ops.FeedForward, 256, x=graph.norm(x, gains), mlp=mlp, residual=x)
+    out = graph.finish(graph.linear(graph.norm(x, gains), Linear(up)))
+    rows = 0.02 * rng.standard_normal((130, 256), np.float32)
+    with drive(REFERENCE, out) as driver:
+        wanted = driver.run(Feed([0] * 130), role="prefill", inputs={"x": rows}).result
+    with drive(backend, out) as driver:
+        launches = driver.runner.lowered["main", False]
+        assert [launch.kernel for launch in launches] == ["row_ops"] + 5 * ["matmul"]
+        together = run_shared(driver, [], [Feed([0] * 130)], inputs={"x": rows})
+        few = driver.run(Feed([0] * 3), inputs={"x": rows[-3:]}).result
+    np.testing.assert_array_equal(together[-3:], few)
+    assert np.abs(together - wanted).max() < 0.005 * wanted.std()

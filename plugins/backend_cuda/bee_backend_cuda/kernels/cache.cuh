@@ -10,7 +10,6 @@
 #include "tables.cuh"
 
 constexpr int PAGE_TOKENS = 128, STRIP_TOKENS = 32, SINK_TOKENS = 4;
-constexpr int HEAD_THREADS = (HEAD_DIM + 31) / 32 * 32;
 
 enum Side { KEYS, VALUES };
 
@@ -38,34 +37,6 @@ struct Pages {
     DEVICE u8 *page(int layer, int id, int side, int head) const {
         return data + ((u64(layer) * count + id) * KV_HEADS + head) * (key_bytes + value_bytes) +
                (side == VALUES ? key_bytes : 0);
-    }
-};
-
-// A signed Hadamard basis on each run of `size` channels; none if `size` is 0.
-struct Basis {
-    const float *first_signs, *last_signs;
-    int size;
-
-    // The whole block calls this, a thread for each channel.
-    DEVICE float turn(float value) const {
-        __shared__ float exchange[HEAD_THREADS];
-        if (size == 0) return value;
-        const int channel = threadIdx.x;
-        const float last = last_signs[channel & (size - 1)] * rsqrtf(size);
-        value *= first_signs[channel & (size - 1)];
-        for (int distance = 1; distance < size; distance *= 2) {
-            float other;
-            if (distance < 32) {
-                other = __shfl_xor_sync(WARP, value, distance);
-            } else {
-                __syncthreads();
-                exchange[channel] = value;
-                __syncthreads();
-                other = exchange[channel ^ distance];
-            }
-            value = channel & distance ? other - value : other + value;
-        }
-        return value * last;
     }
 };
 

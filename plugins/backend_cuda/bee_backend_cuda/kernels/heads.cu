@@ -1,9 +1,75 @@
-// What happens to a head before and after attention. A block takes one head of one row, and a
-// thread one channel.
+// What happens to a head before and after attention. A warp takes one head of one row, and lane l
+// its channels l, l + 32 and so on. Blocks take rows in x, and WARPS heads in y.
 
 #include "activations.cuh"
 #include "cache.cuh"
 #include "lookahead.cuh"
+
+constexpr int WARPS = 4, PER_LANE = (HEAD_DIM + 31) / 32;
+
+// A lane's channels of a head. Those past its end are zero.
+struct Head {
+    float values[PER_LANE] = {};
+
+    static DEVICE int channel(int i) { return 32 * i + lane_id(); }
+    static DEVICE bool has(int i) { return HEAD_DIM % 32 == 0 || channel(i) < HEAD_DIM; }
+
+    Head() = default;
+    DEVICE Head(const float *channels, float absent = 0.0f) {
+        UNROLL for (int i = 0; i < PER_LANE; ++i)
+            values[i] = channels && has(i) ? channels[channel(i)] : absent;
+    }
+
+    DEVICE float &operator[](int i) { return values[i]; }
+
+    DEVICE void normalise(float epsilon) {
+        float squares = 0.0f;
+        UNROLL for (const float value : values) squares = fmaf(value, value, squares);
+        const float factor = rsqrtf(warp_sum(squares) / HEAD_DIM + epsilon);
+        UNROLL for (float &value : values) value *= factor;
+    }
+};
+
+// A signed Hadamard basis on each run of `size` channels; none if `size` is 0.
+struct Basis {
+    const float *first_signs, *last_signs;
+    int size;
+};
+
+struct Bases {
+    Basis sides[2];
+};
+
+// A change to that basis. It needs only constants, so it is made before the kernel waits.
+struct Rotation {
+    Head first, last;
+    int size;
+
+    DEVICE Rotation(const Basis &basis) : size(basis.size) {
+        if (size == 0) return;
+        UNROLL for (int i = 0; i < PER_LANE; ++i) {
+            first[i] = basis.first_signs[Head::channel(i) & (size - 1)];
+            last[i] = basis.last_signs[Head::channel(i) & (size - 1)] * rsqrtf(size);
+        }
+    }
+
+    DEVICE void apply(Head &head) {
+        if (size == 0) return;
+        UNROLL for (int i = 0; i < PER_LANE; ++i) head[i] *= first[i];
+        for (int distance = 1; distance < min(size, 32); distance *= 2)
+            UNROLL for (float &value : head.values) {
+                const float other = __shfl_xor_sync(WARP, value, distance);
+                value = lane_id() & distance ? other - value : other + value;
+            }
+        UNROLL for (int distance = 1; distance < PER_LANE; distance *= 2)
+            UNROLL for (int i = 0; i + distance < PER_LANE; ++i)
+                if (32 * distance < size && !(i & distance)) {
+                    const float a = head[i], b = head[i + distance];
+                    head[i] = a + b, head[i + distance] = a - b;
+                }
+        UNROLL for (int i = 0; i < PER_LANE; ++i) head[i] *= last[i];
+    }
+};
 
 struct Rope {
     const float *frequencies;
@@ -11,127 +77,156 @@ struct Rope {
     int pairs;
     int adjacent;
     float magnitude;
-};
 
-// How one channel takes part in the rotation. It needs only the tables, so it is found early.
-struct Turn {
-    int partner;
-    float own = 1.0f, other = 0.0f;
+    // Each pair's cosine and sine, which a block's heads share.
+    static DEVICE float2 *turns() {
+        __shared__ float2 turns[HEAD_DIM / 2];
+        return turns;
+    }
 
-    DEVICE Turn(const Rope &rope, const Row &row, int channel) : partner(channel) {
-        if (channel >= 2 * rope.pairs) return;
-        const bool second = rope.adjacent ? channel % 2 : channel >= rope.pairs;
-        const int distance = rope.adjacent ? 1 : rope.pairs;
-        const int pair = rope.adjacent ? channel / 2 : channel - second * rope.pairs;
-        float sine, cosine;
-        sincosf(row.coordinates[rope.axes[pair]] * rope.frequencies[pair], &sine, &cosine);
-        partner = second ? channel - distance : channel + distance;
-        own = cosine * rope.magnitude;
-        other = (second ? sine : -sine) * rope.magnitude;
+    DEVICE void find_turns(const Row &row) const {
+        for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x) {
+            float sine, cosine;
+            sincosf(row.coordinates[axes[pair]] * frequencies[pair], &sine, &cosine);
+            turns()[pair] = make_float2(cosine * magnitude, sine * magnitude);
+        }
+        __syncthreads();
+    }
+
+    DEVICE void apply(Head &head) const {
+        __shared__ float heads[WARPS][32 * PER_LANE];
+        float *own = heads[warp_id()];
+        UNROLL for (int i = 0; i < PER_LANE; ++i) own[Head::channel(i)] = head[i];
+        __syncwarp();
+        UNROLL for (int i = 0; i < PER_LANE; ++i) {
+            const int channel = Head::channel(i), distance = adjacent ? 1 : pairs;
+            if (channel >= 2 * pairs) continue;
+            const bool second = adjacent ? channel % 2 : channel >= pairs;
+            const float2 turn = turns()[adjacent ? channel / 2 : channel - second * pairs];
+            const float partner = second ? own[channel - distance] : -own[channel + distance];
+            head[i] = head[i] * turn.x + partner * turn.y;
+        }
     }
 };
 
 struct Projections {
-    const float *q, *k, *v;
+    const float *q, *k, *v;  // Without `k`, nothing is stored.
     const float *query_norm, *key_norm;
     const float *key_scales;  // [kv head][channel]
     int heads;                // Of queries; 0 when keys are only stored.
     int query_pitch;          // From one query head to the next.
     int value_norm;
     float epsilon;
+    float position_strength;  // These two are a PositionScale, unless the interval is 0.
+    int position_interval;
 };
 
-// Blocks in y: the query heads and then, if there are keys to store, the key and the value heads.
-KERNEL void __launch_bounds__(HEAD_THREADS)
-    prepare_heads(const Row *rows, Projections in, Rope rope, Basis key_basis, Basis value_basis,
-                  Window window, u16 *queries, int layer, float position_strength,
-                  int position_interval, Lookahead ahead) {
+// The heads of a row are the queries, the keys and then the values.
+KERNEL void __launch_bounds__(32 * WARPS)
+    prepare_heads(const Row *rows, Projections in, Rope rope, const __grid_constant__ Bases bases,
+                  Window window, u16 *queries, int layer, Lookahead ahead) {
     admit_next_kernel();
     if (ahead.takes_block()) return;
     const Row &row = rows[blockIdx.x];
-    const int channel = threadIdx.x, stored = int(blockIdx.y) - in.heads;
-    const bool real = channel < HEAD_DIM, is_query = stored < 0, is_value = stored >= KV_HEADS;
-    const int kv_head = is_query ? blockIdx.y / (in.heads / KV_HEADS) : stored % KV_HEADS;
+    rope.find_turns(row);
+    const int number = blockIdx.y * WARPS + warp_id(), stored = number - in.heads;
+    if (stored >= (in.k ? 2 * KV_HEADS : 0)) return await_earlier_kernels();
+    const bool is_query = stored < 0, is_value = stored >= KV_HEADS;
+    const int kv_head = is_query ? number / (in.heads / KV_HEADS) : stored % KV_HEADS;
     const int slot = row.slot, position = row.start + blockIdx.x - row.first_row;
-    const float *norm = is_query ? in.query_norm : in.key_norm;
-    const float gain = real && norm ? norm[channel] : 0.0f;
-    float scale = real && in.key_scales ? in.key_scales[kv_head * HEAD_DIM + channel] : 1.0f;
-    if (is_query && position_interval)
-        scale /= 1.0f + position_strength * log1pf(row.coordinates[0] / position_interval);
-    const Turn turn(rope, row, channel);
-    const u64 query = u64(blockIdx.x) * in.heads + blockIdx.y;
+    const float *norm = is_query ? in.query_norm : is_value ? nullptr : in.key_norm;
+    Head gains(norm, 1.0f), scales(in.key_scales ? in.key_scales + kv_head * HEAD_DIM : nullptr, 1.0f);
+    float factor = 1.0f;
+    if (in.position_interval)
+        factor += in.position_strength * log1pf(row.coordinates[0] / in.position_interval);
+    if (is_query) UNROLL for (float &scale : scales.values) scale = factor / scale;
+    Rotation rotation(bases.sides[is_value]);
+    const u64 query = u64(blockIdx.x) * in.heads + number;
     const float *source =
         is_query ? in.q + query * in.query_pitch
                  : (is_value ? in.v : in.k) + (u64(blockIdx.x) * KV_HEADS + kv_head) * HEAD_DIM;
+    u16 *target = is_query ? queries + query * HEAD_DIM : window.head(slot, layer, is_value, kv_head);
     await_earlier_kernels();
 
-    float value = real ? source[channel] : 0.0f;
-    if (is_value) {
-        if (in.value_norm) value *= rsqrtf(block_sum(value * value) / HEAD_DIM + in.epsilon);
-        value = value_basis.turn(value);
-    } else {
-        if (norm) value *= rsqrtf(block_sum(value * value) / HEAD_DIM + in.epsilon) * gain;
-        __shared__ float head[HEAD_THREADS];
-        head[channel] = value;
-        __syncthreads();
-        if (turn.partner != channel) value = value * turn.own + head[turn.partner] * turn.other;
-        value = key_basis.turn(is_query ? value / scale : value * scale);
+    Head head(source);
+    if (is_value ? in.value_norm : norm != nullptr) head.normalise(in.epsilon);
+    if (!is_value) {
+        UNROLL for (int i = 0; i < PER_LANE; ++i) head[i] *= gains[i];
+        rope.apply(head);
+        UNROLL for (int i = 0; i < PER_LANE; ++i) head[i] *= scales[i];
     }
-    if (!real) return;
-    if (is_query)
-        queries[query * HEAD_DIM + channel] = to_half(value);
-    else
-        window.store(window.head(slot, layer, is_value, kv_head), position, channel,
-                     to_half(value));
+    rotation.apply(head);
+    UNROLL for (int i = 0; i < PER_LANE; ++i) {
+        if (!Head::has(i)) continue;
+        if (is_query)
+            target[Head::channel(i)] = to_half(head[i]);
+        else
+            window.store(target, position, Head::channel(i), to_half(head[i]));
+    }
 }
 
-// Join a head's sink and its splits, in order, rotate back from the values' basis, and apply the gate.
+struct Joining {
+    Partials partials;
+    Basis inverse_basis;
+    const float *sinks, *gates;
+    Sink out;
+    int heads;
+};
+
+// Join a head's sink and its splits, in order, rotate back from the values' basis, and gate.
 template <int AT_ONCE>
-DEVICE void join(const Partials &partials, const Basis &inverse_basis, const float *sinks,
-                 const float *gates, const Sink &out) {
-    float largest = sinks ? sinks[blockIdx.y] * LOG2_E : NO_SCORE, sum = sinks ? 1.0f : 0.0f;
-    await_earlier_kernels();
-    const int row = partials.first_row + blockIdx.x;
-    const u64 query = u64(row) * gridDim.y + blockIdx.y;
-    const u64 first = (u64(blockIdx.x) * gridDim.y + blockIdx.y) * partials.splits;
-    const int channel = min(int(threadIdx.x), HEAD_DIM - 1);
-    const float gate = gates ? sigmoid(gates[(2 * query + 1) * HEAD_DIM + channel]) : 1.0f;
-    float value = 0.0f;
-    for (int base = 0; base < partials.splits; base += AT_ONCE) {
-        Softmax found[AT_ONCE];
-        float values[AT_ONCE];
-        UNROLL for (int i = 0; i < AT_ONCE; ++i) {
-            const bool exists = base + i < partials.splits;
-            found[i] = exists ? partials.softmax[first + base + i] : Softmax{NO_SCORE, 0.0f};
-            values[i] = exists ? partials.values[(first + base + i) * HEAD_DIM + channel] : 0.0f;
-        }
-        const float before = largest;
-        UNROLL for (int i = 0; i < AT_ONCE; ++i) largest = fmaxf(largest, found[i].largest);
-        sum *= fast_exp2(before - largest), value *= fast_exp2(before - largest);
-        UNROLL for (int i = 0; i < AT_ONCE; ++i) {
-            if (found[i].sum == 0.0f) continue;
-            const float weight = fast_exp2(found[i].largest - largest);
-            sum = fmaf(weight, found[i].sum, sum), value = fmaf(weight, values[i], value);
-        }
-    }
-    value = inverse_basis.turn(value / sum) * gate;
-    if (threadIdx.x < HEAD_DIM) out.store(row, blockIdx.y * HEAD_DIM + channel, value);
-}
-
-// Decoding has many splits, and is quickest with many loads in flight. Prefill has few.
-KERNEL void __launch_bounds__(HEAD_THREADS)
-    join_splits(Partials partials, Basis inverse_basis, const float *sinks, const float *gates,
-                Sink out, int prefill, Lookahead ahead) {
+DEVICE void join(const Joining &job, const Lookahead &ahead) {
     admit_next_kernel();
     if (ahead.takes_block()) return;
-    if (prefill)
-        join<4>(partials, inverse_basis, sinks, gates, out);
-    else
-        join<16>(partials, inverse_basis, sinks, gates, out);
+    const Partials &partials = job.partials;
+    const int number = blockIdx.y * WARPS + warp_id(), row = partials.first_row + blockIdx.x;
+    if (number >= job.heads) return await_earlier_kernels();
+    float largest = job.sinks ? job.sinks[number] * LOG2_E : NO_SCORE, sum = job.sinks ? 1.0f : 0.0f;
+    Rotation rotation(job.inverse_basis);
+    await_earlier_kernels();
+
+    const u64 first = (u64(blockIdx.x) * job.heads + number) * partials.splits;
+    const u64 gate_at = (2 * (u64(row) * job.heads + number) + 1) * HEAD_DIM;
+    Head head, gates(job.gates ? job.gates + gate_at : nullptr);
+    for (int base = 0; base < partials.splits; base += AT_ONCE) {
+        Softmax found[AT_ONCE];
+        Head values[AT_ONCE];
+        UNROLL for (int n = 0; n < AT_ONCE; ++n) {
+            const bool exists = base + n < partials.splits;
+            found[n] = exists ? partials.softmax[first + base + n] : Softmax{NO_SCORE, 0.0f};
+            values[n] = Head(exists ? partials.values + (first + base + n) * HEAD_DIM : nullptr);
+        }
+        const float before = largest;
+        UNROLL for (int n = 0; n < AT_ONCE; ++n) largest = fmaxf(largest, found[n].largest);
+        const float fade = fast_exp2(before - largest);
+        sum *= fade;
+        UNROLL for (float &value : head.values) value *= fade;
+        UNROLL for (int n = 0; n < AT_ONCE; ++n) {
+            if (found[n].sum == 0.0f) continue;
+            const float weight = fast_exp2(found[n].largest - largest);
+            sum = fmaf(weight, found[n].sum, sum);
+            UNROLL for (int i = 0; i < PER_LANE; ++i) head[i] = fmaf(weight, values[n][i], head[i]);
+        }
+    }
+    UNROLL for (float &value : head.values) value *= 1.0f / sum;
+    rotation.apply(head);
+    UNROLL for (int i = 0; i < PER_LANE; ++i) {
+        const float value = job.gates ? head[i] * sigmoid(gates[i]) : head[i];
+        if (Head::has(i)) job.out.store(row, number * HEAD_DIM + Head::channel(i), value);
+    }
+}
+
+// Replies have many splits, and are quickest with many loads in flight. Prompts have few.
+KERNEL void __launch_bounds__(32 * WARPS) join_replies(Joining job, Lookahead ahead) {
+    join<PER_LANE <= 4 ? 16 : 128 / PER_LANE>(job, ahead);
+}
+
+KERNEL void __launch_bounds__(32 * WARPS) join_prompts(Joining job, Lookahead ahead) {
+    join<2>(job, ahead);
 }
 
 // Move each walk's drafts to the positions of their depths. Blocks: heads of all layers, walks.
-KERNEL void __launch_bounds__(HEAD_THREADS)
+KERNEL void __launch_bounds__(32 * PER_LANE)
     keep_path(const int *lists, const Walk *walks, Window window) {
     begin_kernel();
     const Walk walk = walks[blockIdx.y];

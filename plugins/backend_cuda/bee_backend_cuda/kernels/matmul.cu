@@ -77,25 +77,35 @@ DEVICE void finish(const Job &job, const Share &share, const Sums &sums) {
                 shared[warp_id()][8 * r + lane_id() % 4 * 2 + i % 2]
                       [16 * tile + i / 2 * 8 + lane_id() / 4] = sums[tile][r][i];
 
-    // These loads fly while the block waits for its slowest warp.
-    const Part &part = *share.part;
-    const int column = threadIdx.x % WARP_OUTPUTS, first = threadIdx.x / WARP_OUTPUTS;
-    const int wanted = share.block * WARP_OUTPUTS + column, output = min(wanted, part.outputs - 1);
-    const Epilogue epilogue(&part, share.expert * part.outputs + output);
-    int row = share.output_row(min(first, share.rows - 1));
-    float residual = first < share.rows && wanted == output ? residual_at(job, part, row, output) : 0;
-    __syncthreads();
-    if (wanted != output) return;
-
+    const int column = threadIdx.x % WARP_OUTPUTS, outputs = share.part->outputs;
+    const int output = share.block * WARP_OUTPUTS + column;
+    const int warps_first = warp_id() * 32 / WARP_OUTPUTS;  // Row; its other lanes have the next.
+    const Epilogue epilogue(job, share.part, share.expert, min(output, outputs - 1));
     const auto total = [&](int i, int at) {
         float sum = 0.0f;
         UNROLL for (int warp = 0; warp < WARPS; ++warp) sum += shared[warp][i][at];
         return sum;
     };
-    for (int i = first; i < share.rows; i += THREADS / WARP_OUTPUTS) {
-        if (i > first) row = share.output_row(i), residual = residual_at(job, part, row, output);
-        const float value = epilogue.value(total(i, column), GATED ? total(i, 16 + column) : 0.0f);
-        part.out.store(row, output, value + residual);
+    RowFactors factors;
+    float residual;
+    const auto fetch = [&](int first) {
+        const int i = first + lane_id() / WARP_OUTPUTS;
+        if (i >= share.rows) return;
+        residual = epilogue.residual(share.output_row(i));
+        factors = {job, share.input_row(job, i), !ROUTED && blockIdx.y + column == 0};
+    };
+    fetch(warps_first);  // These loads fly while the block waits for its slowest warp.
+    __syncthreads();
+    for (int first = warps_first; first < share.rows; fetch(first += THREADS / WARP_OUTPUTS)) {
+        const int i = first + lane_id() / WARP_OUTPUTS;
+        const bool real = i < share.rows;
+        const int row = share.output_row(real ? i : first);
+        u64 squares = 0;
+        if (real && output < outputs) {
+            const float up_sum = GATED ? total(i, 16 + column) : 0.0f;
+            squares = epilogue.store(row, factors, total(i, column), up_sum, residual);
+        }
+        if (!GATED && job.folding.norms) job.folding.add<1, WARP_OUTPUTS>(row, real, squares);
     }
 }
 

@@ -6,7 +6,7 @@
 // GATED   Tile 0 comes from a part and tile 1 from the next, and FUNCTION combines the two.
 #pragma once
 
-#include "activations.cuh"
+#include "folded_norm.cuh"
 #include "tiles.cuh"
 
 #ifndef SECOND
@@ -36,7 +36,9 @@ struct Job {
     Part parts[4];
     const u32 *grids[2];  // By format.
     Operand x;
+    Scaling scaling;
     const float *residual;
+    Folding folding;
     Routing routing;
     int rows;
 };
@@ -101,22 +103,41 @@ DEVICE void multiply_pieces(const Step<F> (&weights)[TILES], Input x, Sums &sums
     }
 }
 
-// What turns the sums of one output into its value, in any row.
-struct Epilogue {
-    float biases[2] = {};
+// What the epilogue needs of one row.
+struct RowFactors {
+    float scale, guess;
 
-    // `index` counts the outputs of all experts.
-    DEVICE Epilogue(const Part *part, int index) {
-        UNROLL for (int i = 0; i <= GATED; ++i)
-            if (part[i].bias) biases[i] = part[i].bias[index];
-    }
-
-    DEVICE float value(float sum, float up_sum) const {
-        return combine(FUNCTION, fmaf(sum, OPERAND_SCALE, biases[0]),
-                       GATED ? fmaf(up_sum, OPERAND_SCALE, biases[1]) : 1.0f);
-    }
+    RowFactors() = default;
+    // `first` is true in one thread for each row of a launch.
+    DEVICE RowFactors(const Job &job, int input_row, bool first)
+        : scale(job.scaling.of(input_row, first)),
+          guess(job.folding.norms ? job.folding.norms[input_row].guess : 0.0f) {}
 };
 
-DEVICE float residual_at(const Job &job, const Part &part, int row, int output) {
-    return job.residual ? job.residual[u64(row) * part.outputs + output] : 0.0f;
-}
+// What turns the sums of one output into its value, in any row.
+struct Epilogue {
+    const Job &job;
+    const Part &part;
+    int output;
+    float biases[2] = {}, gain = 0.0f;
+
+    DEVICE Epilogue(const Job &job, const Part *parts, int expert, int output)
+        : job(job), part(*parts), output(output) {
+        UNROLL for (int i = 0; i <= GATED; ++i)
+            if (parts[i].bias) biases[i] = parts[i].bias[expert * part.outputs + output];
+        if (job.folding.norms) gain = job.folding.weight[output];
+    }
+
+    DEVICE float residual(int row) const {
+        return !GATED && job.residual ? job.residual[u64(row) * part.outputs + output] : 0.0f;
+    }
+
+    // Returns what a folded norm adds to the row's squares.
+    DEVICE u64 store(int row, RowFactors factors, float sum, float up_sum, float residual) const {
+        const float up = GATED ? fmaf(up_sum, factors.scale, biases[1]) : 1.0f;
+        const float value = combine(FUNCTION, fmaf(sum, factors.scale, biases[0]), up) + residual;
+        part.out.store(row, output, value);
+        if (GATED || !job.folding.norms) return 0;
+        return job.folding.store(row, output, value * factors.guess, gain);
+    }
+};

@@ -68,27 +68,34 @@ DEVICE void multiply(const Job &job, const Part *part, int share, Sums &totals) 
     }
 }
 
-DEVICE void finish(const Job &job, const Part &part, int share, const Sums &totals) {
-    const auto row_of = [](int r, int i) {
-        return int(blockIdx.x) * ROWS + 8 * r + lane_id() % 4 * 2 + i;
+// A lane has outputs lane / 4 + 8n of two rows in each tile of eight rows.
+DEVICE void finish(const Job &job, const Part *part, int share, const Sums &totals) {
+    constexpr int EIGHTS = WARP_OUTPUTS / 8, OWN_ROWS = 2 * ROW_TILES;
+    const auto row_of = [](int n) {
+        return int(blockIdx.x) * ROWS + n / 2 * 8 + lane_id() % 4 * 2 + n % 2;
     };
-    UNROLL for (int eight = 0; eight < WARP_OUTPUTS / 8; ++eight) {
+    const int last = job.rows - 1;
+    const bool hands_on = blockIdx.y == 0 && threadIdx.x < 4;
+    RowFactors factors[OWN_ROWS];
+    UNROLL for (int n = 0; n < OWN_ROWS; ++n)
+        factors[n] = {job, min(row_of(n), last), hands_on && row_of(n) <= last};
+    u64 squares[OWN_ROWS] = {};
+    UNROLL for (int eight = 0; eight < EIGHTS; ++eight) {
         const int output = share * WARP_OUTPUTS + 8 * eight + lane_id() / 4;
-        if (output >= part.outputs) return;
-        const Epilogue epilogue(&part, output);
-        float residuals[ROW_TILES][2];  // All first, or each load would wait for a store.
-        UNROLL for (int r = 0; r < ROW_TILES; ++r)
-            UNROLL for (int i = 0; i < 2; ++i)
-                residuals[r][i] =
-                    row_of(r, i) < job.rows ? residual_at(job, part, row_of(r, i), output) : 0.0f;
-        UNROLL for (int r = 0; r < ROW_TILES; ++r)
-            UNROLL for (int i = 0; i < 2; ++i) {
-                const int at = eight % 2 * 2 + i;
-                const float value = epilogue.value(totals[eight / 2][r][at], totals[1][r][at]);
-                if (row_of(r, i) < job.rows)
-                    part.out.store(row_of(r, i), output, value + residuals[r][i]);
-            }
+        if (output >= part->outputs) continue;
+        const Epilogue epilogue(job, part, 0, output);
+        float residuals[OWN_ROWS];  // All first, or each load would wait for a store.
+        UNROLL for (int n = 0; n < OWN_ROWS; ++n) residuals[n] = epilogue.residual(min(row_of(n), last));
+        UNROLL for (int n = 0; n < OWN_ROWS; ++n) {
+            const int at = eight % 2 * 2 + n % 2;
+            const float sum = totals[eight / 2][n / 2][at], up_sum = totals[1][n / 2][at];
+            if (row_of(n) <= last)
+                squares[n] += epilogue.store(row_of(n), factors[n], sum, up_sum, residuals[n]);
+        }
     }
+    if (!GATED && job.folding.norms)
+        UNROLL for (int n = 0; n < OWN_ROWS; ++n)
+            job.folding.add<4, 32>(row_of(n), row_of(n) <= last, squares[n]);
 }
 
 KERNEL void __launch_bounds__(THREADS, 1) matmul(const __grid_constant__ Job job) {
@@ -99,5 +106,5 @@ KERNEL void __launch_bounds__(THREADS, 1) matmul(const __grid_constant__ Job job
     const int share = block * BLOCK_WARPS + warp_id();
     Sums totals = {};
     with_format(*part, [&](auto format) { multiply<decltype(format)>(job, part, share, totals); });
-    finish(job, *part, share, totals);
+    finish(job, part, share, totals);
 }

@@ -4,13 +4,14 @@
 //         stage. With a norm in the chain, one block holds the whole row.
 // Timing  Every stage's weights are read before the kernel waits, and all its inputs at once.
 
-#include "activations.cuh"
 #include "choices.cuh"
+#include "folded_norm.cuh"
 #include "lookahead.cuh"
 
 // A stage is one of these, or a `Function` of the value and an operand.
 enum { NO_STAGE = -1, RMS_NORM = FUNCTIONS, LAYER_NORM, HADAMARD };
 enum { ROWS, COLUMNS, EXPERTS };
+constexpr int AT_ONCE = THREADS <= 512 ? 9 : 3;  // Experts' outputs in flight, as registers allow.
 
 struct Source {
     const float *x;
@@ -28,6 +29,7 @@ struct Stage {
     Sink out;
     float number;  // A norm's epsilon.
     int size;      // Of `vector`, which may be 1; or of Hadamard's runs.
+    RowNorm *guesses;  // A folded norm that starts from this norm's factor.
 };
 
 struct Job {
@@ -58,17 +60,22 @@ DEVICE Eight read_source(const Source &source, int width) {
         }
         return values;
     }
-    UNROLL for (int rank = 0; rank < CHOICES; ++rank) {
-        const u64 choice = row * CHOICES + rank;
-        const float weight = source.choices[choice].weight;
-        Eight output(source.x + choice * width, column, width);
-        UNROLL for (int i = 0; i < 8; ++i) values[i] = fmaf(weight, output[i], values[i]);
+    UNROLL for (int first = 0; first < CHOICES; first += AT_ONCE) {
+        Eight outputs[AT_ONCE];
+        float weights[AT_ONCE] = {};
+        UNROLL for (int n = 0; n < AT_ONCE && first + n < CHOICES; ++n) {
+            const u64 choice = row * CHOICES + first + n;
+            weights[n] = source.choices[choice].weight;
+            outputs[n] = {source.x + choice * width, column, width};
+        }
+        UNROLL for (int n = 0; n < AT_ONCE && first + n < CHOICES; ++n)
+            UNROLL for (int i = 0; i < 8; ++i) values[i] = fmaf(weights[n], outputs[n][i], values[i]);
     }
     return values;
 }
 
-// Columns past the row's end must be zero.
-DEVICE void normalise(Eight &values, int width, float epsilon, bool centred) {
+// Returns the factor. Columns past the row's end must be zero.
+DEVICE float normalise(Eight &values, int width, float epsilon, bool centred) {
     if (centred) {
         float sum = 0.0f;
         UNROLL for (int i = 0; i < 8; ++i) sum += values[i];
@@ -79,6 +86,7 @@ DEVICE void normalise(Eight &values, int width, float epsilon, bool centred) {
     UNROLL for (int i = 0; i < 8; ++i) squares = fmaf(values[i], values[i], squares);
     const float factor = rsqrtf(block_sum(squares) / width + epsilon);
     UNROLL for (int i = 0; i < 8; ++i) values[i] *= factor;
+    return factor;
 }
 
 // Butterflies within a thread, then within a warp, then through shared memory.
@@ -123,7 +131,8 @@ struct Inputs {
             UNROLL for (int i = 0; i < 8; ++i) values[i] *= second[i] * rsqrtf(stage.size);
         } else if (kind >= FUNCTIONS) {
             second = {stage.second, first_column(), width};  // Too rare to hold registers for.
-            normalise(values, width, stage.number, kind == LAYER_NORM);
+            const float factor = normalise(values, width, stage.number, kind == LAYER_NORM);
+            if (stage.guesses && threadIdx.x == 0) stage.guesses[blockIdx.x].begin(factor);
             UNROLL for (int i = 0; i < 8; ++i)
                 values[i] = fmaf(values[i], vector[i], second[i]) + other[i];
         } else {

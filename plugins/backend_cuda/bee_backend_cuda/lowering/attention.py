@@ -10,7 +10,7 @@ from bee_core.contracts import ops
 from bee_core.contracts.codec import PAGE_TOKENS
 from bee_core.contracts.program import Encoding
 
-from ..formats import round_up
+from ..formats import blocks, round_up
 from ..launches import Launch, Module, Pointer, Work
 from ..splits import Splitting
 from ..state import GroupCache
@@ -18,7 +18,7 @@ from ..varying import SHAPE, Size, Varying, varying
 from .context import Pass
 from .lookahead import NO_LOOKAHEAD
 
-SEAL_WARPS = 8
+HEAD_WARPS, SEAL_WARPS = 4, 8
 NO_WINDOW = 2**30
 
 
@@ -46,24 +46,16 @@ def store_keys(step: Pass, op: ops.StoreKeys, queries: Pointer | None = None) ->
     projections = (
         *(q, k, v, query_norm, floats(op.key_norm) if stores else None),
         None if scales is None else step.constant(scales[layer.index]),
-        *(heads, pitch, op.value_norm, float(op.epsilon)),
+        *(heads, pitch, op.value_norm, float(op.epsilon), *position),
     )
     bases = _basis(step, layer.layout.keys), _basis(step, layer.layout.values)
     target = layer.cache.window, queries, layer.index
     yield Launch(
         layer.cache.module("heads.cu"),
         "prepare_heads",
-        (step.rows, heads + 2 * op.kv_heads if stores else heads),
-        round_up(op.head_dim, 32),
-        (
-            step.resources.tables,
-            projections,
-            _rope(step, op.rope),
-            *bases,
-            *target,
-            *position,
-            NO_LOOKAHEAD,
-        ),
+        (step.rows, blocks(heads + 2 * op.kv_heads if stores else heads, HEAD_WARPS)),
+        32 * HEAD_WARPS,
+        (step.resources.tables, projections, _rope(step, op.rope), bases, *target, NO_LOOKAHEAD),
         idle=True,
     )
     if stores and layer.layout.keys:
@@ -110,10 +102,10 @@ def attention(step: Pass, op: ops.Attention) -> Iterator[Work]:
         )
         yield Launch(
             cache.module("heads.cu"),
-            "join_splits",
-            (shape.part("rows"), op.heads),
-            round_up(op.head_dim, 32),
-            (partials, *finish, gates, sink, shape is prompts, NO_LOOKAHEAD),
+            "join_prompts" if shape is prompts else "join_replies",
+            (shape.part("rows"), blocks(op.heads, HEAD_WARPS)),
+            32 * HEAD_WARPS,
+            ((partials, *finish, gates, sink, op.heads), NO_LOOKAHEAD),
             idle=shape is not prompts,
         )
 

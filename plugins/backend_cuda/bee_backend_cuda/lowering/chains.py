@@ -35,6 +35,7 @@ class Stage(NamedTuple):
     out: Sink = Sink()
     number: float = 0.0
     size: int = 0
+    guesses: Pointer | None = None
 
 
 class Chain(NamedTuple):
@@ -51,7 +52,7 @@ class Chain(NamedTuple):
 
     def continues(self, earlier: Chain) -> bool:
         """Whether this one can go on from the values that `earlier` ends with in its registers."""
-        held = [earlier.source.x] if earlier._reads_plainly() else []
+        held: list[Pointer | None] = [earlier.source.x] if earlier._reads_plainly() else []
         for stage in earlier.stages:
             held = [*(held if stage.kind == "COPY" else ()), stage.out.floats]
         written = {stage.out.floats for stage in earlier.stages} - {None}

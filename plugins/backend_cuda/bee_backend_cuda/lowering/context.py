@@ -20,6 +20,7 @@ from ..state import GroupCache, RecurrentStates
 from ..tables import most_bytes
 from ..varying import SHAPE, Varying
 from ..weights import WeightStore
+from .folding import ROW_NORM_BYTES, FoldedNorms
 
 FEW_ROWS = 64  # A program whose prefill has no more rows than this gains nothing by cuBLAS.
 
@@ -36,6 +37,21 @@ class Sink(NamedTuple):
     operand: Operand = Operand()
     floats: Pointer | None = None
     pitch: int = 0
+
+
+class Folding(NamedTuple):
+    """As in kernels/folded_norm.cuh, like `Scaling`."""
+
+    norms: Buffer | None = None
+    weight: Buffer | None = None
+    out: Operand = Operand()
+
+
+class Scaling(NamedTuple):
+    norms: Buffer | None = None
+    next: Buffer | None = None
+    inverse_width: float = 0.0
+    epsilon: float = 0.0
 
 
 def most_rows(limits: Limits, prefill: bool) -> int:
@@ -77,6 +93,7 @@ class Resources:
             self.recurrent = RecurrentStates(layout.recurrent, program.limits)
             self.recurrent_buffers = [self.recurrent.buffer, self.recurrent.tape]
             self.states.append(self.recurrent)
+        self.snapshot_bytes = sum(state.most_snapshot_bytes for state in self.states)
         self.uses = {name: Uses(graph) for name, graph in program.graphs.items()}
         self.scratch = Scratch()
         self.result, self.taps = self.scratch.named("result", 0), self.scratch.named("taps", 0)
@@ -99,6 +116,8 @@ class Pass:
         self.graph, self.uses = resources.program.graphs[graph], resources.uses[graph]
         self.rows, self.most_rows = SHAPE.part("rows"), most_rows(limits, prefill)
         self.bulk = prefill and limits.prefill_rows > FEW_ROWS  # Whether cuBLAS multiplies.
+        self.folded = FoldedNorms(None if self.bulk else self.graph)
+        self.scalings: dict[Operand, Scaling] = {}  # Of the operands that folded norms leave.
         self.tapped = 0  # Columns of the taps written so far.
         self._places: dict[Value, Sink] = {}
         self._temporary_bytes = 0
@@ -131,6 +150,21 @@ class Pass:
         self._places[value] = Sink(operand, floats, value.width)
         return self._places[value]
 
+    def folding(self, value: Value) -> Folding:
+        """For the matmul that makes `value`: its share of the norm that follows."""
+        norm = self.folded.of_input.get(value)
+        if norm is None:
+            return Folding()
+        norms, operand = self._row_norms(norm), self.sink(norm.out).operand
+        sizes = 1 / value.width, float(norm.epsilon)
+        self.scalings[operand] = Scaling(norms, self.guessing_from(norm), *sizes)
+        return Folding(norms, self.weights.floats(norm.weight), operand)
+
+    def guessing_from(self, norm: ops.Norm) -> Buffer | None:
+        """Where a norm leaves its factors for a folded one."""
+        following = self.folded.after.get(norm)
+        return self._row_norms(following) if following else None
+
     def borrow_floats(self, value: Value) -> Buffer:
         return self.scratch.borrow(("floats", value.width), 4 * self.most_rows * value.width)
 
@@ -154,8 +188,12 @@ class Pass:
         for value in self.uses.ending[op]:
             place = self._places.pop(value)
             self.scratch.release(place.operand.data)
+            self.scalings.pop(place.operand, None)
             if isinstance(place.floats, Buffer):
                 self.scratch.release(place.floats)
+
+    def _row_norms(self, norm: ops.Norm) -> Buffer:
+        return self.scratch.named(norm, ROW_NORM_BYTES * self.most_rows)
 
     def _operand(self, width: int, per_row: int) -> Operand:
         # A buffer keeps one width and one order, so that its padding stays zero.

@@ -6,11 +6,11 @@ from bee_core.contracts import ops
 from bee_core.contracts.ops import Linear, Mlp
 
 from ..formats import TILE_ROWS, Tiling, blocks, outputs
-from ..launches import Gemm, Launch, Pointer, Work
+from ..launches import Gemm, Launch, Work
 from ..weights import weights_module
 from .chains import Chain, Source, Stage
 from .context import Operand, Pass, Sink
-from .tile_kernel import MOST_FORMATS, MOST_PARTS, Routing, tile_matmul
+from .tile_kernel import MOST_FORMATS, MOST_PARTS, NO_ADDITION, Addition, Routing, tile_matmul
 
 OPERAND_SCALE = 16.0
 EXPAND_WARPS = 4
@@ -19,34 +19,36 @@ EXPANDED_BYTES = 192 * 2**20  # A larger matrix is expanded and multiplied in pa
 
 def matmul(step: Pass, op: ops.MatMul) -> Iterator[Work | Chain]:
     parts = [(linear, step.sink(out)) for linear, out in zip(op.linears, op.out, strict=True)]
-    return project(step, step.operand(op.x), parts, step.floats(op.residual))
+    addition = Addition(step.floats(op.residual), step.folding(op.out[0]))
+    return project(step, step.operand(op.x), parts, addition)
 
 
 def feed_forward(step: Pass, op: ops.FeedForward) -> Iterator[Work | Chain]:
-    return mlp(step, step.operand(op.x), op.mlp, step.sink(op.out), step.floats(op.residual))
+    addition = Addition(step.floats(op.residual), step.folding(op.out))
+    return mlp(step, step.operand(op.x), op.mlp, step.sink(op.out), addition)
 
 
 def mlp(
-    step: Pass, x: Operand, weights: Mlp, out: Sink, residual: Pointer | None = None
+    step: Pass, x: Operand, weights: Mlp, out: Sink, addition: Addition = NO_ADDITION
 ) -> Iterator[Work | Chain]:
     hidden = step.temporary_operand(outputs(weights.up.weight))
     yield from activate(step, x, [weights], hidden)
-    yield from project(step, hidden, [(weights.down, out)], residual)
+    yield from project(step, hidden, [(weights.down, out)], addition)
 
 
 def project(
-    step: Pass, x: Operand, parts: Sequence[tuple[Linear, Sink]], residual: Pointer | None = None
+    step: Pass, x: Operand, parts: Sequence[tuple[Linear, Sink]], addition: Addition = NO_ADDITION
 ) -> Iterator[Work | Chain]:
     if not step.bulk:
         for together in _launch_groups(parts):
-            yield tile_matmul(step, x, together, residual=residual)
+            yield tile_matmul(step, x, together, addition=addition)
         return
     for linear, sink in parts:
         width = outputs(linear.weight)
         product = sink if sink.floats else Sink(floats=step.temporary_floats(width), pitch=width)
         yield from _bulk_product(step, x, linear, product)
-        if residual or linear.bias or sink.operand.data:
-            add = Stage("ADD", residual, step.weights.floats(linear.bias), out=sink)
+        if addition.residual or linear.bias or sink.operand.data:
+            add = Stage("ADD", addition.residual, step.weights.floats(linear.bias), out=sink)
             assert product.floats is not None
             yield Chain(Source(product.floats, pitch=product.pitch), (add,), step.rows, width)
 

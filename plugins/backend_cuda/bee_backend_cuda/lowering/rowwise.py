@@ -56,11 +56,12 @@ def embed(step: Pass, op: ops.Embed) -> Iterator[Work | Chain]:
 
 def norm(step: Pass, op: ops.Norm) -> Iterator[Chain]:
     _require_one_block(op.x.width, "norms")
-    weights = step.weights.floats(op.weight), step.weights.floats(op.bias)
-    kind, out = "LAYER_NORM" if op.centred else "RMS_NORM", step.sink(op.out)
-    yield _chain(
-        step, op.x, Stage(kind, step.floats(op.residual), *weights, out, float(op.epsilon))
-    )
+    if step.folded.of_input.get(op.x) is op:
+        return
+    kind = "LAYER_NORM" if op.centred else "RMS_NORM"
+    reads = step.floats(op.residual), step.weights.floats(op.weight), step.weights.floats(op.bias)
+    guesses = step.guessing_from(op)
+    yield _chain(step, op.x, Stage(kind, *reads, step.sink(op.out), float(op.epsilon), 0, guesses))
 
 
 def elementwise(step: Pass, op: ops.Elementwise) -> Iterator[Chain]:

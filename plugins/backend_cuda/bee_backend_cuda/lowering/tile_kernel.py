@@ -10,7 +10,7 @@ from bee_core.contracts.ops import Linear
 from ..formats import FORMATS, TILE_ROWS, Tiling, blocks, outputs
 from ..launches import Launch, Module, Pointer
 from ..varying import Size, varying
-from .context import Operand, Pass, Sink
+from .context import Folding, Operand, Pass, Scaling, Sink
 
 MOST_PARTS, MOST_FORMATS, MOST_ROW_TILES = 4, 2, 4
 LEAST_WARPS, MOST_WARPS = 4, 16
@@ -29,6 +29,16 @@ class Routing(NamedTuple):
     choices: int  # Of one row.
     choices_per_input: int
     settled: bool = False
+
+
+class Addition(NamedTuple):
+    """The residual stream that a product joins, and the norm that then reads it."""
+
+    residual: Pointer | None = None
+    folding: Folding = Folding()
+
+
+NO_ADDITION = Addition()
 
 
 class Product(NamedTuple):
@@ -116,7 +126,7 @@ def tile_matmul(
     *,
     gated: bool = False,
     function: str = "COPY",
-    residual: Pointer | None = None,
+    addition: Addition = NO_ADDITION,
     routing: Routing | None = None,
 ) -> Launch:
     """With `gated`, parts come as a gate and an up of one format, and go to the gate's sink.
@@ -143,7 +153,8 @@ def tile_matmul(
         variant = varying(_narrow, product, routing.group_count, routing.row_tiles, True)
     else:
         variant = varying(_variant, product, step.rows)
-    job = (*described, (*grids.values(), None)[:2], x, residual, route, step.rows)
+    scaling = step.scalings.get(x, Scaling())
+    job = (*described, (*grids.values(), None)[:2], x, scaling, *addition, route, step.rows)
     module, *grid, threads, shared_bytes = map(variant.part, Variant._fields)
     matrices = () if routing else tuple(map(store.matrix, weights))
     return Launch(module, "matmul", tuple(grid), threads, (job,), shared_bytes, weights=matrices)

@@ -53,7 +53,10 @@ inline int __ffs(u32 bits) { return __builtin_ffs(bits); }
 inline u32 __funnelshift_l(u32 low, u32 high, u32 by) {
     return (u64(high) << 32 | low) << by >> 32;
 }
-inline int atomicAdd(int *counter, int amount) { return (*counter += amount) - amount; }
+template <class T>
+T atomicAdd(T *counter, T amount) {
+    return (*counter += amount) - amount;
+}
 inline u32 mask_or(u32 bits, u32 mask, u32 others) { return (bits & mask) | others; }
 
 inline u32 __brev(u32 bits) {
@@ -119,6 +122,9 @@ inline u32 __reduce_min_sync(u32, u32 value) { return reduce(value, min<u32>); }
 inline u32 __reduce_max_sync(u32, u32 value) { return reduce(value, max<u32>); }
 inline u32 __reduce_or_sync(u32, u32 value) {
     return reduce(value, [](u32 a, u32 b) { return a | b; });
+}
+inline u32 __reduce_add_sync(u32, u32 value) {
+    return reduce(value, [](u32 a, u32 b) { return a + b; }) - value;
 }
 inline u32 __ballot_sync(u32 warp, bool vote) {
     return __reduce_or_sync(warp, u32(vote) << threadIdx.x % 32);
