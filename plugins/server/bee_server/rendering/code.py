@@ -62,4 +62,4 @@ def _lexer(language: str) -> Lexer | None:
 
 @functools.cache
 def _kind(token: tuple[str, ...]) -> str:
-    return next((kind for family, kind in _KINDS.items() if token in family), "")
+    return next((kind for family, kind in _KINDS.items() if token[: len(family)] == family), "")
