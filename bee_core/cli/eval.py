@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 log = get_logger("eval")
 
 CHUNK_TOKENS = 2048
+# Far beyond the coarsest type that ships, at about 0.2 and 80%.
+RUINOUS_KLD, RUINOUS_TOP1 = 0.5, 0.7
 Row = dict[str, Any]
 
 
@@ -38,10 +40,22 @@ def _run(settings: Settings) -> int:
         terminal.print_json(rows if len(rows) > 1 else rows[0])
     else:
         print(eval_report.table(baseline, rows))
+    for row in rows:
+        _warn_if_ruinous(row)
     if plot:
         title = f"{Path(settings['model']).stem}: {len(chunks)} x {len(chunks[0]):,} tokens"
         eval_report.plot(plot, title, baseline, rows)
     return 0
+
+
+def _warn_if_ruinous(row: Row) -> None:
+    if row["mean_kld"] <= RUINOUS_KLD and row["top1"] >= RUINOUS_TOP1:  # NaN passes neither.
+        return
+    log.warning(
+        f"-ctk {row['cache_type_k']} -ctv {row['cache_type_v']} is unfit for this model: it "
+        f"changes {1 - row['top1']:.0%} of the likeliest tokens, with a mean KL divergence of "
+        f"{row['mean_kld']:.2f}. Use a type with more bits, for the keys first."
+    )
 
 
 def _pairs(key_list: str, value_list: str) -> list[tuple[str, str]]:

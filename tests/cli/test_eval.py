@@ -79,3 +79,11 @@ def test_bad_input_is_refused_before_anything_is_scored(evaluate, words, cause):
     assert (run.status, run.out) == (2, "")
     assert "Scoring" not in run.err
     assert cause in run.err.splitlines()[-1]
+
+
+def test_a_type_that_ruins_the_model_is_called_unfit(evaluate):
+    pytest.importorskip("bee_kvquant_turbo")
+    run = evaluate("-ctk", "q8_0,turbo2", "-ctv", "q8_0,turbo2", "--kv-tail-tokens", 0, "--json")
+    assert [row["top1"] < 0.7 for row in run.json()] == [False, True]
+    [warning] = [line for line in run.err.splitlines() if "unfit" in line]
+    assert warning.startswith("warning: -ctk turbo2 -ctv turbo2")
