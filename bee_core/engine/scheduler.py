@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from .._sampling import Candidates
 from ..contracts.backend import EXACT_PREFILL, SHARED_PREFILL
 from ..contracts.batch import SHARED_PROMPT_ROWS
+from ..loading.storage import mapped_files
 from ..logs import get_logger
 from ..planning.assembly import Assembly
 from . import step
@@ -42,6 +43,7 @@ class Scheduler:
         width = blueprint.sources.model.vocabulary_size
         self.requests: list[Generation] = []  # Waiting or running, oldest first.
         self.closed = False
+        self._files = mapped_files(part.program for part in blueprint.parts)
         self.target = Target(blueprint.program, assembly.runner)
         self._drafting = Drafting(
             blueprint.strategies, assembly.strategies, width, assembly.runners
@@ -88,6 +90,10 @@ class Scheduler:
         for generation in self.requests.copy():
             generation.cancel()
         self._retire()
+
+    def _check_files(self) -> None:
+        for file in self._files:
+            file.check()
 
     def _running(self) -> list[Job]:
         """Oldest first."""
@@ -136,9 +142,11 @@ class Scheduler:
     def _run(self, role: Role, replies: Sequence[Job], stops: Mapping[Job, int]) -> None:
         began, jobs = time.perf_counter(), [*replies, *stops]
         try:
+            self._check_files()
             chunks = self._chunks(stops)
             if replies or chunks:
                 step.run(role, replies, chunks, self.target, self._drafting, self._candidates)
+            self._check_files()  # The pass may have read some of another model.
             for job, chunk in chunks.items():
                 self._checkpoint(job)
                 job.generation.count_prefill(len(chunk.tokens), time.perf_counter() - began)

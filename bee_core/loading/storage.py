@@ -12,6 +12,7 @@ import mmap
 import os
 import threading
 import weakref
+from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,6 +20,7 @@ import numpy as np
 
 from ..contracts.arrays import Bytes
 from ..contracts.errors import ModelError
+from ..contracts.program import Program
 from ..logs import get_logger
 
 log = get_logger("loading")
@@ -58,6 +60,22 @@ class MappedStorage:
         self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._bytes = np.frombuffer(self._mapping, np.uint8)
         self._lock = lock
+        self._name = file.name
+        self._descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._descriptor)
+        self._version = self._read_version()
+
+    def check(self) -> None:
+        """A mapping shows whatever is written to its file. Renaming or deleting does no harm."""
+        if self._read_version() != self._version:
+            raise ModelError(
+                f"{self._name} was overwritten while in use. Load it again. To replace a model "
+                "safely, write the new one under another name and `mv` it, or use --no-mmap."
+            )
+
+    def _read_version(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
 
     def view(self, offset: int, nbytes: int) -> Bytes:
         view = self._bytes[offset : offset + nbytes]
@@ -125,3 +143,10 @@ class ReadStorage:
         if self._lock:
             self._lock.lock(copy)
         return copy
+
+
+def mapped_files(programs: Iterable[Program]) -> list[MappedStorage]:
+    """Those that these programs' weights lie in."""
+    graphs = (graph for program in programs for graph in program.graphs.values())
+    storages = {w.storage for graph in graphs for op in graph.ops for w in op.weights()}
+    return [each for each in storages if isinstance(each, MappedStorage)]
