@@ -165,10 +165,12 @@ class Prompter:
 
 
 def _image_bytes(image: object) -> bytes:
+    if callable(image):
+        image = image()
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
     if not isinstance(image, str | os.PathLike):
-        raise RequestError("An image must be a file's bytes or its path.")
+        raise RequestError("An image must be a file's bytes, its path, or a function that gives one.")
     try:
         return expanded(image).read_bytes()
     except (OSError, ValueError) as fault:

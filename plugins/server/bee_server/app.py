@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import asyncio
-import traceback
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import TypeVar
 
-import attrs
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route, Router
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Send
 
 from bee_core.contracts.options import Settings
 from bee_core.contracts.serving import ServerExtension
@@ -20,12 +20,17 @@ from .api import Dialect, anthropic, chat, completions, native, responses, statu
 from .chat_page import page_routes
 from .extensions import hand_over, with_prefix
 from .fields import Fields
+from .limits import read_body
+from .reply import Reply
 from .service import Service
 from .web.access import Access
-from .web.body import JsonResponse, error_response, parse_body, receive_body
+from .web.body import Bodies, JsonResponse
+from .web.endpoint import Endpoint
 from .web.errors import HttpError
 from .web.events import EventStream, while_connected
+from .workers import Workers, stop_if_abandoned
 
+T = TypeVar("T")
 Query = Callable[[Service, Fields], object]
 
 GENERATING: Mapping[str, Dialect] = {
@@ -64,34 +69,6 @@ NOT_OFFERED = {
 }
 
 
-@attrs.frozen
-class _Endpoint:
-    """Turns whatever goes wrong into an error response."""
-
-    handle: Callable[[Request, Send], Awaitable[None]]
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started = False
-
-        async def noting(message: Message) -> None:
-            nonlocal started
-            started = True
-            await send(message)
-
-        try:
-            await self.handle(Request(scope, receive), noting)
-        except ClientDisconnect:
-            pass
-        except asyncio.CancelledError:  # Only a shutdown that has waited long enough does this.
-            if not started:
-                error = HttpError(503, "The server is shutting down.")
-                await error_response(error, scope["path"])(scope, receive, send)
-        except Exception as fault:
-            await error_response(HttpError.of(fault), scope["path"])(scope, receive, send)
-            # Its frames hold the body and the prompt, in a cycle that would linger.
-            traceback.clear_frames(fault.__traceback__)
-
-
 class App:
     """It answers 503 until it is given its `service`, or a `stand_in` for one."""
 
@@ -101,7 +78,10 @@ class App:
         self.prefix = f"/{settings['api_prefix'].strip('/')}".rstrip("/")
         self._settings = settings
         self._access = access
-        self._admitted = 0
+        self._bodies = Bodies(settings["max_body_mib"], settings["timeout"])
+        self._workers = Workers()
+        self._reading = 0
+        self._replies: set[Reply] = set()
 
     def asgi(self, extensions: Iterable[ServerExtension] = ()) -> ASGIApp:
         own = self._own_routes()
@@ -115,11 +95,11 @@ class App:
         return self._access.guard(CORSMiddleware(router, self._access.origins, methods, ["*"]))
 
     def _own_routes(self) -> list[Route]:
-        groups: list[tuple[str, list[str], _Endpoint]] = [
+        groups: list[tuple[str, list[str], Endpoint]] = [
             *((paths, ["POST"], self._generating(each)) for paths, each in GENERATING.items()),
-            *((paths, ["POST"], self._query(each)) for paths, each in POSTED.items()),
-            *((paths, ["GET"], self._query(each, public=True)) for paths, each in PUBLIC.items()),
-            *((paths, ["GET"], self._query(each)) for paths, each in FETCHED.items()),
+            *((paths, ["POST"], self._posted(each)) for paths, each in POSTED.items()),
+            *((paths, ["GET"], self._fetched(each, public=True)) for paths, each in PUBLIC.items()),
+            *((paths, ["GET"], self._fetched(each)) for paths, each in FETCHED.items()),
             *(
                 (paths, ["GET", "POST"], _refusal(501, f"This server does not support {what}."))
                 for paths, what in NOT_OFFERED.items()
@@ -139,22 +119,24 @@ class App:
         routes.append(Route(self.prefix + "/{anything:path}", self._or_stand_in(not_found)))
         return [*routes, Route("/{anything:path}", not_found)]
 
-    def _or_stand_in(self, endpoint: _Endpoint) -> _Endpoint:
+    def _or_stand_in(self, endpoint: Endpoint) -> Endpoint:
         async def handle(request: Request, send: Send) -> None:
             chosen = self._extension(self.stand_in) if self.stand_in else endpoint
             await chosen.handle(request, send)
 
-        return _Endpoint(handle)
+        return Endpoint(handle)
 
-    def _extension(self, app: ASGIApp) -> _Endpoint:
+    def _extension(self, app: ASGIApp) -> Endpoint:
         public = [self.prefix + path for paths in PUBLIC for path in paths.split()]
 
         async def handle(request: Request, send: Send) -> None:
             if request.method != "GET" or request.scope["path"] not in public:
                 self._access.check_key(request.headers)
-            await hand_over(app, request, await self._body(request), self.prefix, send)
+            async with self._bodies.of(request) as body:
+                content = bytes(body) if request.method in ("POST", "DELETE") else b"{}"
+            await hand_over(app, request, content, self.prefix, send)
 
-        return _Endpoint(handle)
+        return Endpoint(handle)
 
     def _enter(self, request: Request, public: bool = False) -> Service:
         if not public:
@@ -163,56 +145,96 @@ class App:
             raise HttpError(503, "Loading model")
         return self.service
 
-    async def _body(self, request: Request) -> bytes:
-        if request.method not in ("POST", "DELETE"):
-            return b"{}"
-        return await receive_body(
-            request, self._settings["max_body_mib"], self._settings["timeout"]
-        )
+    def _fetched(self, query: Query, public: bool = False) -> Endpoint:
+        """These are quick, and a health check should not queue behind long prompts."""
 
-    def _query(self, query: Query, public: bool = False) -> _Endpoint:
         async def handle(request: Request, send: Send) -> None:
-            service, body = self._enter(request, public), await self._body(request)
-            if request.method == "POST":
-                answer = await asyncio.to_thread(lambda: query(service, parse_body(body)))
-            else:  # Quick, and a health check should not queue behind long prompts.
-                answer = query(service, Fields(dict(request.query_params)))
-            response = answer if isinstance(answer, Response) else JsonResponse(answer)
-            await response(request.scope, request.receive, send)
+            answer = query(self._enter(request, public), Fields(dict(request.query_params)))
+            await _response(answer)(request.scope, request.receive, send)
 
-        return _Endpoint(handle)
+        return Endpoint(handle)
 
-    def _generating(self, dialect: Dialect) -> _Endpoint:
+    def _posted(self, query: Query) -> Endpoint:
         async def handle(request: Request, send: Send) -> None:
             service = self._enter(request)
-            if self._admitted >= service.engine.parallel + self._settings["max_queue"]:
-                raise HttpError(503, "The queue is full. Try again, or raise --max-queue.")
-            self._admitted += 1
-            try:
-                work = self._generate(service, dialect, await self._body(request), request, send)
-                await while_connected(request.receive, work)
-            finally:
-                self._admitted -= 1
+            async with self._bodies.of(request) as body:
+                response = await self._read(
+                    request, service, body, lambda fields: _response(query(service, fields))
+                )
+            await response(request.scope, request.receive, send)
 
-        return _Endpoint(handle)
+        return Endpoint(handle)
 
-    async def _generate(
-        self, service: Service, dialect: Dialect, body: bytes, request: Request, send: Send
-    ) -> None:
-        task = await asyncio.to_thread(lambda: dialect.read(service, parse_body(body)))
-        with service.reply(task) as reply:
-            await asyncio.to_thread(service.submit, reply)
-            if task.stream:
-                times = self._settings["sse_ping_interval"], self._settings["timeout"]
-                await EventStream(send, request.scope["path"], *times).run(dialect.stream(reply))
-                return
-            async for _ in reply.steps():
-                pass
-        await JsonResponse(dialect.whole(reply))(request.scope, request.receive, send)
+    def _generating(self, dialect: Dialect) -> Endpoint:
+        async def handle(request: Request, send: Send) -> None:
+            service = self._enter(request)
+            async with self._bodies.of(request) as body:
+                with self._admission(service):
+                    task = await self._read(request, service, body, partial(dialect.read, service))
+            nbytes = len(body)
+            body.clear()
+
+            async def answer() -> None:
+                await self._workers.run(partial(service.submit, reply), nbytes)
+                await self._send(dialect, reply, request, send)
+
+            with service.reply(task) as reply:
+                self._replies.add(reply)
+                try:
+                    await while_connected(request.receive, answer())
+                finally:
+                    self._replies.remove(reply)
+
+        return Endpoint(handle)
+
+    @property
+    def _admitted(self) -> int:
+        """Requests that need the engine, which one that is slow to send or read does not."""
+        return self._reading + sum(map(_needs_engine, self._replies.copy()))
+
+    @contextlib.contextmanager
+    def _admission(self, service: Service) -> Iterator[None]:
+        if self._admitted >= service.engine.parallel + self._settings["max_queue"]:
+            raise HttpError(503, "The queue is full. Try again, or raise --max-queue.")
+        self._reading += 1
+        try:
+            yield
+        finally:
+            self._reading -= 1
+
+    async def _read(
+        self, request: Request, service: Service, body: bytearray, use: Callable[[Fields], T]
+    ) -> T:
+        """Parse a body and `use` it, on another thread and for as long as the client stays."""
+
+        def work() -> T:
+            fields = read_body(body, service.engine.context_size)
+            stop_if_abandoned()
+            return use(fields)
+
+        return await while_connected(request.receive, self._workers.run(work, len(body)))
+
+    async def _send(self, dialect: Dialect, reply: Reply, request: Request, send: Send) -> None:
+        if reply.task.stream:
+            times = self._settings["sse_ping_interval"], self._settings["timeout"]
+            await EventStream(send, request.scope["path"], *times).run(dialect.stream(reply))
+            return
+        async for _ in reply.steps():
+            pass
+        response = await self._workers.run(lambda: _response(dialect.whole(reply)))
+        await response(request.scope, request.receive, send)
 
 
-def _refusal(status: int, message: str) -> _Endpoint:
+def _needs_engine(reply: Reply) -> bool:
+    return not reply.choices or not all(choice.generation.done for choice in reply.choices)
+
+
+def _response(answer: object) -> Response:
+    return answer if isinstance(answer, Response) else JsonResponse(answer)
+
+
+def _refusal(status: int, message: str) -> Endpoint:
     async def handle(request: Request, send: Send) -> None:
         raise HttpError(status, message)
 
-    return _Endpoint(handle)
+    return Endpoint(handle)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from bee_core import Engine, Prompt, RequestError
 
 from .fields import Json
-from .task import Chat, Task, check_length
+from .task import Chat, Task
 
 T = TypeVar("T")
 
@@ -57,8 +57,6 @@ def chat_text(engine: Engine, task: Task) -> str:
 
 def chat_prompt(engine: Engine, task: Task) -> Prompt:
     assert task.chat is not None
-    parts = (part for message in task.chat.messages for part in message["content"])
-    check_length(sum(len(part.get("text", "")) for part in parts), engine.context_size)
     return _through(engine.prepare, engine, task)
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import base64
+import contextvars
 import http.client
+import time
 import urllib.request
 from collections.abc import Mapping
 from typing import Any
@@ -14,8 +16,12 @@ from bee_core.files import resolved
 
 from .fields import Json
 from .options import listed
+from .workers import stop_if_abandoned
 
 FETCH_SECONDS = 10
+_READ_BYTES = 1 << 16
+
+_fetched_bytes = contextvars.ContextVar("fetched_bytes", default=0)  # For the request in hand.
 
 
 class Images:
@@ -28,7 +34,8 @@ class Images:
         self._most_bytes: int = settings["max_body_mib"] << 20
 
     def part(self, url: str) -> Json:
-        """A part of a message. Always bytes, since the engine takes a string for a local path."""
+        """A part of a message. Never a string, which the engine takes for a local path."""
+        stop_if_abandoned()
         scheme, _, rest = url.partition(":")
         if scheme == "data":
             return self.inline(rest.partition(",")[2])
@@ -37,16 +44,17 @@ class Images:
         except (OSError, ValueError, RuntimeError, http.client.HTTPException) as fault:
             reason = getattr(fault, "strerror", None) or fault
             raise RequestError(f"Cannot read the image {url!r:.80}: {reason}.") from None
-        if len(data) > self._most_bytes:
-            raise RequestError("The image is larger than --max-body-mib. Send a smaller one.")
-        return {"type": "image", "image": data}
+        _fetched_bytes.set(total := _fetched_bytes.get() + len(data))
+        if total > self._most_bytes:
+            raise RequestError("The images are larger than --max-body-mib. Send smaller ones.")
+        return _part(data)
 
     def inline(self, encoded: str) -> Json:
         try:
             data = base64.b64decode("".join(encoded.split()), validate=True)
         except ValueError:
             raise RequestError("An image's data is not valid base64. Encode it again.") from None
-        return {"type": "image", "image": data}
+        return _part(data)
 
     def _read(self, name: str) -> bytes:
         if self._folder is None:
@@ -63,8 +71,24 @@ class Images:
             raise RequestError(
                 "Send the image as a data: URL, or serve with its host in --media-hosts."
             )
+        data, deadline = bytearray(), time.monotonic() + FETCH_SECONDS
         with urllib.request.build_opener(_NoRedirects).open(url, timeout=FETCH_SECONDS) as reply:
-            return bytes(reply.read(self._most_bytes + 1))
+            while len(data) <= self._most_bytes and (chunk := reply.read1(_READ_BYTES)):
+                data += chunk
+                stop_if_abandoned()
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"it took over {FETCH_SECONDS} s")
+        return bytes(data)
+
+
+def _part(data: bytes) -> Json:
+    """The engine asks for each image just before it decodes it, which may take seconds."""
+
+    def read() -> bytes:
+        stop_if_abandoned()
+        return data
+
+    return {"type": "image", "image": read}
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):

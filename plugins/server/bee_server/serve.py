@@ -1,20 +1,23 @@
-"""Starting and stopping. The engine has the calling thread, and HTTP has another."""
+"""Starting and stopping. HTTP and the engine have a thread each, and the caller watches them."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import ipaddress
 import logging
+import os
 import signal
 import socket
+import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
 import uvicorn
 
-from bee_core import ConfigError, Engine
+from bee_core import BeeError, ConfigError, Engine
 from bee_core.contracts.options import Settings
 from bee_core.contracts.serving import AsgiApp
 from bee_core.logs import get_logger
@@ -24,17 +27,27 @@ from .app import App
 from .images import Images
 from .service import Service
 from .web.access import Access
+from .web.connections import Connections, Listener, raise_descriptor_limit
 
 log = get_logger("server")
 
 DEFAULT_PARALLEL = 4
 IDLE_CONNECTION_SECONDS = 75  # Longer than clients keep one, so none is closed as it is reused.
 STACK_BYTES = 128 << 20  # llguidance compiles by recursion. Only what is touched costs memory.
+# How long a thread that wants the interpreter waits for it. The engine does so often in a step.
+SWITCH_SECONDS = 0.001
+LEAST_LAST_STEP_SECONDS = 3
+
+
+class HungStepError(BeeError):
+    """The engine could not be stopped, so it has not been closed."""
 
 
 def run(settings: Settings) -> int:
     web_log = logging.getLogger("uvicorn")
     web_log.parent = logging.getLogger("bee")
+    raise_descriptor_limit()
+    sys.setswitchinterval(SWITCH_SECONDS)
     server = Server(settings, Registry.discover())
 
     def on_signal(number: int, frame: object) -> None:
@@ -45,7 +58,11 @@ def run(settings: Settings) -> int:
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, on_signal)
-    server.run()
+    try:
+        server.run()
+    except HungStepError as fault:
+        log.error(str(fault))
+        os._exit(1)  # An orderly exit would wait for the step, or free the memory under it.
     return 0
 
 
@@ -63,8 +80,10 @@ class Server:
         self._images = Images(settings)
         extensions = registry.extensions.values()
         self._stand_in = next(filter(None, (each.stand_in(settings) for each in extensions)), None)
-        self._http = uvicorn.Server(_http_config(self.app.asgi(extensions), settings))
-        self._socket = _listen(settings["host"], settings["port"])
+        connections = Connections()
+        asgi = connections.watching(self.app.asgi(extensions))
+        self._http = uvicorn.Server(_http_config(asgi, settings))
+        self._socket = _listen(settings["host"], settings["port"], connections)
         self._stopped = threading.Event()
         if self._socket.family == socket.AF_UNIX:
             self.url = f"unix:{settings['host']}"
@@ -87,11 +106,7 @@ class Server:
         threading.stack_size(STACK_BYTES)
         threading.Thread(target=self._serve_http, name="bee-http", daemon=True).start()
         try:
-            with Engine(self._settings, self._registry) as engine:
-                self.app.service = Service(engine, self._registry, self._images)
-                self.ready.set()
-                log.info(f"Listening on {self.url}")
-                self.app.service.run(until=self._stopped)
+            self._serve(Engine(self._settings, self._registry))
         finally:
             self._http.should_exit = self._http.force_exit = True
             self._stopped.wait(1)
@@ -99,6 +114,26 @@ class Server:
     def drain(self) -> None:
         """Take no more connections, and stop once the replies in hand are done."""
         self._http.should_exit = True
+
+    def _serve(self, engine: Engine) -> None:
+        """Steps have a thread of their own, since one that hangs would keep signals from this."""
+        stop, patience, steps = threading.Event(), LEAST_LAST_STEP_SECONDS, []
+        try:
+            self.app.service = service = Service(engine, self._registry, self._images)
+            steps.append(ThreadPoolExecutor(1, "bee-engine").submit(service.run, stop))
+            self.ready.set()
+            log.info(f"Listening on {self.url}")
+            while not self._stopped.wait(0.2) and not steps[0].done():
+                pass
+            patience = max(patience, self._settings["drain_timeout"])
+        finally:
+            stop.set()
+            with contextlib.suppress(KeyboardInterrupt):
+                wait(steps, patience)
+            if not all(each.done() for each in steps):
+                raise HungStepError("A step of the engine has not ended. Leaving without it.")
+            engine.close()
+        steps[0].result()
 
     def _run_with(self, stand_in: AbstractAsyncContextManager[AsgiApp]) -> None:
         async def serve() -> None:
@@ -129,6 +164,7 @@ def _http_config(app: AsgiApp, settings: Settings) -> uvicorn.Config:
     config = uvicorn.Config(
         app,
         interface="asgi3",
+        loop="asyncio",  # Another would go round `Listener.accept`.
         lifespan="off",
         ws="none",
         log_config=None,
@@ -150,7 +186,7 @@ def _http_config(app: AsgiApp, settings: Settings) -> uvicorn.Config:
     return config
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _listen(host: str, port: int, connections: Connections) -> socket.socket:
     try:
         if host.endswith(".sock"):
             if Path(host).is_socket():  # An earlier server left it.
@@ -165,4 +201,4 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from None
     # Connections inherit this. Without it, a small write waits 40 ms for the last one's receipt.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
+    return Listener(listener, connections)

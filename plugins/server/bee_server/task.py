@@ -7,8 +7,6 @@ from typing import Literal
 
 import attrs
 
-from bee_core import RequestError
-
 from .fields import Fields, Json
 
 _TOOL_NAME = re.compile(r'[^\s<>"\\]{1,128}')
@@ -101,12 +99,3 @@ class Task:
         self.options["chat_template_kwargs"]["reasoning_effort"] = effort
         if effort == "none":
             self.think(False)
-
-
-def check_length(characters: int, context: int) -> None:
-    """Refuse text that is far beyond the context, without the seconds that counting would take."""
-    if characters > max(2**20, 32 * context):
-        raise RequestError(
-            f"request ({characters} characters) exceeds the available context size "
-            f"({context} tokens) many times over. Shorten it."
-        )

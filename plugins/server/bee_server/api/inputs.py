@@ -5,7 +5,7 @@ from __future__ import annotations
 from bee_core import Engine
 
 from ..fields import Fields
-from ..task import Chat, Task, Tool, check_length
+from ..task import Chat, Task, Tool
 
 
 def with_extra_params(body: Fields) -> Fields:
@@ -26,7 +26,6 @@ def read_prompts(engine: Engine, body: Fields) -> list[list[int]]:
             if type(part) is int:
                 tokens.append(part)
             elif isinstance(part, str):
-                check_length(len(part), engine.context_size)
                 tokens += engine.tokenize(part, add_special=not tokens)
             else:
                 raise body.fault("prompt", "text, token ids, or an array of prompts")

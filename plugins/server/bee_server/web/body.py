@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import json
 import math
 import re
+from collections.abc import AsyncIterator
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse
@@ -16,28 +18,49 @@ from ..fields import Fields
 from .errors import HttpError
 
 DEEPEST = 64
+FULL_BODIES = 8  # So many of the largest size may be in memory.
+ALWAYS_RECEIVED = 1 << 18  # Bytes. A smaller body does not suffer for the large ones.
 _ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"))
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
-async def receive_body(request: Request, most_mib: int, seconds: float) -> bytes:
-    most = most_mib << 20
-    too_large = HttpError(413, f"The body is over {most_mib} MiB. Raise --max-body-mib.")
-    if int(request.headers.get("content-length", 0)) > most:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(seconds):
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > most:
-                    raise too_large
-    except TimeoutError:
-        raise HttpError(408, f"The body took over {seconds:g} s. Raise --timeout.") from None
-    return bytes(body)
+class Bodies:
+    """Receives bodies within a time and a size, and within a bound on all that are in memory."""
+
+    def __init__(self, most_mib: int, seconds: float) -> None:
+        self._most_mib = most_mib
+        self._seconds = seconds
+        self._held = 0
+
+    @contextlib.asynccontextmanager
+    async def of(self, request: Request) -> AsyncIterator[bytearray]:
+        """The body counts against the bound until the block ends."""
+        body, received = bytearray(), 0
+        try:
+            self._check(int(request.headers.get("content-length", 0)))
+            try:
+                async with asyncio.timeout(self._seconds):
+                    async for chunk in request.stream():
+                        self._check(received + len(chunk))
+                        body += chunk
+                        received += len(chunk)
+                        self._held += len(chunk)
+            except TimeoutError:
+                message = f"The body took over {self._seconds:g} s. Raise --timeout."
+                raise HttpError(408, message) from None
+            yield body
+        finally:
+            self._held -= received
+
+    def _check(self, nbytes: int) -> None:
+        most = self._most_mib << 20
+        if nbytes > most:
+            raise HttpError(413, f"The body is over {self._most_mib} MiB. Raise --max-body-mib.")
+        if nbytes > ALWAYS_RECEIVED and self._held > FULL_BODIES * most:
+            raise HttpError(503, "Too many large requests are arriving at once. Try again.")
 
 
-def parse_body(body: bytes) -> Fields:
+def parse_body(body: bytes | bytearray) -> Fields:
     too_deep = RequestError(f"The body nests more than {DEEPEST} levels deep. Flatten it.")
     try:
         text = body.decode(json.detect_encoding(body))  # PowerShell saves a file as UTF-16.
