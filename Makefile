@@ -10,7 +10,7 @@ PIP := $(BIN)/python $(INSTALL)
 EDITABLE := $(PIP) --no-build-isolation
 
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
-PACKAGES := $(foreach plugin,$(notdir $(PLUGINS)),plugins/$(plugin)/bee_$(plugin))
+PACKAGES := $(patsubst %/py.typed,%,$(wildcard plugins/*/bee_*/py.typed))
 EXAMPLE_PLUGINS := $(patsubst %/pyproject.toml,./%,$(wildcard examples/*/pyproject.toml))
 EXAMPLE_SOURCES := $(wildcard examples/*/*.py) $(dir $(wildcard examples/*/*/__init__.py))
 NATIVE := $(shell find bee_core plugins -name build -prune -o \

@@ -7,16 +7,23 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 
 class Served(NamedTuple):
     port: int
     pid: int
     log: Path
+
+    def mib(self) -> float:
+        """Resident memory."""
+        return psutil.Process(self.pid).memory_info().rss / 2**20
 
 
 @contextlib.contextmanager
@@ -32,3 +39,21 @@ def serving(*flags: object) -> Iterator[Served]:
             yield Served(int(found[1]), process.pid, log)
         finally:
             process.terminate()
+
+
+@contextlib.contextmanager
+def sampled(measure: Callable[[], float], pause: float) -> Iterator[list[float]]:
+    """The values of `measure`, taken over and over while the block runs."""
+    values, done = [measure()], threading.Event()
+
+    def sample() -> None:
+        while not done.wait(pause):
+            values.append(measure())
+
+    thread = threading.Thread(target=sample)
+    thread.start()
+    try:
+        yield values
+    finally:
+        done.set()
+        thread.join()
