@@ -170,7 +170,9 @@ def _image_bytes(image: object) -> bytes:
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
     if not isinstance(image, str | os.PathLike):
-        raise RequestError("An image must be a file's bytes, its path, or a function that gives one.")
+        raise RequestError(
+            "An image must be a file's bytes, its path, or a function that gives one."
+        )
     try:
         return expanded(image).read_bytes()
     except (OSError, ValueError) as fault:
