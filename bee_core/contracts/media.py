@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import attrs
@@ -32,6 +32,10 @@ class Picture:
     # [len(tokens), 3] RoPE coordinates, from 0 at the first row; None counts rows like text.
     # The text that follows goes on from the highest coordinate.
     coordinates: Ints | None = None
+    # `embed` in parts, between which other requests advance: None after each, and last the rows.
+    embed_in_steps: Callable[[], Iterator[Floats | None]] | None = attrs.field(
+        default=None, kw_only=True
+    )
 
 
 class MediaEncoder(Protocol):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 import numpy as np
@@ -24,7 +24,7 @@ class Prompt:
     coordinates: Ints  # [rows, 3]
     pictures: tuple[tuple[int, Picture], ...] = ()  # Each with its first row.
     is_chat: bool = attrs.field(default=False, kw_only=True)  # The chat template wrote it.
-    _embedded: tuple[Picture, Floats] | None = None
+    _embedded: dict[int, Floats] = attrs.field(factory=dict)  # By the picture's first row.
 
     @classmethod
     def join(cls, parts: Sequence[Sequence[int] | Picture]) -> Prompt:
@@ -69,19 +69,35 @@ class Prompt:
             self, tokens=self.tokens[:-1], keys=self.keys[:-1], coordinates=self.coordinates[:-1]
         )
 
+    def encode_pictures(self, start: int, stop: int) -> Iterator[bool]:
+        """Do the work of `embeddings` ahead of it, with a True at each pause."""
+        for first, picture, _ in self._pictures_in(start, stop):
+            if first not in self._embedded and picture.embed_in_steps:
+                for rows in picture.embed_in_steps():
+                    if rows is None:
+                        yield True
+                    else:
+                        self._embedded[first] = rows
+
     def embeddings(self, start: int, stop: int) -> Floats | None:
-        """The pictures' rows in a range. Only the picture in hand is kept encoded."""
+        """The pictures' rows in a range. A picture is kept encoded only until its last row."""
         found = []
+        for first, picture, inside in self._pictures_in(start, stop):
+            if first not in self._embedded:
+                self._embedded[first] = picture.embed()
+            found.append(self._embedded[first][inside])
+            if inside[-1]:
+                del self._embedded[first]
+        return np.concatenate(found) if found else None
+
+    def _pictures_in(
+        self, start: int, stop: int
+    ) -> Iterator[tuple[int, Picture, NDArray[np.bool_]]]:
+        """Each with its first row, and which of its embedded rows are in the range."""
         for first, picture in self.pictures:
             rows = first + np.flatnonzero(picture.tokens < 0)
-            inside = (rows >= start) & (rows < stop)
-            if inside.any():
-                if self._embedded is None or self._embedded[0] is not picture:
-                    self._embedded = picture, picture.embed()
-                found.append(self._embedded[1][inside])
-                if inside[-1]:
-                    self._embedded = None
-        return np.concatenate(found) if found else None
+            if (inside := (rows >= start) & (rows < stop)).any():
+                yield first, picture, inside
 
 
 def shared_length(first: Keys, second: Keys) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import attrs
@@ -46,7 +47,7 @@ class ImageEncoder:
         self._tower = Tower(family, runner)
         self._summaries: dict[bytes, _Summary] = {}  # Each turn of a chat sends every image again.
         self._images = functools.lru_cache(KEPT_IMAGES)(self._read)
-        self._embeddings = functools.lru_cache(KEPT_IMAGES)(self._encode)
+        self._embeddings: dict[_File, Floats] = {}  # The latest used is last.
 
     @staticmethod
     def host_bytes(family: Family, width: int) -> int:
@@ -65,7 +66,19 @@ class ImageEncoder:
         file = _File(hashlib.sha256(data).digest(), data)
         summary = self._summaries.get(file.digest) or self._summarise(file)
         tokens, coordinates = self._family.layout(summary.size)
-        return Picture(summary.digest, tokens, lambda: self._embeddings(file), coordinates)
+        steps = functools.partial(self._embed_in_steps, file)
+
+        def embed() -> Floats:
+            return next(rows for rows in steps() if rows is not None)
+
+        return Picture(summary.digest, tokens, embed, coordinates, embed_in_steps=steps)
+
+    def _embed_in_steps(self, file: _File) -> Iterator[Floats | None]:
+        rows = self._embeddings.pop(file, None)
+        if rows is None:
+            rows = yield from self._encode(file)
+        self._embeddings = dict([*self._embeddings.items(), (file, rows)][-KEPT_IMAGES:])
+        yield rows
 
     def _summarise(self, file: _File) -> _Summary:
         image = self._images(file)
@@ -79,12 +92,12 @@ class ImageEncoder:
 
         return read_image(file.data, self._family)
 
-    def _encode(self, file: _File) -> Floats:
+    def _encode(self, file: _File) -> Generator[None, None, Floats]:
         views = [(_digest(view), view) for view in self._family.views(self._images(file))]
         distinct, rows = dict(views), {}  # Pages and diagrams repeat a blank tile.
         with progress.bar("Encoding the image", len(distinct)) as advance:
             for digest, view in distinct.items():
-                rows[digest] = self._tower.encode(np.asarray(view))
+                rows[digest] = yield from self._tower.encode(np.asarray(view))
                 advance(1)
         embeddings = np.concatenate([rows[digest] for digest, _ in views])
         if not np.isfinite(embeddings).all():

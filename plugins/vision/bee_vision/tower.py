@@ -2,17 +2,21 @@
 
 Patches run in merge order: each square that becomes a token is consecutive. Merging is then a
 mere reshape of the first graph's result, which the second graph projects.
+
+The tower is also there in parts of half a layer, so that other requests advance between them.
 """
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Generator
 
 import numpy as np
 
 from bee_core.contracts.arrays import Floats
 from bee_core.contracts.backend import Runner
 from bee_core.contracts.batch import Batch, Output, Segment
+from bee_core.contracts.ops import Graph, Input, Norm, Op, Value
 from bee_core.contracts.program import Limits, Program, RecentCache
 from bee_core.host_rows import HostRows
 from bee_core.models.builder import GraphBuilder
@@ -29,8 +33,24 @@ def describe(family: Family) -> Program:
     merged = merger.input("merged", (1 + len(family.tapped)) * projector.width * family.merge**2)
     # Selecting every row lets the backend size what follows by tokens rather than by patches.
     projected = family.project(merger, merger.select(merged))
-    graphs = {"tower": family.tower(), "merger": merger.finish(projected)}
+    tower = family.tower()
+    graphs = {"tower": tower, "merger": merger.finish(projected), **_parts(tower)}
     return Program(graphs, RecentCache(0), limits)
+
+
+def _parts(tower: Graph) -> dict[str, Graph]:
+    """Cut before each norm at which the residual stream is all that is still needed."""
+    last_read = {value: place for place, op in enumerate(tower.ops) for value in op.reads()}
+    parts, part, written = [], list[Op](), list[Value]()
+    for place, op in enumerate(tower.ops):
+        written = [value for value in written if last_read.get(value, -1) >= place]
+        if isinstance(op, Norm) and written == [op.x]:
+            parts.append(Graph(tuple(part), op.x))
+            part = [Input(name="stream", out=op.x)]
+        part.append(op)
+        written += op.writes()
+    parts.append(Graph(tuple(part), tower.result))
+    return {f"part {number}": graph for number, graph in enumerate(parts)}
 
 
 class Tower:
@@ -39,23 +59,42 @@ class Tower:
     def __init__(self, family: Family, runner: Runner) -> None:
         self._projector, self._merge, self._runner = family.projector, family.merge, runner
         self._family = family
+        self._parts = list(_parts(family.tower()))
         self._positions = functools.lru_cache(1)(self._ordered_positions)
 
-    def encode(self, view: np.ndarray) -> Floats:
-        """From bytes [height, width, channel] to a row for each token."""
+    def encode(self, view: np.ndarray) -> Generator[None, None, Floats]:
+        """From bytes [height, width, channel] to a row for each token, with pauses."""
         rows, columns = (side // self._projector.patch for side in view.shape[:2])
         grid = self._in_merge_order(
             np.indices((1, rows, columns), np.int32)[:, 0].transpose(1, 2, 0)
         )
         positions = self._positions(rows, columns)
-        last, taps = self._run("tower", grid, pixels=self.patches(view), positions=positions)
-        assert last is not None
-        inner = np.hsplit(taps.numpy(), len(self._family.tapped)) if taps else []
+        outputs = yield from self._layers(grid, pixels=self.patches(view), positions=positions)
         tokens = len(grid) // self._merge**2
-        merged = np.hstack([patches.reshape(tokens, -1) for patches in (last.numpy(), *inner)])
+        merged = np.hstack([patches.reshape(tokens, -1) for patches in outputs])
         embeddings = self._run("merger", grid[:tokens], merged=merged).result
         assert embeddings is not None
         return embeddings.numpy().copy()
+
+    def _layers(self, grid: np.ndarray, **inputs: Floats) -> Generator[None, None, list[Floats]]:
+        """The last layer's output, and then those of the tapped layers."""
+        stream, _ = self._run(self._parts[0], grid, **inputs)
+        if not isinstance(stream, HostRows):  # A card is done sooner than it copies every part out.
+            stream, taps = self._run("tower", grid, **inputs)
+            assert stream is not None
+            return [
+                stream.numpy(),
+                *(np.hsplit(taps.numpy(), len(self._family.tapped)) if taps else []),
+            ]
+        tapped = []
+        for part in self._parts[1:]:
+            kept = stream.numpy().copy()  # Another image may use the runner during the pause.
+            yield
+            stream, taps = self._run(part, grid, stream=kept)
+            assert stream is not None
+            if taps:
+                tapped.append(taps.numpy().copy())
+        return [stream.numpy(), *tapped]
 
     def patches(self, view: np.ndarray) -> Floats:
         """Normalised pixels: a row for each whole patch, as (channel, y, x)."""
