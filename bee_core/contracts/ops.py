@@ -410,11 +410,14 @@ class Offload(Op):
 
     The backend brings `inputs` to the host, calls `Batch.offload(name, inputs)`, and goes on with
     the rows that it returns. Core writes this op; a model never does.
+
+    In prefill, a backend may instead run the stage's `ops` itself, and stream their weights.
     """
 
     name: str
     inputs: tuple[Value, ...]
     out: tuple[Value, ...]
+    ops: list[Op] = attrs.Factory(list)  # No tuple, so their weights do not count as this op's.
 
 
 @attrs.frozen(eq=False)

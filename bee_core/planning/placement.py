@@ -107,7 +107,7 @@ class Placement:
             )
             name = f"stage {len(graphs)}"
             graphs[name] = Graph((*_inputs(inputs), *run, *_taps(outputs)))
-            main.append(Offload(name=name, inputs=inputs, out=outputs))
+            main.append(Offload(name=name, inputs=inputs, out=outputs, ops=run))
         return main, graphs
 
 
