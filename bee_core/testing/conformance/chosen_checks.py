@@ -70,6 +70,8 @@ def _op_checks(op: ops.Op) -> Iterator[Named]:
             f"ops/hadamard-{op.size}",
             partial(needs_checks.hadamard, size=op.size, reordered=True),
         )
+    if isinstance(op, ops.Convolve):
+        yield "ops/convolve", needs_checks.convolve
     if isinstance(op, ops.Elementwise):
         yield f"elementwise/{op.function}", partial(needs_checks.elementwise, function=op.function)
 

@@ -32,7 +32,7 @@ def _open(settings: Settings) -> Device:
 _OPS = (
     *(ops.Input, ops.Embed, ops.Norm, ops.MatMul, ops.FeedForward, ops.Experts, ops.Tap),
     *(ops.Select, ops.StoreKeys, ops.Attention, ops.DeltaRule, ops.Elementwise),
-    *(ops.HadamardTransform, ops.Custom, ops.Offload),
+    *(ops.HadamardTransform, ops.Convolve, ops.Custom, ops.Offload),
 )
 
 METAL = Backend(

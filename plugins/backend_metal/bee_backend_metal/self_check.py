@@ -27,7 +27,6 @@ class CheckedDevice(MetalDevice):
     def __init__(self, backend: Backend, gpu: Gpu, settings: Settings) -> None:
         super().__init__(gpu, settings)
         self._matvec = settings["metal_matvec"]
-        self._has_drafter = bool(settings["spec_draft_model"])
         self._unchecked = attrs.evolve(
             backend,
             probe=lambda settings: Probe(gpu.name, available=True),
@@ -36,8 +35,6 @@ class CheckedDevice(MetalDevice):
 
     def load(self, program: Program) -> MetalRunner:
         self._check(program, "matrix" if self._matvec == "matrix" else "scalar")
-        # A drafter that is part of the model's own file shows by the states that it taps.
-        self._has_drafter |= any(graph.tap_width for graph in program.graphs.values())
         if self._matvec == "auto":
             self.on_matrices = frozenset(
                 kind for kind in tuning.weight_types(program) if self._matrices_pay(program, kind)
@@ -55,12 +52,14 @@ class CheckedDevice(MetalDevice):
             log.warning(f"{kind} weights take the scalar kernel. {fault}")
             return False
         timing = tuning.timing(self._gpu, program, kind)
-        if timing.matrices_win(self._has_drafter) and not timing.matrices_win(False):
+        verifies = program.limits.draft_rows > 1
+        if verifies and not timing.matrices_win and timing.verify_gain > timing.plain_cost:
             log.info(
-                f"For the drafter's sake, {kind} weights take the matrix kernel. A run without one "
-                "rounds alike only with --metal-matvec matrix."
+                f"With --metal-matvec matrix, {kind} weights verify drafts "
+                f"{timing.verify_gain:.1f} times as fast, and a plain step takes "
+                f"{timing.plain_cost:.1f} times as long."
             )
-        return timing.matrices_win(self._has_drafter)
+        return timing.matrices_win
 
     def _check(self, program: Program, matvec: str, *only: str) -> None:
         checks = select(program_checks(self._unchecked, program, metal_matvec=matvec), *only)

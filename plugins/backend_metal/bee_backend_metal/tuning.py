@@ -1,7 +1,7 @@
 """Choosing between decoding's two matmul kernels, by timing both on a model's own weights.
 
-They round differently, so the timings are kept: later runs make the same choice, and give the
-same text.
+They round differently. So that speculation cannot change a reply, the choice never depends on
+the strategy, and the timings are kept for later runs.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from .tables import Shape
 from .weights import WeightStore
 
 ROWS = (1, 8)
-PLAIN_SLACK = 1.1  # What a plain step may lose so that an occasional draft is cheaper.
+PLAIN_SLACK = 1.1  # What a plain step may lose so that verifying is cheaper.
 LEAST_BYTES = 16 << 20  # Less takes too little time to measure, or to matter.
 SAMPLE_BYTES = 256 << 20  # Several times any Mac's caches.
 ROUNDS = 4
@@ -36,9 +36,17 @@ class Timing(NamedTuple):
     matrix_plain: float
     matrix_verify: float
 
-    def matrices_win(self, always_verifying: bool) -> bool:
-        affordable = always_verifying or self.matrix_plain <= PLAIN_SLACK * self.scalar_plain
-        return affordable and self.matrix_verify < self.scalar_verify
+    @property
+    def verify_gain(self) -> float:
+        return self.scalar_verify / self.matrix_verify
+
+    @property
+    def plain_cost(self) -> float:
+        return self.matrix_plain / self.scalar_plain
+
+    @property
+    def matrices_win(self) -> bool:
+        return self.plain_cost <= min(PLAIN_SLACK, self.verify_gain)
 
 
 def weight_types(program: Program) -> list[str]:
@@ -59,7 +67,8 @@ def timing(gpu: Gpu, program: Program, kind: str) -> Timing:
 
 def _sample(program: Program, kind: str) -> list[Weight]:
     """Routed experts have three axes, and always take the scalar kernel."""
-    multiplying = (op for op in program.ops() if not isinstance(op, ops.Embed | ops.DeltaRule))
+    kinds = ops.MatMul | ops.FeedForward | ops.Experts
+    multiplying = (op for op in program.ops() if isinstance(op, kinds))
     sample: list[Weight] = []
     for weight in dict.fromkeys(weight for op in multiplying for weight in op.weights()):
         if weight.type == kind and len(weight.shape) == 2 and _nbytes(sample) < SAMPLE_BYTES:

@@ -152,13 +152,17 @@ def test_a_wrong_kernel_is_named_and_auto_takes_the_cpu(emulator, tmp_path, capl
     assert "ops/silu" in caplog.text and "Using the CPU" in caplog.text
 
 
-def decoding_kernels(emulator, monkeypatch, path, costs, edit=None, **options):
-    """Those that a checked run ends up with, if a dispatch of each costs so much by its rows."""
+def decoding_kernels(emulator, monkeypatch, path, matrix_cost, edit=None, **options):
+    """Those that a checked run ends up with, if a row of the scalar kernel costs 20."""
     gpu = EmulatedGpu(edit)
 
     def clock():
-        rows = {key: dict(key[0].constants).get("ROWS") for key in gpu.dispatched}
-        return sum(count * costs.get(rows[key], 0) for key, count in gpu.dispatched.items())
+        def cost(library, kernel):
+            if kernel == "matvec":
+                return 20 * dict(library.constants)["ROWS"]
+            return matrix_cost if kernel == "matvec_matrix" else 0
+
+        return sum(count * cost(*key) for key, count in gpu.dispatched.items())
 
     monkeypatch.setattr(tuning, "perf_counter", clock)
     monkeypatch.setattr(tuning, "LEAST_BYTES", 1)
@@ -171,24 +175,23 @@ def decoding_kernels(emulator, monkeypatch, path, costs, edit=None, **options):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("empty_cache")
-def test_the_faster_matvec_for_the_work_is_kept(emulator, monkeypatch, tmp_path, caplog):
+def test_the_faster_matvec_is_kept_whatever_the_strategy(emulator, monkeypatch, tmp_path, caplog):
     run = functools.partial(decoding_kernels, emulator, monkeypatch)
     first, second = (write_tiny_model(tmp_path / f"{n}.gguf", layers=n) for n in (1, 2))
-    slow_verifying, slow_matrices = {1: 20, 4: 80, 8: 21}, {1: 20, 4: 120, 8: 40}
+    fast_matrices, slow_matrices = 21, 40
 
     def wrong_lanes(text):
         return text.replace("lane / 16 * 4 + lane / 2 % 4", "lane / 4")
 
     with caplog.at_level(logging.WARNING, "bee"):
-        assert run(first, slow_verifying, wrong_lanes) == {"matvec"}
+        assert run(first, fast_matrices, wrong_lanes) == {"matvec"}
     assert "take the scalar kernel" in caplog.text
-    assert run(first, slow_verifying) == {"matvec_matrix"}
+    assert run(first, fast_matrices) == {"matvec_matrix"}
     assert run(first, slow_matrices, spec_type="copyspec") == {"matvec_matrix"}
-    assert run(first, slow_verifying, metal_matvec="scalar") == {"matvec"}
-    assert run(second, slow_matrices, spec_type="copyspec") == {"matvec"}
+    assert run(first, fast_matrices, metal_matvec="scalar") == {"matvec"}
     with caplog.at_level(logging.INFO, "bee"):
-        assert run(second, slow_matrices, spec_draft_model=str(second)) == {"matvec_matrix"}
-    assert "--metal-matvec matrix" in caplog.text
+        assert run(second, slow_matrices, spec_type="copyspec") == {"matvec"}
+    assert "--metal-matvec matrix" in caplog.text and "2.0 times as long" in caplog.text
 
 
 @pytest.mark.slow

@@ -29,6 +29,7 @@ ONE_OF_EACH = [
     Library("norm.metal", (("QUADS", 1),)),
     Library("hadamard.metal", (("SIZE", 1024),)),
     Library("custom.metal", ONE_INPUT, fragments=(("op_fragment", COPY),)),
+    Library("convolve.metal"),
     Library("experts.metal"),
     Library("delta.metal", DELTA),
     Library("heads.metal", (HEAD,)),

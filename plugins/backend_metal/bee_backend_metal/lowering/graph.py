@@ -18,6 +18,7 @@ LOWERINGS: dict[type[ops.Op], Callable[[Pass, Any], None]] = {
     ops.Select: rowwise.select,
     ops.Elementwise: rowwise.elementwise,
     ops.HadamardTransform: rowwise.hadamard,
+    ops.Convolve: rowwise.convolve,
     ops.Custom: rowwise.custom,
     ops.Offload: rowwise.offload,
     ops.Embed: matmul.embed,

@@ -1,4 +1,4 @@
-"""The ops that take each row alone and multiply by no matrix."""
+"""The ops that keep no state and multiply by no matrix."""
 
 import numpy as np
 
@@ -110,6 +110,21 @@ def hadamard(work: Pass, op: ops.HadamardTransform) -> None:
         order=work.constant(op.order),
         signs_before=work.constant(op.signs_before),
         signs_after=work.constant(op.signs_after),
+        out=work.define(op.out, x.rows),
+    )
+
+
+def convolve(work: Pass, op: ops.Convolve) -> None:
+    x, residual = work.values[op.x], work.find(op.residual)
+    sizes = {"width": x.width, "taps": op.base.rows, "group_size": op.size}
+    work.launch(
+        *(Library("convolve.metal"), "convolve_rows", (x.rows, groups(x.width, THREADS)), THREADS),
+        sizes | {"has_residual": residual is not None},
+        x=x,
+        fixed_taps=work.weights.vector(op.base),
+        dynamic_taps=work.values[op.dynamic],
+        residual=residual,
+        rows=work.tables.rows,
         out=work.define(op.out, x.rows),
     )
 

@@ -20,6 +20,7 @@ def to_stage_a_value(attention):
 def in_main_loop(text, kernel):
     ptx = compiler.ptx(text).read_text()
     body = re.search(rf"\.entry {kernel}\(.*?^\}}", ptx, re.S | re.M)[0]
+    assert "call.uni" not in body, "a function was not inlined, and would go uncounted"
     _, *parts = re.split(r"^(\S*LBB\w+):", body, flags=re.M)
     names, sizes, targets = parts[::2], {}, {}
     for name, following, block in zip(names, [*names[1:], None], parts[1::2], strict=True):
