@@ -56,6 +56,7 @@ class ReplyParser:
         self._sending: DeltaKind | None = None
         self._prose: list[str] = []
         self._answered = False
+        self._after_call: list[str] = []  # White space, which counts only between two texts.
         turn = self._last_turn(prompt, shown)
         self.inside = turn.rfind(self._thought.open) > turn.rfind(self._thought.close)
         self.may_think = not self.inside and not turn.rstrip().endswith(self._thought.close)
@@ -136,7 +137,8 @@ class ReplyParser:
             elif mark["framing"]:
                 pass
             elif self.calls and (yield from self.calls.read(mark["gap"])):
-                yield from scanner.copy_until(_WORD)
+                self._after_call = []
+                yield from scanner.copy_until(_WORD, self._after_call.append)
             elif first := (yield from scanner.match("(?s:.)")):
                 self._say(mark[0] + first[0])
 
@@ -154,8 +156,9 @@ class ReplyParser:
         if self.inside:
             self._send("reasoning" if self._split_reasoning else "text", text)
         else:
-            self._answered = True
-            self._send("text", self._stops.release(text))
+            space = "".join(self._after_call) if self._answered else ""
+            self._answered, self._after_call = True, []
+            self._send("text", self._stops.release(space + text))
 
     def _markup(self, text: str) -> None:
         """A thought's markers, and the white space beside them."""

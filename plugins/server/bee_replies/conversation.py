@@ -49,6 +49,10 @@ def fit(template: Template, conversation: Conversation) -> Conversation:
     messages = _place_system(template, messages)
     if len(messages) > 1 and template.alternates:
         messages = _alternating(messages)
+    if any(each["role"] == "assistant" for each in messages) and template.needs_thoughts:
+        messages = [{"reasoning_content": ""} | each for each in messages]
+    if not tools and template.needs_tool_list:
+        tools = []
     return Conversation([*map(reply_format.adapt, messages)], tools, variables)
 
 

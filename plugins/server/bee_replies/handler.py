@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 from bee_core import RequestError
 from bee_core.contracts.replies import (
@@ -19,7 +20,7 @@ from bee_core.logs import get_logger
 from . import conversation
 from .calls import Calls
 from .grammar import constraint, replies
-from .grammar.matchers import Matchers
+from .grammar.matchers import GRAMMARS_KEPT, Matchers
 from .template import GENERIC, Template
 from .tools import callable_tools
 
@@ -40,6 +41,8 @@ class Handler:
         self._context = context
         self._template = Template(context)
         self._by_shown: dict[frozenset[int], Matchers] = {}
+        build = functools.partial(replies.build, context.vocabulary)
+        self._grammars = functools.lru_cache(GRAMMARS_KEPT)(build)
         self._log_once = functools.lru_cache(64)(log.warning)
 
     @property
@@ -62,35 +65,47 @@ class Handler:
         return conversation.fit(self._template, given)
 
     def steer(self, options: ReplyOptions, reply: ReplyState, is_chat: bool) -> Steering:
-        tools, required = callable_tools(options)
-        if options.grammar and (tools or options.json_schema is not None):
-            raise RequestError("'grammar' cannot be used with tools or a schema. Leave one out.")
-        if tools and not is_chat:
-            if required:
-                raise RequestError("'tool_choice' needs chat messages, not a raw prompt.")
-            tools = []
-        if not (tools or options.grammar or options.json_schema is not None):
-            return Steering()
-
         def warn(message: str) -> None:
             reply.warnings.append(message)
             self._log_once(message)
 
-        if tools and self.format.name == GENERIC.name:
-            warn(_UNREAD if self._template.left_alone(options.tool_choice) else _FALLBACK)
+        try:
+            return self._steer(options, reply, is_chat, warn)
+        except RequestError as fault:
+            if options != ReplyOptions(tools=options.tools):
+                raise
+            # Tools alone may be meant for the template only, in any shape that it takes.
+            warn(f"Tool calls stay text. {fault}")
+            return Steering()
+
+    def _steer(
+        self, options: ReplyOptions, reply: ReplyState, is_chat: bool, warn: Callable[[str], None]
+    ) -> Steering:
+        tools, required = callable_tools(options)
+        if options.grammar and (tools or options.json_schema is not None):
+            raise RequestError("'grammar' cannot be used with tools or a schema. Leave one out.")
+        if required and not is_chat:
+            raise RequestError("'tool_choice' needs chat messages, not a raw prompt.")
+        tools = tools if is_chat else []
+        if not (tools or options.grammar or options.json_schema is not None):
+            return Steering()
         form = self.format if is_chat else GENERIC
+        if tools and form.name == GENERIC.name:
+            warn(_UNREAD if self._template.left_alone(options.tool_choice) else _FALLBACK)
         several = options.parallel_tool_calls
-        if several is None and required:
-            several = options.tool_choice == "required" and self._template.parallel_calls
-        grammars = replies.build(
-            self._context.vocabulary, form, options, tools, required, several is not False, warn
+        if several is None:
+            several = not required or (
+                options.tool_choice == "required" and self._template.parallel_calls
+            )
+        wanted = replies.Wanted(
+            form, tools, required, several, options.json_schema, options.strict, options.grammar
         )
+        grammars = self._grammars(wanted)
+        for message in grammars.warnings:
+            warn(message)
+        formats = [form, *(self._context.formats[name] for name in form.also_reads)]
+        calls = Calls(formats, tools, reply, options.json_schema is not None) if tools else None
         markers = (form.thought.open, form.thought.close, *form.markers) if is_chat else ()
-        calls = None
-        if tools:
-            others = [self._context.formats[name] for name in form.also_reads]
-            only_leading = options.json_schema is not None
-            calls = Calls([form, *others], tools, reply, only_leading)
         may_think = is_chat and reply.may_think and self._template.thinks
         held = constraint.GrammarConstraint(
             self._matchers(markers),

@@ -83,6 +83,16 @@ class Template:
         return bool(self._render(_USER)) and not self._render(_USER, _USER)
 
     @functools.cached_property
+    def needs_tool_list(self) -> bool:
+        """Whether it fails unless `tools` is a list, though an empty one will do."""
+        return not self._attempt([_USER], None, {}) and bool(self._attempt([_USER], [], {}))
+
+    @functools.cached_property
+    def needs_thoughts(self) -> bool:
+        """Whether it refuses an earlier answer that comes without its thought."""
+        return not self._render(_USER, _ANSWER, _USER) and self.keeps_thoughts
+
+    @functools.cached_property
     def keeps_thoughts(self) -> bool:
         return "@idea" in self._render(_USER, _ANSWER | {"reasoning_content": "@idea"}, _USER)
 
@@ -112,13 +122,16 @@ class Template:
         return self._render(_USER, *map(candidate.adapt, messages), tools=_TOOLS)
 
     def _render(self, *messages: Json, tools: Sequence[Json] | None = None, **switches: str) -> str:
-        """Empty if the template refuses. Some refuse everything unless there are tools."""
+        return self._attempt(messages, tools or ([] if self.needs_tool_list else None), switches)
+
+    def _attempt(self, messages: Sequence[Json], tools: Sequence[Json] | None, more: Json) -> str:
+        """Empty if the template refuses."""
         try:
             return self._context.render(
-                Conversation(messages, tools, {"enable_thinking": True, **switches})
+                Conversation(messages, tools, {"enable_thinking": True, **more})
             )
         except RequestError:
-            return "" if tools else self._render(*messages, tools=_TOOLS, **switches)
+            return ""
 
 
 class _WrittenReply:

@@ -5,7 +5,9 @@
 import json
 import os
 import re
+import time
 
+import jinja2.sandbox
 import jsonschema
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -74,7 +76,7 @@ ANALYSIS = "<|channel|>analysis<|message|>Hm."
 # fmt: off
 CASES = [
     ("qwen-json", tagged('{"path": "a", "limit": 20, "offset": 100}'), "", "", [read(path="a", limit=20, offset=100)]),
-    ("qwen-json", f"<think>\nHm.\n</think>\n\nSure.\n\n{JSON_A}\n{JSON_A}\nDone.", "Hm.", "Sure.Done.", [A, A]),
+    ("qwen-json", f"<think>\nHm.\n</think>\n\nSure.\n\n{JSON_A}\n{JSON_A}\nDone.", "Hm.", "Sure.\nDone.", [A, A]),
     ("qwen-json", f"<think>I will.\n{JSON_A}", "I will.", "", [A]),
     ("qwen-json", "Calls go in a `<tool_call>` tag.", "", None, []),
     ("qwen-json", 'Write `<tool_call>{"name": "read", "arguments": {}}</tool_call>`.', "", None, []),
@@ -419,3 +421,42 @@ def test_any_arguments_as_a_published_template_writes_them(embedded, shared, nam
     engine = embedded(published(shared, stem), FORMATS[name][1])
     assert engine.chat_traits.reply_format == name
     check_round_trip(engine, data)
+
+
+def as_transformers_renders(source, messages, **variables):
+    def tojson(value, **options):
+        return json.dumps(value, **{"ensure_ascii": False} | options)
+
+    jinja = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    jinja.filters["tojson"] = tojson
+    source = re.sub(r"(\{%-? *)generation", r"\1if true", source).replace("endgeneration", "endif")
+    variables |= {
+        "bos_token": "<|endoftext|>",
+        "eos_token": "<|im_end|>",
+        "strftime_now": time.strftime,
+    }
+    # What llama.cpp passes, and Bee after it.
+    variables |= {"enable_thinking": True, "date_string": time.strftime("%d %b %Y")}
+    return jinja.from_string(source).render(
+        messages=messages, add_generation_prompt=True, **variables
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "stem"), [(n, stem) for n, stems in PUBLISHED.items() for stem in stems]
+)
+def test_the_served_prompt_is_the_published_templates_own(start, shared, name, stem):
+    source = published(shared, stem)
+    client = start("--chat-template", source)
+    assert client.get("/props").json()["chat_template_caps"]["reply_format"] == name
+    opening = [{"role": "system", "content": "Be brief."}, *HI]
+    for messages, tools in ((opening, []), (opening, TOOLS), ([*opening, *calling(A)], TOOLS)):
+        served = client.ask("/apply-template", messages=messages, tools=tools)["prompt"]
+        if name == "smollm3" and tools:  # This copy of its template shows neither tools nor calls.
+            assert '"name": "read"' in served
+        else:
+            given_ = tools if tools or "Hermes" in stem else None
+            assert served == as_transformers_renders(source.rstrip(), messages, tools=given_)
