@@ -9,7 +9,7 @@ import attrs
 
 from bee_core import RequestError
 
-MOST_DEPTH, MOST_REPEATS = 32, 2000
+MOST_DEPTH, MOST_REPEATS = 32, 1_000_000
 LAST_CHARACTER = 0x10FFFF
 
 
