@@ -1,7 +1,8 @@
-"""What HTTP costs one stream, and what four streams gain over one.
+"""What HTTP or a grammar costs one stream, and what four streams gain over one.
 
     python benchmarks/server_speed.py http MODEL.gguf
     python benchmarks/server_speed.py parallel MODEL.gguf
+    python benchmarks/server_speed.py grammar MODEL.gguf
 
 Rates are tokens over the client's own time, from sending the request to reading its last byte.
 The two sides take turns, and the median of the rounds' ratios is reported.
@@ -99,6 +100,36 @@ def measure_http(model: Path, tokens: int, rounds: int) -> Gain:
         return compare(sides, tokens, rounds)
 
 
+def measure_grammars(model: Path, tokens: int, rounds: int) -> dict[str, Gain]:
+    """The string has a least length, so no reply ends early and each token needs a new mask."""
+    essay = {"type": "string", "minLength": 40 * tokens}
+    schema = {"type": "object", "properties": {"essay": essay}, "required": ["essay"]}
+    tools = [{"type": "function", "function": {"name": "save", "parameters": schema}}]
+    kinds: dict[str, dict[str, Any]] = {
+        "a schema": {"json_schema": schema},
+        "a tool call": {"tools": tools, "tool_choice": "required"},
+    }
+    with Engine.load(model, ctx_size=CONTEXT) as engine:
+        prompt = engine.prepare(conversation(TOPICS[0]), tools=tools, reasoning="off")
+
+        def side(options: Mapping[str, Any]) -> Callable[[], list[str]]:
+            def reply() -> list[str]:
+                result = engine.generate(prompt, **request(tokens), **options)
+                assert len(result.tokens) == tokens
+                return [result.text]
+
+            reply()  # Caches the prompt and compiles the grammar.
+            return reply
+
+        plain = side({})
+        return {
+            f"{model.stem}, {name}": compare(
+                {"Plain": plain, "Held": side(options)}, tokens, rounds
+            )
+            for name, options in kinds.items()
+        }
+
+
 def markdown(models: Mapping[str, Gain]) -> str:
     rows = []
     for name, gain in models.items():
@@ -112,11 +143,14 @@ def markdown(models: Mapping[str, Gain]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("test", choices=("http", "parallel"))
+    parser.add_argument("test", choices=("http", "parallel", "grammar"))
     parser.add_argument("model", type=Path)
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
+    if args.test == "grammar":
+        print(markdown(measure_grammars(args.model, args.tokens, args.rounds)))
+        return
     measure = measure_http if args.test == "http" else measure_parallel
     print(markdown({args.model.stem: measure(args.model, args.tokens, args.rounds)}))
 
