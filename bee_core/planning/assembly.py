@@ -68,7 +68,7 @@ class Assembly:
             plans = blueprint.strategies
             strategies = [plan.open(others.get(("drafter", name))) for name, plan in plans.items()]
             for name, strategy in zip(plans, strategies, strict=True):
-                negotiation.check_methods(name, strategy)
+                negotiation.check_methods(name, plans[name], strategy)
             media = sources.media.open(others["vision", ""]) if sources.media else None
             description = " + ".join(device.description for device in loader.devices.values())
             _announce(fitted, description)

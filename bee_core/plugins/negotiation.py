@@ -135,8 +135,8 @@ def check_strategies(backend: Backend, plans: Mapping[str, StrategyPlan]) -> Non
             )
 
 
-def check_methods(name: str, strategy: object) -> None:
-    methods = ("observe", "propose", "save", "restore")
+def check_methods(name: str, plan: StrategyPlan, strategy: object) -> None:
+    methods = ("observe", "save", "restore", *(["propose"] if plan.max_budget.depth else []))
     if missing := [each for each in methods if not callable(getattr(strategy, each, None))]:
         raise ConfigError(
             f"The strategy {name} lacks {' and '.join(missing)}. Its plugin must define "
