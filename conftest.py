@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 from bee_core import progress
+from bee_core.testing.driver import installed
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -42,3 +43,21 @@ def silent_again():
     logger.handlers[:] = handlers
     logger.setLevel(level)
     progress.enable(False)
+
+
+@pytest.fixture(
+    params=[
+        "cpu",
+        pytest.param("metal", marks=pytest.mark.slow),
+        pytest.param("cuda", marks=pytest.mark.cuda),
+    ]
+)
+def each_backend(request, monkeypatch):
+    """The CPU; Metal, under the emulator unless this is a Mac; and CUDA, on a card."""
+    backend = installed().backends[request.param]
+    if request.param == "metal" and not backend.probe(installed().settings()).available:
+        monkeypatch.syspath_prepend(Path(__file__).parent / "plugins/backend_metal/tests")
+        backend = pytest.importorskip("metal_emulator").emulated()
+    if not (probe := backend.probe(installed().settings())).available:
+        pytest.skip(probe.description)
+    return backend

@@ -34,7 +34,11 @@ WHOLE_MODULES = (
     *(f".contracts.{module.name}" for module in pkgutil.iter_modules(bee_core.contracts.__path__)),
 )
 SINGLE_NAMES = {
-    ".loading.convert": ["convert"],
+    ".loading.convert": ["check_output", "convert"],
+    ".loading.hub": ["fetch_model"],
+    ".loading.model_files": ["read_json"],
+    ".loading.safetensors_file": ["open_safetensors"],
+    ".text.chat_template": ["ChatTemplate"],
     ".loading.gguf_file": ["open_gguf"],
     ".loading.model_folders": ["models_in"],
     ".planning.download": ["download"],
@@ -47,6 +51,7 @@ SINGLE_NAMES = {
 }
 # Callers are handed these and never make them. Their other members are the engine's.
 PARTLY_PUBLIC = {
+    "ChatTemplate": "from_file render",
     "Generation": "cancel counters done error pieces result seed slot",
     "Prompt": "__len__ tokens",
     "Registry": "discover settings " + " ".join(table for table, _ in HOOKS.values()),

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 import attrs
 import numpy as np
 
-from .arrays import Bytes, Floats
+from .arrays import Bytes, Floats, Ints
 from .errors import ModelError
 
 
@@ -106,6 +106,14 @@ class Weight:
             shape=(stop - start, self.columns),
             nbytes=(stop - start) * row_bytes,
             offset=self.offset + start * row_bytes,
+        )
+
+    def take_rows(self, rows: Sequence[int] | Ints) -> Weight:
+        """A copy of these rows, as a matrix of the same type."""
+        stored = self.bytes()[rows]
+        shape = len(stored), self.columns
+        return Weight(
+            f"{self.name}[rows]", self.type, shape, stored.nbytes, ArrayStorage(stored.ravel())
         )
 
     def slice_expert_rows(self, start: int, stop: int) -> Weight:

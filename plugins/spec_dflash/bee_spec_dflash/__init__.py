@@ -8,7 +8,7 @@ from bee_core.contracts.strategy import StrategyContext, StrategyPlan, StrategyT
 
 from .train import COMMAND
 
-BEE_CONTRACT = 1
+BEE_CONTRACT = 2
 
 
 def _plan(context: StrategyContext) -> StrategyPlan:
@@ -50,7 +50,7 @@ def bee_strategies() -> list[StrategyType]:
         summary,
         _plan,
         implied=_implied,
-        aliases=("draft-dflash",),
+        aliases=("draft-dflash", "dflash2", "draft-dflash2"),
         features=frozenset({TAPS}),
     )
     return [dflash]

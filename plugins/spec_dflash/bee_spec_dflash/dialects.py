@@ -18,7 +18,7 @@ ARCHITECTURE = "dflash"
 MASK_KEY = "tokenizer.ggml.mask_token_id"
 
 # These run as plain DFlash without complaint, and then draft badly.
-_RELATIVES = {"markov_w1": "DSpark", "selector_hidden": "DFlash2", "lilicorr": "LiliCorr"}
+_RELATIVES = {"markov_w1": "DSpark", "lilicorr": "LiliCorr"}
 _BEE_TENSORS = {
     "dflash_fc.": "fc.",
     "dflash_hidden_norm.": "enc.output_norm.",
@@ -31,12 +31,19 @@ _ZLAB_TENSORS = {
     "^norm.": "^output_norm.",
     "^embed_tokens.": "^token_embd.",
     "^lm_head.": "^output.",
+    "^candidate_selector.hidden_projection.": "^selector_hidden.",
+    "^candidate_selector.": "^selector_",
+    "_codebook": ".weight",
+    ".attention_conv.": ".attn_conv_",
+    ".mlp_conv.": ".ffn_conv_",
+    "_base_kernel": "_base",
     ".input_layernorm.": ".attn_norm.",
     ".post_attention_layernorm.": ".ffn_norm.",
     ".self_attn.o_proj.": ".attn_output.",
     ".self_attn.": ".attn_",
     ".mlp.": ".ffn_",
     "_proj.": ".",
+    "_kernel_projection.": "_proj.",
 }
 _ZLAB_KEYS = {
     "block_count": "num_hidden_layers",
@@ -62,6 +69,8 @@ _ZLAB_KEYS = {
     "embedding_scale": "input_embedding_scale",
     "logit_scale": "output_multiplier",
     "attention.value_scale": "attention_value_scale",
+    **{key: key for key in ("conv_kernel_size", "conv_group_size")},
+    **{key: key for key in ("selector_rank", "selector_top_k")},
 }
 # Later sections win. The first is where the speculators format keeps the layers' sizes.
 _ZLAB_SECTIONS = ("transformer_layer_config", "rope_scaling", "rope_parameters", "dflash_config")
@@ -95,7 +104,7 @@ def _refuse_relatives(path: Path, names: list[str]) -> None:
         if mark in text or relative.lower() in text:
             raise ModelError(
                 f"{path} is a {relative} drafter, which Bee does not run. "
-                "Use a plain DFlash drafter for this target."
+                "Use a DFlash or DFlash2 drafter for this target."
             )
 
 

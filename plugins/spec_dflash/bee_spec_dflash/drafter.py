@@ -4,9 +4,15 @@ context  The target's taps for each committed token are fused into one row, and 
          caches a key and a value of that row. Nothing else of the target's states is kept.
 draft    The anchor and a run of mask tokens pass through Qwen3 layers, which attend to that
          context and to the block. Row j gives the logits of the j-th token after the anchor.
+
+DFlash2 wraps each half of a layer in convolutions down the block, and adds a selector.
 """
 
 from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import attrs
 import numpy as np
@@ -14,13 +20,14 @@ import numpy as np
 from bee_core import ModelError
 from bee_core.contracts.arrays import Ints
 from bee_core.contracts.model import Model
-from bee_core.contracts.ops import Graph, Linear
-from bee_core.contracts.weights import ArrayStorage, ModelFile, Weight
-from bee_core.models.builder import GraphBuilder
+from bee_core.contracts.ops import Convolve, Graph, Linear, Value
+from bee_core.contracts.weights import ModelFile, Weight
+from bee_core.models.builder import DecoderLayer, GraphBuilder
 from bee_core.models.decoder import DecoderFile
 
 from .dialects import MASK_KEY
 from .pairing import check_target
+from .selector import Selector
 
 LARGEST_BLOCK = 256
 # Keys that change the arithmetic in ways that Bee does not follow, with their harmless values.
@@ -46,12 +53,15 @@ class Drafter:
     mask_token: int
     causal: bool  # In every layer, so that no row depends on those after it.
     token_ids: Ints | None  # Of each column of the logits, where the vocabulary is reduced.
+    selector: Selector | None  # The draft graph then taps what it needs of each row.
 
 
 def describe(file: ModelFile, target: Model) -> Drafter:
     """`file` is in llama.cpp's dialect. Raises if it does not suit `target`."""
     _refuse_unsupported(file)
-    decoder = DecoderFile(file, {})
+    # A language model must be causal. A drafter's own masks are chosen below.
+    as_causal = {**file.metadata, "dflash.attention.causal": True}
+    decoder = DecoderFile(attrs.evolve(file, metadata=as_causal), {})
     taps = _taps(file)
     check_target(file, target, decoder.width, taps)
     layers = [
@@ -70,15 +80,27 @@ def describe(file: ModelFile, target: Model) -> Drafter:
     draft = GraphBuilder(decoder.epsilon)
     table = file.optional("token_embd.weight", *target.embedding.shape) or target.embedding
     x = draft.embed(table)
+    selector = Selector.read(file, target.vocabulary_size)
     for number, layer in enumerate(layers):
         context.store_keys(fused, layer.attention, layer=number, rope=decoder.rope)
-        x = draft.decoder_layer(
-            x, layer, layer=number, rope=decoder.rope, causal=causal[number], window=windows[number]
-        )
+        mask: dict[str, Any] = {
+            "rope": decoder.rope,
+            "causal": causal[number],
+            "window": windows[number],
+        }
+        if selector:
+            x = _convolved_layer(decoder, draft, x, layer, number, mask)
+        else:
+            x = draft.decoder_layer(x, layer, layer=number, **mask)
     head, token_ids = _head(file, target)
+    norm = decoder.norm("output_norm")
+    if selector:
+        hidden = decoder.linear("selector_hidden", selector.rank, decoder.width)
+        draft.tap(draft.linear(draft.norm(x, norm), hidden))
     drafter = Drafter(
         context=context.finish(),
-        draft=draft.finish(draft.logits(x, decoder.norm("output_norm"), Linear(head))),
+        draft=draft.finish(draft.logits(x, norm, Linear(head))),
+        selector=selector,
         taps=taps,
         block=_block(file),
         mask_token=_mask_token(file, target),
@@ -87,6 +109,36 @@ def describe(file: ModelFile, target: Model) -> Drafter:
     )
     _refuse_leftovers(file, drafter)
     return drafter
+
+
+def _convolved_layer(
+    decoder: DecoderFile,
+    graph: GraphBuilder,
+    x: Value,
+    layer: DecoderLayer,
+    number: int,
+    mask: Mapping[str, Any],
+) -> Value:
+    width, taps = decoder.width, decoder.file.count("conv_kernel_size")
+    size = taps * (width // decoder.file.count("conv_group_size"))
+
+    def wrapped(x: Value, norm: Weight, name: str, branch: Callable[[Value], Value]) -> Value:
+        """A convolution before the branch and one after, both steered by the branch's input."""
+        bases = decoder.tensor(f"blk.{number}.{name}_conv_base", 2, taps, width)
+        both = decoder.linear(f"blk.{number}.{name}_conv_proj", 2 * size, width).weight
+        normed = graph.norm(x, norm)
+        before, after = graph.project(
+            normed, *(Linear(both.slice_rows(n, n + size)) for n in (0, size))
+        )
+        inner = graph.emit(
+            Convolve, width, x=normed, base=bases.slice_rows(0, taps), dynamic=before
+        )
+        base = bases.slice_rows(taps, 2 * taps)
+        return graph.emit(Convolve, width, x=branch(inner), base=base, dynamic=after, residual=x)
+
+    attend = functools.partial(graph.attention, block=layer.attention, layer=number, **mask)
+    x = wrapped(x, layer.attention_norm, "attn", attend)
+    return wrapped(x, layer.mlp_norm, "ffn", functools.partial(graph.feed_forward, mlp=layer.mlp))
 
 
 def _unsupported(file: ModelFile, feature: str) -> ModelError:
@@ -108,6 +160,7 @@ def _refuse_unsupported(file: ModelFile) -> None:
 def _refuse_leftovers(file: ModelFile, drafter: Drafter) -> None:
     ops = (*drafter.context.ops, *drafter.draft.ops)
     used = {weight.name.partition("[")[0] for op in ops for weight in op.weights()}
+    used |= {table.name for table in drafter.selector.tables} if drafter.selector else set()
     for weight in file.weights.values():
         if weight.name not in used and weight.name not in ("d2t", "rope_freqs.weight"):
             raise _unsupported(file, f"the extra tensor {weight.name!r:.80}")
@@ -159,7 +212,5 @@ def _head(file: ModelFile, target: Model) -> tuple[Weight, Ints | None]:
         raise file.damaged("has token ids in d2t that repeat, or that its target lacks")
     head = file.optional("output.weight", len(ids), target.width)
     if head is None:
-        rows = target.head.bytes()[ids].ravel()
-        shape = (len(ids), target.width)
-        head = Weight("output[d2t]", target.head.type, shape, rows.nbytes, ArrayStorage(rows))
+        head = target.head.take_rows(ids)
     return head, ids.astype(np.int32)

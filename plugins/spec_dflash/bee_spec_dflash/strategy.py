@@ -55,13 +55,23 @@ class DFlash:
         self._drafted -= slots
 
     def propose(self, requests: Sequence[DraftRequest]) -> list[Proposal | None]:
-        chains = [Chain(request, self._temperature, conditional=False) for request in requests]
-        depths = [min(request.budget.depth, self._drafter.block - 1) for request in requests]
-        extend_chains(chains, self.logits(requests, depths), depths, self._drafter.token_ids)
+        drafter, selector = self._drafter, self._drafter.selector
+        chains = [Chain(each, self._temperature, conditional=bool(selector)) for each in requests]
+        depths = [min(request.budget.depth, drafter.block - 1) for request in requests]
+        logits, taps = self._forward(requests, depths)
+        if selector and taps:
+            selector.extend(chains, logits, taps, depths, drafter.token_ids)
+        else:
+            extend_chains(chains, logits, depths, drafter.token_ids)
         return [chain.proposal() for chain in chains]
 
     def logits(self, requests: Sequence[DraftRequest], depths: Sequence[int]) -> Rows:
         """For each request, `depth` rows: those of the tokens after its anchor."""
+        return self._forward(requests, depths)[0]
+
+    def _forward(
+        self, requests: Sequence[DraftRequest], depths: Sequence[int]
+    ) -> tuple[Rows, Rows | None]:
         drafter, slots = self._drafter, [request.slot for request in requests]
         self._drafted.update(slots)
         self._context.flush(slots)
@@ -85,9 +95,9 @@ class DFlash:
             np.array(wanted, np.int32),
             graph="draft",
         )
-        logits = self._runner.forward(batch).result
+        logits, taps = self._runner.forward(batch)
         assert logits is not None
-        return logits
+        return logits, taps and taps.take(wanted)
 
     def save(self, slot: int) -> Snapshot | None:
         return self._context.save(slot)

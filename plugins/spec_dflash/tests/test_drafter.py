@@ -165,7 +165,6 @@ ONES = Weight.from_array("extra", np.ones(128))
     ("metadata", "tensors", "named"),
     [
         ({}, {"markov_w1.weight": ONES}, "DSpark"),
-        ({}, {"selector_hidden.weight": ONES}, "DFlash2"),
         ({"lilicorr.hidden_size": 64}, {}, "LiliCorr"),
         ({"dflash.embedding_scale": 11.3}, {}, "embedding_scale"),
         ({"dflash.logit_scale": 0.5}, {}, "logit_scale"),
@@ -217,7 +216,6 @@ def zlab_copy(golden, folder, **changes):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"architectures": ["DFlash2DraftModel"]}, "DFlash2"),
         ({"architectures": ["LlamaForCausalLM"], "dflash_config": None}, "Llama.*bee convert"),
         ({"num_target_layers": 36}, "another target.*36 layers"),
         ({"vocab_size": 151936}, "another target.*151936"),
