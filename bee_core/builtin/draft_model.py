@@ -198,7 +198,11 @@ def _plan(context: StrategyContext) -> StrategyPlan:
 
 def _implied(context: StrategyContext) -> bool:
     file = context.draft_file
-    return file is not None and file.architecture in context.architectures
+    if file is None or file.architecture not in context.architectures:
+        return False
+    # A file with nothing but a model's MTP block bears that model's architecture.
+    has_mtp = f"{file.architecture}.nextn_predict_layers" in file.metadata
+    return not has_mtp or any(name.startswith("blk.0.") for name in file.weights)
 
 
 @hookimpl
