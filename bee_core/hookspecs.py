@@ -18,6 +18,7 @@ from .contracts.backend import Backend
 from .contracts.codec import Codec, CodecKernels
 from .contracts.commands import Command
 from .contracts.conversion import Converter
+from .contracts.embedding import EmbedderType
 from .contracts.media import MediaType
 from .contracts.model import Architecture, Rewrite
 from .contracts.options import Option
@@ -127,6 +128,12 @@ def bee_chat_handlers() -> Sequence[ChatHandlerType]:
 @hookspec
 def bee_media_encoders() -> Sequence[MediaType]:
     """Ways to put images into a prompt."""
+    return ()
+
+
+@hookspec
+def bee_embedders() -> Sequence[EmbedderType]:
+    """Ways to run a file for vectors or scores, rather than for replies."""
     return ()
 
 

@@ -7,6 +7,7 @@ from typing import Protocol
 
 import attrs
 
+from .embedding import EmbedderPlan
 from .ops import Graph, Value
 from .options import Settings
 from .vocabulary import Markers
@@ -23,6 +24,8 @@ class Model:
     embedding: Weight
     head: Weight
     trained_context: int
+    # With it, the graph's result is every token's last hidden state, and there are no replies.
+    embedder: EmbedderPlan | None = attrs.field(default=None, kw_only=True)
 
     @property
     def vocabulary_size(self) -> int:

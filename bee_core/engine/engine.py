@@ -12,6 +12,7 @@ import attrs
 import numpy as np
 
 from ..contracts.arrays import Floats
+from ..contracts.embedding import Embedder, Text
 from ..contracts.errors import BeeError, ContextOverflowError, RequestError
 from ..contracts.model import Vocabulary
 from ..contracts.options import Settings, integer
@@ -39,7 +40,7 @@ log = get_logger("engine")
 class _Loaded:
     """What `close` lets go of."""
 
-    scheduler: Scheduler
+    scheduler: Scheduler | None  # None for an embedder.
     prompter: Prompter
     replies: Replies
     start_controller: Callable[[], Controller]
@@ -71,6 +72,9 @@ class Engine:
         self.strategies: tuple[str, ...] = tuple(blueprint.strategies)
         self.draft_limit: Budget = blueprint.draft_limit
         self.takes_images: bool = assembly.media is not None
+        self.embedder: Embedder | None = None  # For a model that embeds or reranks.
+        if model.embedder:
+            self.embedder = model.embedder.open(assembly.runner, blueprint.limits, self.vocabulary)
 
         self._guards = dict(registry.guards)
         self._options = registry.request_options()
@@ -78,7 +82,7 @@ class Engine:
         chat = blueprint.sources.template
         replies = Replies(registry, self.vocabulary, chat)
         self._loaded: _Loaded | None = _Loaded(
-            Scheduler(assembly),
+            None if self.embedder else Scheduler(assembly),
             Prompter(self.vocabulary, model.embedding.rows, chat, assembly.media, replies.fit),
             replies,
             negotiation.choose_controller(registry, settings).open(self.settings),
@@ -240,6 +244,7 @@ class Engine:
         `options` override the engine's per-request options, sampling above all. `listener` is
         called on the stepping thread after each step that touches the request.
         """
+        self._scheduler()  # An embedder is refused before its prompt is rendered.
         loaded, settings = self._open(), self._resolve(options)
         wanted = ReplyOptions(
             tools=tools,
@@ -280,20 +285,36 @@ class Engine:
         )
         return self._queue(generation)
 
+    def embed(
+        self, texts: Sequence[Text], *, normalize: bool = True, truncate: bool = False
+    ) -> Floats:
+        """Float32 [texts, width], pooled as the file says; without pooling, a row for each token.
+
+        Each has length 1 if `normalize`. A text that is too long is refused, unless `truncate`.
+        """
+        with self._lock.take():
+            return self._embedder_for(texts).embed(texts, truncate, normalize)
+
+    def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> Floats:
+        """Float32 [documents], in their order: the higher, the better it answers the query."""
+        with self._lock.take():
+            return self._embedder_for(documents).rerank(query, documents, truncate)
+
     def step(self) -> bool:
         """Advance every submitted request by a step, and say whether any is left."""
         with self._lock.take():
-            scheduler = self._open().scheduler
+            if (scheduler := self._open().scheduler) is None:
+                return False
             scheduler.step()
             return bool(scheduler.requests)
 
     def usage(self) -> Usage:
-        return self._open().scheduler.usage()
+        return Usage(0, 0, 0, 0, 0, 0) if self.embedder else self._scheduler().usage()
 
     def close(self) -> None:
         """Cancel what is running, and free the model's memory and threads now."""
         with self._lock.take():
-            if self._loaded:
+            if self._loaded and self._loaded.scheduler:
                 self._loaded.scheduler.close()
             self._loaded = None
             self._free()
@@ -305,7 +326,7 @@ class Engine:
         self.close()
 
     def _queue(self, generation: Generation) -> Generation:
-        scheduler = self._open().scheduler
+        scheduler = self._scheduler()
         scheduler.requests.append(generation)
         if scheduler.closed:  # By another thread, since this call began.
             raise _closed()
@@ -323,10 +344,26 @@ class Engine:
     def _step_unless(self, ready: Callable[[], bool]) -> None:
         with self._lock.take(unless=ready) as mine:
             if mine:
-                self._open().scheduler.step()
+                self._scheduler().step()
 
     def _resolve(self, options: Mapping[str, Any]) -> Settings:
         return self._options.resolve(options, self.settings)
+
+    def _scheduler(self) -> Scheduler:
+        if (scheduler := self._open().scheduler) is None:
+            raise RequestError("This model only embeds or reranks. Use a chat model for replies.")
+        return scheduler
+
+    def _embedder_for(self, texts: object) -> Embedder:
+        self._open()
+        if self.embedder is None:
+            raise RequestError(
+                "This model writes replies. Use one made for embedding or reranking, or load it "
+                "with pooling='last' or 'mean'. Both need bee-embeddings."
+            )
+        if isinstance(texts, str):
+            raise RequestError("Expected a list of texts, not one string. Put it in a list.")
+        return self.embedder
 
     def _open(self) -> _Loaded:
         if self._loaded is None:

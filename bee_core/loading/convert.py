@@ -15,6 +15,7 @@ from ..contracts.conversion import Conversion, Converter, Tensor
 from ..contracts.errors import ConfigError, ModelError
 from ..files import replacing, resolved
 from ..plugins.registry import Registry
+from .convert_pooling import read_pooling
 from .convert_vocabulary import write_vocabulary
 from .model_files import damaged, read_json
 from .safetensors_file import open_safetensors
@@ -64,10 +65,12 @@ def convert(
     name: str | None = None,
     registry: Registry | None = None,
     converter: Converter | None = None,
+    hollow: bool = False,
 ) -> None:
     """Write the checkpoint in `folder` to `output`, which changes only if all goes well.
 
-    Without a `converter`, the registry's for the checkpoint's model_type is used.
+    Without a `converter`, the registry's for the checkpoint's model_type is used. A `hollow` file
+    has its header and its size, and zeros for weights.
     """
     folder, output, weight_type = Path(folder), Path(output), weight_type.upper()
     if weight_type not in CONVERSION_TYPES:
@@ -87,13 +90,18 @@ def convert(
     )
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     conversion.write_keys(writer)
+    if (pooling := read_pooling(folder)) is not None:
+        writer.add_pooling_type(pooling)
     sizes = [kind.nbytes(tensor.shape) for tensor, kind in stored]
     for (tensor, kind), nbytes in zip(stored, sizes, strict=True):
         code = gguf.GGMLQuantizationType(kind.code)
         writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("f4"), nbytes, code)
     label = f"Converting {name} to {weight_type}"
     with replacing(output) as partial, progress.bar(label, sum(sizes), in_bytes=True) as advance:
-        _write(writer, partial, stored, advance)
+        _write(writer, partial, [] if hollow else stored, advance)
+        if hollow:
+            padded = sum(writer.ggml_pad(size, writer.data_alignment) for size in sizes)
+            os.truncate(partial, partial.stat().st_size + padded)
 
 
 def check_output(output: Path) -> None:

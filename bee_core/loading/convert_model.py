@@ -151,7 +151,10 @@ class DecoderConversion:
 
     def tensors(self, weights: Mapping[str, Weight]) -> list[Tensor]:
         """Every tensor of the GGUF, checked against the sizes that the config states."""
-        weights = _language_model(weights) if self._multimodal else weights
+        if self._multimodal or "embed_tokens.weight" in weights:  # An embedder has no prefix.
+            weights = _language_model(weights)
+        if (self.checkpoint.folder / "modules.json").exists() and "lm_head.weight" not in weights:
+            self.tied = True  # Nor does it need a head.
         self._left = {name: w for name, w in weights.items() if not name.endswith(".inv_freq")}
         if self.tied:
             self._left.pop("lm_head.weight", None)

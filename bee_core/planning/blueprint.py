@@ -14,7 +14,7 @@ from ..contracts.errors import ConfigError
 from ..contracts.model import Model
 from ..contracts.ops import Attention, Graph, Op, Tap, Value
 from ..contracts.options import Settings
-from ..contracts.program import Limits, PagedCache, Program
+from ..contracts.program import Limits, PagedCache, Program, RecentCache
 from ..contracts.strategy import Budget, StrategyContext, StrategyPlan
 from ..contracts.weights import ModelFile
 from ..plugins import hints, negotiation
@@ -62,7 +62,9 @@ class Blueprint:
             limits = attrs.evolve(limits, prefill_rows=min(media.whole_rows, limits.context))
         strategies = _strategies(sources, settings, limits)
         negotiation.check_strategies(backend, strategies)
-        draft_rows = max(rows, 1 + sum(combined_limit(strategies)))
+        draft_rows = max(
+            rows, limits.draft_rows if model.embedder else 1 + sum(combined_limit(strategies))
+        )
         wanted_rows = max(limits.wanted_rows, limits.slots * draft_rows)
         limits = attrs.evolve(limits, draft_rows=draft_rows, wanted_rows=wanted_rows)
         taps = [model.layer_outputs[layer] for layer in tapped_layers(strategies)]
@@ -141,7 +143,11 @@ def _with_taps(graph: Graph, values: Sequence[Value]) -> Graph:
 def cache_maker(sources: Sources, settings: Settings, limits: Limits) -> CacheMaker:
     types, tail = (settings["cache_type_k"], settings["cache_type_v"]), settings["kv_tail_tokens"]
 
-    def make(ops: Sequence[Op], backend: Backend, layers: Sequence[int]) -> PagedCache:
+    def make(
+        ops: Sequence[Op], backend: Backend, layers: Sequence[int]
+    ) -> PagedCache | RecentCache:
+        if sources.model.embedder:
+            return RecentCache(0)
         return paged_cache(
             ops,
             backend,
@@ -156,6 +162,8 @@ def cache_maker(sources: Sources, settings: Settings, limits: Limits) -> CacheMa
 
 
 def _limits(model: Model, settings: Settings, backend: Backend) -> Limits:
+    if model.embedder:
+        return model.embedder.limits(settings)
     context = settings["ctx_size"] or model.trained_context
     rows, logit_rows = (
         (DEVICE_ROWS, DEVICE_LOGIT_ROWS) if backend.discrete else (HOST_ROWS, HOST_LOGIT_ROWS)
@@ -169,6 +177,8 @@ def _limits(model: Model, settings: Settings, backend: Backend) -> Limits:
 
 
 def _strategies(sources: Sources, settings: Settings, limits: Limits) -> dict[str, StrategyPlan]:
+    if sources.model.embedder:
+        return {}
     registry = sources.registry
 
     def describe(file: ModelFile) -> Model:  # The target's RoPE flags are not a drafter's.

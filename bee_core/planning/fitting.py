@@ -72,8 +72,8 @@ class Fitter:
         fitted = self._try(**changes)
         plan, program = fitted.plan, fitted.blueprint.program
         spare = fitted.blueprint.settings["fit_target"] * MIB
-        assert isinstance(program.cache, PagedCache)
-        share = program.cache.pages * program.page_bytes() / self._room.machine
+        pages = program.cache.pages if isinstance(program.cache, PagedCache) else 0
+        share = pages * program.page_bytes() / self._room.machine
         if plan.shared and plan.host_bytes + spare > self._room.host:
             return plan.leaves(spare) and share <= SHARE_BESIDE_PAGING
         wired = plan.shared and plan.kv_cache.device
@@ -189,6 +189,10 @@ class Fitter:
 
         firsts = (next(filter(runs, row), None) for row in hints.RECOMMENDED_CACHES)
         return [name for name in firsts if name]
+
+    def longest_context(self) -> int:
+        """The longest that could be stated, or 0."""
+        return self._longest_context(self._fits) or 0
 
     def varied(self, **changes: Any) -> Fitter:
         return Fitter(self._asked.redraw(**changes), self._room)

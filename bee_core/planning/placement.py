@@ -35,7 +35,7 @@ from ..contracts.program import Limits, PagedCache, Program, RecentCache
 
 Role = Literal["first", "main", "offloaded"]
 # The cache for some ops on a backend, given the model's number for each of their cache layers.
-CacheMaker = Callable[[Sequence[Op], Backend, Sequence[int]], PagedCache]
+CacheMaker = Callable[[Sequence[Op], Backend, Sequence[int]], PagedCache | RecentCache]
 
 
 @attrs.frozen(eq=False)

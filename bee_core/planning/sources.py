@@ -16,7 +16,7 @@ from ..contracts.stores import find_model
 from ..contracts.weights import ModelFile
 from ..loading import hub
 from ..loading.gguf_file import open_gguf
-from ..plugins import negotiation
+from ..plugins import hints, negotiation
 from ..plugins.registry import Registry
 from ..text.chat_format import ChatFormat
 from ..text.tokenizer import Tokenizer
@@ -40,8 +40,10 @@ class Sources:
         read = functools.partial(open_gguf, mmap=settings["mmap"], mlock=settings["mlock"])
         file = read(settings["model"])
         settings = with_file_sampling(settings, file, registry.options)
-        model = negotiation.describe(registry, file, settings)
-        vocabulary = Tokenizer(file, registry)
+        model = _described(registry, file, settings)
+        if model.embedder:  # The router passes every model the same flags.
+            settings = settings.replace(spec_type=(), spec_draft_model=None, ctx_checkpoints=0)
+        vocabulary = Tokenizer(model.file, registry)
         if len(vocabulary) > model.embedding.rows:
             raise file.damaged(
                 f"has {len(vocabulary)} tokens for {model.embedding.rows} embeddings"
@@ -54,6 +56,16 @@ class Sources:
         media = next(filter(None, (kind.plan(context) for kind in registry.media.values())), None)
         template = ChatFormat(settings, file, vocabulary)
         return cls(registry, settings, model, vocabulary, template, draft_file, media)
+
+
+def _described(registry: Registry, file: ModelFile, settings: Settings) -> Model:
+    if flag := hints.companion_flag(file.architecture):
+        raise ConfigError(
+            f"{file.path} only goes with a model. Pass it with {flag}, and that with -m."
+        )
+    describe = functools.partial(negotiation.describe, registry, settings=settings)
+    embedders = (kind.describe(file, settings, describe) for kind in registry.embedders.values())
+    return next(filter(None, embedders), None) or describe(file)
 
 
 def _check_names(registry: Registry, settings: Settings) -> None:

@@ -29,10 +29,15 @@ PLUGIN_FOLDERS = {
     "spec-dm-": "control_adaptive",
     "reasoning-loop-": "guard_reasoning",
     "serve": "server",
+    "replies": "server",
     "models-": "router",
     "no-models-": "router",
     "sleep-idle-": "router",
     "models": "library",
+    **dict.fromkeys(("embedding", "rerank", "pooling", "embd-normalize"), "embeddings"),
+    "ollama-": "ollama",
+    "no-ollama-": "ollama",
+    "complet": "completion",
     "mmproj": "vision",
     "no-mmproj": "vision",
     "image": "vision",
@@ -42,11 +47,19 @@ PLUGIN_FOLDERS = {
 # Whole names, since a family's relatives are other families: architectures, tokenizer models, and
 # "convert-" with a checkpoint's model_type.
 FAMILY_FOLDERS = {
+    **dict.fromkeys(("bert", "nomic-bert", "convert-bert", "convert-xlm-roberta"), "embeddings"),
     **dict.fromkeys(("gemma3", "gemma4"), "model_gemma"),
     **dict.fromkeys(("smollm3", "convert-smollm3"), "model_llama_like"),
     **dict.fromkeys(("mistral3", "phi3", "granite", "glm4moe"), "model_llama_like"),
     "gpt-oss": "model_gpt_oss",
 }
+
+
+def companion_flag(architecture: str) -> str:
+    """The flag for a file that is no model by itself, or nothing."""
+    if architecture.startswith(("dflash", "dspark", "eagle")) or architecture.endswith("assistant"):
+        return "-md"
+    return "--mmproj" if architecture == "clip" else ""
 
 
 def way_out(name: str, known: Iterable[str], installed: Iterable[str] = ()) -> str:

@@ -16,6 +16,7 @@ from ..contracts.backend import REFERENCE_CODECS, Backend
 from ..contracts.codec import Codec, CodecKernels
 from ..contracts.commands import Command
 from ..contracts.conversion import Converter
+from ..contracts.embedding import EmbedderType
 from ..contracts.errors import ConfigError, RequestError
 from ..contracts.media import MediaType
 from ..contracts.model import Architecture, Rewrite
@@ -62,6 +63,7 @@ HOOKS: Mapping[str, tuple[str, type[Any]]] = {
     "bee_reply_formats": ("reply_formats", ReplyFormat),
     "bee_chat_handlers": ("chat_handlers", ChatHandlerType),
     "bee_media_encoders": ("media", MediaType),
+    "bee_embedders": ("embedders", EmbedderType),
     "bee_model_stores": ("stores", ModelStore),
     "bee_server_extensions": ("extensions", ServerExtension),
 }
@@ -97,6 +99,7 @@ class Registry:
     converters: dict[str, Converter] = attrs.field(factory=dict, kw_only=True)
     reply_formats: dict[str, ReplyFormat] = attrs.field(factory=dict, kw_only=True)
     chat_handlers: dict[str, ChatHandlerType] = attrs.field(factory=dict, kw_only=True)
+    embedders: dict[str, EmbedderType] = attrs.field(factory=dict, kw_only=True)
     stores: dict[str, ModelStore] = attrs.field(factory=dict, kw_only=True)
     extensions: dict[str, ServerExtension] = attrs.field(factory=dict, kw_only=True)
 

@@ -16,7 +16,17 @@ from starlette.types import ASGIApp, Send
 from bee_core.contracts.options import Settings
 from bee_core.contracts.serving import ServerExtension
 
-from .api import Dialect, anthropic, chat, completions, native, responses, status
+from .api import (
+    Dialect,
+    anthropic,
+    chat,
+    completions,
+    embeddings,
+    infill,
+    native,
+    responses,
+    status,
+)
 from .chat_page import page_routes
 from .extensions import hand_over, with_prefix
 from .fields import Fields
@@ -39,8 +49,12 @@ GENERATING: Mapping[str, Dialect] = {
     "/v1/responses /responses": responses,
     "/v1/messages": anthropic,
     "/completion /completions": native,
+    "/infill": infill,
 }
 POSTED: Mapping[str, Query] = {
+    "/embedding /embeddings": embeddings.native,
+    "/v1/embeddings": embeddings.openai,
+    "/rerank /reranking /v1/rerank /v1/reranking": embeddings.rerank,
     "/tokenize": native.tokenize,
     "/detokenize": native.detokenize,
     "/apply-template": chat.apply_template,
@@ -54,14 +68,12 @@ PUBLIC: Mapping[str, Query] = {
 }
 FETCHED: Mapping[str, Query] = {
     "/props": status.props,
+    "/v1/models/{name:path}": status.model,
     "/slots": status.slots,
     "/metrics": status.metrics,
 }
 NOT_OFFERED = {
-    "/embedding /embeddings /v1/embeddings": "embeddings",
-    "/rerank /reranking /v1/rerank /v1/reranking": "reranking",
     "/audio/transcriptions /v1/audio/transcriptions": "audio",
-    "/infill": "infill",
     "/lora-adapters": "LoRA adapters",
     "/props": "changing its properties",
     "/slots/{slot}": "saving, restoring or erasing slots",
@@ -149,7 +161,10 @@ class App:
         """These are quick, and a health check should not queue behind long prompts."""
 
         async def handle(request: Request, send: Send) -> None:
-            answer = query(self._enter(request, public), Fields(dict(request.query_params)))
+            answer = query(
+                self._enter(request, public),
+                Fields({**request.query_params, **request.path_params}),
+            )
             await _response(answer)(request.scope, request.receive, send)
 
         return Endpoint(handle)

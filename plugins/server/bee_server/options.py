@@ -33,6 +33,7 @@ OPTIONS = (
            negations=("--no-webui", "--no-ui")),
     Option(("--prefill-assistant",), switch, True, "continue a last message by the assistant",
            negations=("--no-prefill-assistant",)),
+    Option(("--spm-infill",), switch, False, "put the suffix before the prefix in /infill"),
     Option(("--reasoning-format",), choice(*REASONING_FORMATS), "deepseek",
            "deepseek puts thoughts in reasoning_content, none in content, deepseek-legacy in both",
            variables=("LLAMA_ARG_THINK",)),

@@ -42,8 +42,9 @@ class Service:
         self.latest: dict[int, tuple[int, Task, Generation]] = {}  # By slot; with its number.
         self._numbers = itertools.count()
         self._work = threading.Event()
-        engine.submit([0]).cancel()  # Settings that no request could use are refused now.
-        engine.step()
+        if engine.embedder is None:
+            engine.submit([0]).cancel()  # Settings that no request could use are refused now.
+            engine.step()
 
     def run(self, until: threading.Event) -> None:
         """Step the engine on this thread."""

@@ -45,7 +45,6 @@ _LACKING: Mapping[str, tuple[object, ...]] = {
     "n_indent": (0,),
     "lora": ([],),
     "echo": (False,),
-    "suffix": ("",),
 }
 _IDLE = ("id_slot", "n_keep", "n_discard", "n_cache_reuse")
 

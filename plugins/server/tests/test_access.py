@@ -105,8 +105,6 @@ def test_a_prefix_and_what_is_switched_off(start):
 
 def test_routes_that_bee_lacks(client):
     for path in (
-        "/infill",
-        "/embedding",
         "/v1/rerank",
         "/props",
         "/slots/0?action=save",

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from bee_core import Piece
 
 from ..fields import Fields, Json
+from ..infill_prompt import InfillPrompt
 from ..reply import Choice, Reply
 from ..service import Service
 from ..task import Task
@@ -18,7 +19,11 @@ from . import inputs, shapes
 
 def read(service: Service, body: Fields) -> Task:
     task = service.read_task(body)
-    task.prompts = inputs.read_prompts(service.engine, body)
+    if suffix := body.get("suffix", ""):
+        infill = InfillPrompt(service.engine)
+        task.prompts = [infill.middle(infill.plain(body.get("prompt", "")), infill.plain(suffix))]
+    else:
+        task.prompts = inputs.read_prompts(service.engine, body)
     inputs.read_format(task, body.child("response_format"))
     if "logprobs" in body:
         task.top_logprobs = body.count("logprobs", 0, MOST_LOGPROBS)

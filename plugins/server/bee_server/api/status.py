@@ -51,6 +51,13 @@ def models(service: Service, query: Fields) -> Json:
     return {"object": "list", "data": data, "models": [ollama]}
 
 
+def model(service: Service, query: Fields) -> Json:
+    if (name := query.need("name", str)) not in service.names:
+        raise HttpError(404, f"The model {name!r:.100} was not found. See /v1/models.")
+    entry: Json = models(service, query)["data"][0]
+    return entry
+
+
 def props(service: Service, query: Fields) -> Json:
     engine = service.engine
     settings, vocabulary = engine.settings, engine.vocabulary
@@ -78,6 +85,7 @@ def props(service: Service, query: Fields) -> Json:
         "build_info": shapes.BUILD,
         "is_sleeping": False,
         "device": engine.device,
+        "pooling": engine.embedder and engine.embedder.pooling,
         "strategies": engine.strategies,
         "cache_types": [settings["cache_type_k"], settings["cache_type_v"]],
     }

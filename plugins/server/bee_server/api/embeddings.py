@@ -1,0 +1,116 @@
+"""Embeddings and reranking, in OpenAI's shapes, llama-server's and those of Jina and TEI."""
+
+from __future__ import annotations
+
+import base64
+from typing import Any
+
+import numpy as np
+
+from bee_core import RequestError
+from bee_core.contracts.arrays import Floats
+from bee_core.contracts.embedding import Embedder
+
+from ..fields import Fields, Json
+from ..service import Service
+from ..web.errors import HttpError
+
+MOST_TEXTS = 2048
+_LARGEST_INT16 = 32760  # llama.cpp's scale for `embd_normalize: 0`.
+
+
+def native(service: Service, body: Fields) -> list[Json]:
+    embedder = _embedder(service, reranks=False)
+    texts = _texts(embedder, body)
+    if embedder.pooling == "none":
+        rows = [service.engine.embed([text], normalize=False) for text in texts]
+    else:
+        rows = list(_vectors(service, texts, body)[:, None])
+    return [{"index": index, "embedding": each.tolist()} for index, each in enumerate(rows)]
+
+
+def openai(service: Service, body: Fields) -> Json:
+    embedder = _embedder(service, reranks=False)
+    if embedder.pooling == "none":
+        raise RequestError("This route needs one vector for a text. Serve with --pooling.")
+    encoding = body.word("encoding_format", ("float", "base64"), "float")
+    texts = _texts(embedder, body)
+    data = [
+        {"object": "embedding", "index": index, "embedding": vector.tolist()}
+        if encoding == "float"
+        else {
+            "object": "embedding",
+            "index": index,
+            "embedding": base64.b64encode(vector.astype("<f4").tobytes()).decode(),
+            "encoding_format": encoding,
+        }
+        for index, vector in enumerate(_vectors(service, texts, body))
+    ]
+    return _envelope(service, texts) | {"data": data}
+
+
+def rerank(service: Service, body: Fields) -> Json | list[Json]:
+    embedder = _embedder(service, reranks=True)
+    name = "texts" if "texts" in body else "documents"
+    query, truncate = body.need("query", str), body.get("truncate", False)
+    given: list[Any] = body.need(name, list)
+    documents = [each.get("text") if isinstance(each, dict) else each for each in given]
+    if not 0 < len(documents) <= MOST_TEXTS or not all(type(each) is str for each in documents):
+        raise body.fault(name, f"an array of 1 to {MOST_TEXTS} strings")
+    count = body.count("top_n", 0)
+    scores = service.engine.rerank(query, documents, truncate=truncate)
+    best = np.argsort(-scores, kind="stable")[:count].tolist()
+    if name == "texts":
+        shown = body.get("return_text", False)
+        return [
+            {"index": index, "score": float(scores[index])}
+            | ({"text": documents[index]} if shown else {})
+            for index in best
+        ]
+    results = [{"index": index, "relevance_score": float(scores[index])} for index in best]
+    pairs = [embedder.pair(query, document, truncate) for document in documents]
+    return _envelope(service, pairs) | {"results": results}
+
+
+def _embedder(service: Service, *, reranks: bool) -> Embedder:
+    embedder = service.engine.embedder
+    if embedder is None or (embedder.pooling == "rank") != reranks:
+        job, flag = ("reranking", "--reranking") if reranks else ("embeddings", "--embeddings")
+        raise HttpError(
+            501, f"This server does not support {job}. Serve a model made for that, or add {flag}."
+        )
+    return embedder
+
+
+def _texts(embedder: Embedder, body: Fields) -> list[list[int]]:
+    """A string, token ids, or an array of those."""
+    name = "content" if "content" in body and "input" not in body else "input"
+    given = body.raw(name)
+    several = isinstance(given, list) and not any(type(each) is int for each in given)
+    texts = given if several else [given]
+    if not 0 < len(texts) <= MOST_TEXTS or not all(
+        each and type(each) in (str, list) for each in texts
+    ):
+        raise body.fault(name, f"a text, token ids, or up to {MOST_TEXTS} of those, none empty")
+    truncate = body.get("truncate", False)
+    return [embedder.tokens(text, truncate) for text in texts]
+
+
+def _vectors(service: Service, texts: list[list[int]], body: Fields) -> Floats:
+    order, dimensions = body.count("embd_normalize", -1, 64), body.count("dimensions", 1)
+    order = service.engine.settings["embd_normalize"] if order is None else order
+    vectors = service.engine.embed(texts, normalize=False)
+    if dimensions and dimensions > vectors.shape[1]:
+        raise body.fault("dimensions", f"at most {vectors.shape[1]}")
+    vectors = vectors[:, :dimensions]
+    if order < 0:
+        return vectors
+    norms = np.linalg.norm(vectors.astype(np.float64), order or np.inf, axis=1, keepdims=True)
+    scaled = vectors / np.maximum(norms, 1e-12) * (1 if order else _LARGEST_INT16)
+    return np.asarray(scaled, np.float32)
+
+
+def _envelope(service: Service, texts: list[list[int]]) -> Json:
+    count = sum(map(len, texts))
+    usage = {"prompt_tokens": count, "total_tokens": count}
+    return {"model": service.names[0], "object": "list", "usage": usage}
