@@ -25,10 +25,13 @@ RUN = "run -m model.gguf --backend cpu -t 1 -p abab -n 9"
 FEATURES = {
     "backend_cuda": "plan -m model.gguf --backend cuda --memory 24G",
     "backend_metal": "plan -m model.gguf --backend metal --memory 16G",
+    "completion": "completion bash",
     "control_adaptive": f"{RUN} -md model.gguf --spec-dm-controller fringe",
+    "embeddings": "plan -m model.gguf --backend cpu --pooling last",
     "guard_reasoning": f"{RUN} --reasoning-loop-guard stop",
     "kvquant_turbo": f"{RUN} -ctk turbo3 -ctv turbo3_tcq",
     "library": "models list",
+    "ollama": "plan -m model.gguf --no-ollama-api",
     "router": "plan -m model.gguf --models-max 1",
     "server": "serve --help",
     "spec_copyspec": f"{RUN} --spec-type copyspec",
@@ -156,7 +159,7 @@ def test_the_readmes_line_installs_every_plugin(clean, repository, tmp_path):
     checkout = shutil.copytree(repository, tmp_path / "checkout", symlinks=True)
     clean.run(line, cwd=checkout)
     shutil.rmtree(checkout)
-    assert clean.plugins() == PLUGINS
+    assert clean.plugins() == sorted([*PLUGINS, "replies"])
     turbo = "-ctk turbo3 -ctv turbo3"
     drafting = "-md dflash.gguf --spec-type dflash,copyspec --spec-branch-budget 4"
     assert clean.reply(f"{turbo} {drafting}") == clean.reply(turbo)

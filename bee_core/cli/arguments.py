@@ -17,7 +17,7 @@ from ..contracts.stores import find_model
 from ..plugins.registry import Registry
 from ..plugins.settings import OptionTable
 from . import settings_file, terminal, usage
-from .llama_flags import FOREIGN, RESPELT
+from .llama_flags import FOREIGN, RESPELT, VARIABLES
 
 VARIABLE_PREFIX = "LLAMA_ARG_"
 HELP_FLAGS = ("-h", "--help", "--usage")
@@ -81,15 +81,28 @@ class Arguments:
                 print(shown, flush=True)
                 raise SystemExit(0)
             elif option := self._by_flag.get(flag):
-                uses.append(_use(option, flag, attached, rest))
+                use = _use(option, flag, attached, rest)
+                instead = RESPELT.get(use.words)
+                uses += self._from_words(instead)[0] if instead else [use]
             elif flag in FOREIGN and self._command.loads_engine:
                 uses += self._foreign(flag, attached or _foreign_values(flag, rest))
             else:
-                begun = [each for each in self._by_flag if each.startswith(f"{flag}-")]
-                advice = self._registry.way_out(flag, self._by_flag) or self._see_help
-                advice = f"Did you mean {begun[0]}?" if begun and len(flag) > 4 else advice
-                raise ConfigError(f"Unknown flag {flag!r:.60}. {advice}")
+                raise self._unknown(flag)
         return uses, loose
+
+    def _unknown(self, flag: str) -> ConfigError:
+        name = {"run": "serve", "serve": "run"}.get(self._command.name, "")
+        if (other := self._registry.commands.get(name)) and flag in self._own_flags(other):
+            return ConfigError(f"{flag} is a flag of `bee {name}`. Use that, or leave it out.")
+        begun = [each for each in self._by_flag if each.startswith(f"{flag}-") and len(flag) > 4]
+        advice = (
+            f"Did you mean {begun[0]}?" if begun else self._registry.way_out(flag, self._by_flag)
+        )
+        return ConfigError(f"Unknown flag {flag!r:.60}. {advice or self._see_help}")
+
+    def _own_flags(self, command: Command) -> set[str]:
+        options = _own_options(self._registry, command)
+        return {flag for option in options for flag in (*option.flags, *option.negations)}
 
     def _spelling(self, flag: str) -> str:
         """`--top_k` is `--top-k`, and `--ngl` is `-ngl`."""
@@ -133,9 +146,11 @@ class Arguments:
             return []
         if (instead := RESPELT.get((foreign.flags[0], *values))) is not None:
             return self._from_words(instead)[0]
+        if variable := VARIABLES.get(foreign.flags[0]):
+            os.environ[variable] = _value(flag, values, deque()) if foreign.values else "1"
+            return []
         if foreign.refused(values):
-            advice = self._registry.way_out(flag, ()) or f"{foreign.reason}."
-            raise ConfigError(f"{' '.join([spelt, *values])} is not supported. {advice}")
+            raise ConfigError(f"{' '.join([spelt, *values])} is not supported. {foreign.reason}.")
         reason = foreign.reason if foreign.harmless is None else "that is what Bee does anyway"
         self.notices.append(f"{spelt} has no effect: {reason}.")
         return []
@@ -162,12 +177,7 @@ class Arguments:
         commands = self._registry.commands
         tables = settings_file.read(path, commands)
         # A line for all commands is passed over by those that lack its flag.
-        theirs = {
-            flag
-            for command in commands.values()
-            for option in _own_options(self._registry, command)
-            for flag in (*option.flags, *option.negations)
-        } - self._by_flag.keys()
+        theirs = set().union(*map(self._own_flags, commands.values())) - self._by_flag.keys()
         shared = [w for w in tables[""] if self._spelling(w.partition("=")[0]) not in theirs]
         own = tables.get("serve" if "serve" in typed else self._command.name, [])
         saved = _by_name(self._from_elsewhere(shared, str(path)))
@@ -235,15 +245,19 @@ def _use(option: Option, flag: str, attached: list[str], rest: deque[str]) -> _U
     is_switch = option.parse is switch
     if is_switch and not attached and not (rest and rest[0] in ("on", "off")):  # `--fit off`.
         return _Use(option, flag not in option.negations, (flag,))
-    if not attached and not rest:
-        raise ConfigError(f"{flag} needs a value after it.")
-    value = attached[0] if attached else rest.popleft()
+    value = _value(flag, attached, rest)
     if not is_switch:
         return _Use(option, value, (flag, value))
     try:
         return _Use(option, switch(value) != (flag in option.negations), (f"{flag}={value}",))
     except ValueError as fault:
         raise ConfigError(f"{flag} got {value!r:.60}: {fault}.") from None
+
+
+def _value(flag: str, attached: list[str], rest: deque[str]) -> str:
+    if not attached and not rest:
+        raise ConfigError(f"{flag} needs a value after it.")
+    return attached[0] if attached else rest.popleft()
 
 
 def _foreign_values(flag: str, rest: deque[str]) -> list[str]:

@@ -10,6 +10,7 @@ from ..contracts.backend import Backend
 from ..contracts.commands import Command
 from ..contracts.errors import ConfigError
 from ..contracts.options import Option, Settings, switch
+from ..loading import hub
 from ..options import memory_size
 from ..planning import host_memory
 from ..planning.blueprint import Blueprint
@@ -28,6 +29,7 @@ LABELS = {
 }
 
 
+@hub.headers_only()
 def run(settings: Settings) -> int:
     if settings["serve"] and settings["parallel"] == -1:
         settings = settings.replace(parallel=SERVER_SLOTS)
@@ -39,17 +41,18 @@ def run(settings: Settings) -> int:
     fitted = fitter.fit()
     choices, command = [], []
     if settings["advice"]:
-        choices = plan_advice.choices(fitter, settings["ctx_size"])
+        if not sources.model.embedder:  # It has no cache.
+            choices = plan_advice.choices(fitter, settings["ctx_size"])
         command = plan_advice.command(settings, fitter, fitted, choices)
     if settings["json"]:
         advice = {"cache_types": [each._asdict() for each in choices], "command": command}
         terminal.print_json(_as_json(fitter, fitted) | advice)
         return 0
     _print(fitted, _refusal(fitter, fitted))
-    if any(context for _, context in choices):
+    if any(choice.context for choice in choices):
         print()
-        rows = [[name, str(context or "none")] for name, context in choices]
-        terminal.print_table(["cache type", "tokens that fit"], rows, numbers=1)
+        rows = [[name, *(str(count or "") for count in counts)] for name, *counts in choices]
+        terminal.print_table(["cache type", "context", "at most"], rows, numbers=2)
     if command:
         print(f"\n{shlex.join(command)}")
     return 0

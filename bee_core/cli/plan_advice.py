@@ -14,17 +14,21 @@ _ONLY_FOR_PLANNING = ("memory", "json", "serve", "advice")
 
 class Choice(NamedTuple):
     cache_type: str
-    context: int  # 0 if nothing fits.
+    context: int  # The stated one if it fits, or else what leaves memory free. 0 if none fits.
+    longest: int
 
 
 def choices(fitter: Fitter, stated: int) -> list[Choice]:
     """Best quality first, each with the `stated` context or as much as it allows."""
     found = []
     for name in fitter.recommended_cache_types():
-        each = fitter.varied(cache_type_k=name, cache_type_v=name, ctx_size=stated, fit=True).fit()
+        types = {"cache_type_k": name, "cache_type_v": name, "fit": True}
+        unstated = fitter.varied(**types, ctx_size=0)
+        each = fitter.varied(**types, ctx_size=stated).fit()
         if stated and not each.plan.fits:
-            each = fitter.varied(cache_type_k=name, cache_type_v=name, ctx_size=0, fit=True).fit()
-        found.append(Choice(name, each.blueprint.limits.context if each.plan.fits else 0))
+            each = unstated.fit()
+        context = each.blueprint.limits.context if each.plan.fits else 0
+        found.append(Choice(name, context, max(context, unstated.longest_context())))
     return found
 
 
@@ -33,7 +37,7 @@ def command(typed: Settings, fitter: Fitter, fitted: Fitted, options: list[Choic
     trained = fitted.blueprint.sources.model.trained_context
     wanted = typed["ctx_size"] or min(trained, AMPLE_CONTEXT)
     context = fitted.blueprint.limits.context
-    best = max(options, key=lambda choice: min(choice.context, wanted), default=Choice("", 0))
+    best = max(options, key=lambda choice: min(choice.context, wanted), default=Choice("", 0, 0))
     chose_types = typed.stated & {"cache_type_k", "cache_type_v"}
     words = {
         name: each

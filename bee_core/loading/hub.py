@@ -10,7 +10,9 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
@@ -35,9 +37,21 @@ _SPEC = re.compile(
 )
 _TOKENIZER_FILES = (
     "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "generation_config.json",
-    "chat_template.jinja", "chat_template.json",
+    "chat_template.jinja", "chat_template.json", "modules.json", "1_Pooling/config.json",
 )  # fmt: skip
 _FORGOTTEN = (OSError, ValueError, ModelError)  # Never fetched, or deleted since.
+_scratch: ContextVar[Path | None] = ContextVar("scratch", default=None)
+
+
+@contextlib.contextmanager
+def headers_only() -> Iterator[None]:
+    """Within the block, a model that is not on disk comes as its headers and zeros."""
+    with tempfile.TemporaryDirectory(prefix="bee-") as folder:
+        token = _scratch.set(Path(folder))
+        try:
+            yield
+        finally:
+            _scratch.reset(token)
 
 
 def fetch_model(spec: str, file: str | None = None, registry: Registry | None = None) -> Path:
@@ -109,7 +123,7 @@ def fetch_companion(
     with contextlib.suppress(*_FORGOTTEN):
         return _recall(note) if note.stat().st_size else None
     repository = _open(name)
-    path = fetch(repository, _folder(name))
+    path = fetch(repository, _output_folder(name))
     path = path and _checked(path.absolute())
     _remember(repository, note, path)
     return path
@@ -140,12 +154,19 @@ def _parse(spec: str) -> tuple[str, str]:
 
 def _open(name: str) -> Repository:
     from .hub_client import Repository
+    from .hub_headers import HollowRepository
 
-    return Repository(name)
+    return (
+        HollowRepository(name, _output_folder(name) / "hub") if _scratch.get() else Repository(name)
+    )
 
 
-def _folder(name: str) -> Path:
-    return cache_folder().absolute() / "models" / name.replace("/", "--")
+def _folder(name: str, root: Path | None = None) -> Path:
+    return (root or cache_folder()).absolute() / "models" / name.replace("/", "--")
+
+
+def _output_folder(name: str) -> Path:
+    return _folder(name, _scratch.get())
 
 
 def _remembered(name: str, request: str, fetch: Callable[[Repository], Path]) -> Path:
@@ -167,7 +188,8 @@ def _recall(note: Path) -> Path:
 
 
 def _remember(repository: Repository, note: Path, path: Path | None) -> None:
-    if repository.offline:  # The choice was among the files on disk, and the hub may have a better.
+    # Offline, the choice was among the files on disk, and the hub may have a better.
+    if repository.offline or _scratch.get():
         return
     try:
         with replacing(note) as partial:
@@ -210,10 +232,10 @@ def _converted(repository: Repository, quant: str, registry: Registry | None) ->
     from .convert import convert
 
     quant, title = quant or "Q8_0", repository.name.partition("/")[2]
-    output = _folder(repository.name) / f"{title}-{quant}.gguf"
+    output = _output_folder(repository.name) / f"{title}-{quant}.gguf"
     try:
         return _checked(output)
     except ModelError:
         folder = download_checkpoint(repository, registry)
-        convert(folder, output, quant, name=title, registry=registry)
+        convert(folder, output, quant, name=title, registry=registry, hollow=bool(_scratch.get()))
     return output

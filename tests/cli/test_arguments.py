@@ -5,10 +5,12 @@ import shlex
 import subprocess
 import sys
 
+import gguf
 import pytest
 
 from bee_core import ConfigError
 from bee_core.cli.arguments import Arguments
+from bee_core.cli.llama_flags import FOREIGN, VARIABLES
 from bee_core.cli.main import main
 from bee_core.plugins.registry import Registry
 
@@ -139,3 +141,43 @@ def test_a_fault_in_the_settings_file_names_the_file(saved, text, named):
     saved(text)
     with pytest.raises(ConfigError, match=rf"settings\.toml.*{named}"):
         parse("")
+
+
+def test_a_foreign_flag_takes_its_values_with_it_or_is_refused(monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    for flag, foreign in FOREIGN.items():
+        arguments = Arguments(REGISTRY, REGISTRY.commands["bench"])
+        if flag in arguments._by_flag:  # A plugin may have made it work.
+            continue
+        try:
+            settings = arguments.parse([flag, *["7"] * foreign.values, "-c", "99"], {})
+        except ConfigError as fault:
+            said = str(fault)
+        else:
+            assert settings.stated == {"ctx_size"}
+            said = "".join(arguments.notices)
+        assert (flag in said and foreign.reason in said) or foreign.flags[0] in VARIABLES
+    assert (os.environ["HF_HUB_OFFLINE"], os.environ["HF_TOKEN"]) == ("1", "7")
+
+
+def test_a_flag_of_the_other_command_says_so():
+    with pytest.raises(ConfigError, match="bee serve"):
+        parse("--port 1")
+
+
+@pytest.mark.parametrize(("architecture", "flag"), [("clip", "--mmproj"), ("dflash", "-md")])
+def test_a_companion_given_as_the_model_names_its_flag(bee, tmp_path, architecture, flag):
+    writer = gguf.GGUFWriter(tmp_path / "part.gguf", architecture)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    assert f"with {flag}," in bee("run", tmp_path / "part.gguf", "Hi").err
+
+
+def test_run_cuts_a_thought_at_its_budget(bee, tiny):
+    template = "{{ messages[0].content }}<|im_start|>assistant\n<think>\n"
+    words = ("run", tiny("qwen3"), "Hi", "-t", 1, "-n", 12, "--chat-template", template, "--json")
+    assert "</think>" not in bee(*words).json()["text"]
+    cut = bee(*words, "--reasoning-budget", 3, "--reasoning-budget-message", "Ok").json()
+    assert bytes(cut["tokens"][3:5]) == b"Ok"
+    assert "</think>" in cut["text"]

@@ -62,7 +62,7 @@ def test_plugins_shows_what_runs_where(bee):
 def cramped(bee, tiny):
     """The plan of a model whose trained context needs about 60 MiB of f16, within so many MiB."""
     model = tiny(context=60_000)
-    words = ("--backend", "cpu", "-cram", 0, "--json")
+    words = ("--backend", "cpu", "-cram", 0, "--fit-target", 0, "--json")
     return lambda mib, *more: bee("plan", *more, model, *words, f"--max-memory={mib}M").json()
 
 

@@ -16,6 +16,7 @@ import pytest
 from huggingface_hub import constants, file_download
 
 from bee_core import ConfigError, ModelError, progress
+from bee_core.cli.main import main
 from bee_core.loading.gguf_file import open_gguf
 from bee_core.loading.hub import fetch_companion_drafter, fetch_drafter, fetch_model
 from bee_core.planning.sources import Sources
@@ -40,9 +41,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
             body = json.dumps({"id": REPO, "sha": COMMIT, "siblings": siblings}).encode()
         headers = headers | {"ETag": hashlib.sha256(body).hexdigest(), "X-Repo-Commit": COMMIT}
         if wanted := self.headers.get("Range"):
-            first = int(wanted.removeprefix("bytes=").rstrip("-"))
-            headers["Content-Range"] = f"bytes {first}-{len(body) - 1}/{len(body)}"
-            status, body = 206, body[first:]
+            first, last = wanted.removeprefix("bytes=").split("-")
+            first, stop = int(first), min(int(last or len(body)) + 1, len(body))
+            headers["Content-Range"] = f"bytes {first}-{stop - 1}/{len(body)}"
+            status, body = 206, body[first:stop]
             hub.resumed_at.append(first)
         headers["Content-Length"] = len(body)
         self.send_response(status)
@@ -51,6 +53,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         if self.command == "GET":
             hub.served.append(name)
+            hub.sent += len(body)
             self.wfile.write(body[: len(body) // 2] if name and hub.hangs_up else body)
 
     do_HEAD = do_GET
@@ -63,6 +66,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.files, server.served, server.refusal, server.hangs_up = {}, [], None, False
+    server.sent = 0
     server.limited, server.retry_after, server.resumed_at = 0, 2, []
     endpoint = f"http://127.0.0.1:{server.server_port}"
     for name, value in {
@@ -283,3 +287,21 @@ def test_a_named_strategy_brings_its_companion(hub, tmp_path):
     assert Sources.open(registry, registry.settings(hf_repo=REPO)).draft_file is None
     sources = Sources.open(registry, registry.settings(hf_repo=REPO, spec_type="dflash"))
     assert sources.draft_file.path.name == "dflash-M-Q8_0.gguf"
+
+
+@pytest.mark.parametrize("kind", ["gguf", "safetensors"])
+def test_a_plan_reads_only_headers_and_is_that_of_the_download(
+    hub, checkpoint, tmp_path, capsys, kind
+):
+    model = write_tiny_model(tmp_path / "m-Q8_0.gguf", vocabulary=20_000)
+    hub.files = {model.name: model.read_bytes()} if kind == "gguf" else files_of(checkpoint()[0])
+
+    def plan():
+        assert main(["plan", "-hf", REPO, "--backend", "cpu", "--memory", "8G", "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    from_headers = plan()
+    assert hub.sent < sum(map(len, hub.files.values())) / 3
+    assert not [path for path in tmp_path.glob("[hb][ue]*/**/*") if path.is_file()]
+    fetch_model(REPO)
+    assert plan() == from_headers
