@@ -163,6 +163,29 @@ class Controller(Protocol):
     def observe(self, report: StepReport) -> None: ...
 
 
+class PerStrategyController(Controller, Protocol):
+    """A controller that judges strategies apart. With several, core calls these methods instead.
+
+    A tree builder counts as part of the strategy that feeds it. Each mapping is by name.
+    """
+
+    def budgets(self, limits: Mapping[str, Budget]) -> Mapping[str, Budget]: ...
+
+    def revise(
+        self, budgets: Mapping[str, Budget], offers: Mapping[str, int]
+    ) -> Mapping[str, Budget]:
+        """Strategies that run no model have offered so many tokens, and the others have yet to run.
+
+        A depth of 0 withdraws an offer, or spares a drafter its pass.
+        """
+
+    def observe_each(self, reports: Mapping[str, StepReport]) -> None:
+        """The step as each strategy would have had it alone, even if its offer was withdrawn.
+
+        `batch_rows` and `verify_seconds` are those of the real pass.
+        """
+
+
 @attrs.frozen
 class ControllerType:
     """A word for --spec-dm-controller. Without that flag, the highest priority is used."""

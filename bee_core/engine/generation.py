@@ -143,15 +143,6 @@ class Generation:
         counters.accepted += accepted
         counters.draft_depth = depth
 
-    def choose_budget(self, deepest: int) -> Budget:
-        """Ask the controller, within `deepest` and what the reply's length allows."""
-        limit = self.draft_limit
-        wish = self.controller.budget(limit) if limit.depth else limit
-        # A draft shorter than the request's minimum would be made only to be dropped.
-        depth = max(wish.depth, self.shortest_draft) if wish.depth > 0 else 0
-        depth = min(depth, limit.depth, deepest, len(self._tokens) - self._size - 1)
-        return Budget(depth, max(0, min(wish.branches, limit.branches))) if depth > 0 else Budget(0)
-
     def take_prompt_logits(self, logits: Logits, rows: range, stop: int) -> None:
         """Prefill has reached `stop`, and `rows` follow the tokens just before it."""
         if self.scores is not None and rows:

@@ -79,7 +79,7 @@ class Sampler:
         self.seed: int = secrets.randbits(32) if random else settings["seed"]
         self.temperature: float = max(settings["temperature"], 0.0)
         self._constraint = constraint
-        self._masking = constraint if isinstance(constraint, MaskConstraint) else None
+        self.masking = constraint if isinstance(constraint, MaskConstraint) else None
         self._mask: NDArray[np.uint32] | Exception | None = None
         self._prepared = False
         self._top_logprobs = top_logprobs
@@ -102,9 +102,9 @@ class Sampler:
 
     def prepare(self) -> None:
         """Compute the next token's mask. A fault waits for `choose`, to fail one request alone."""
-        if self._masking and not self._prepared:
+        if self.masking and not self._prepared:
             try:
-                self._mask = self._masking.mask()
+                self._mask = self.masking.mask()
             except Exception as fault:
                 self._mask = fault
             self._prepared = True
@@ -114,7 +114,7 @@ class Sampler:
         if isinstance(mask := self._mask, Exception):
             raise mask
         candidates, constraint = logits.scratch, self._constraint
-        restricts = constraint is not None and not self._masking and constraint.active
+        restricts = constraint is not None and not self.masking and constraint.active
         total = math.nan
         try:
             if self._shortlist and not restricts:
@@ -143,10 +143,6 @@ class Sampler:
         self._prepared = False
         if self._constraint:
             self._constraint.advance(token)
-
-    def allows(self, drafts: Sequence[int]) -> int:
-        """How many of these tokens the constraint would let come next."""
-        return self._masking.allows(drafts) if self._masking else len(drafts)
 
     def logprobs(
         self, logits: Logits, row: int, token: int

@@ -17,12 +17,12 @@ from ..loading.storage import mapped_files
 from ..logs import get_logger
 from ..planning.assembly import Assembly
 from . import step
-from .drafting import Drafting
+from .drafting import PLAIN, Drafting
 from .generation import Generation
 from .prompt import Prompt, shared_length
 from .prompt_cache import WORTH_A_CHECKPOINT, PromptCache, checkpoint_places
 from .results import Usage
-from .step import PLAIN, Job
+from .step import Job
 from .target import Chunk, Role, Target
 
 log = get_logger("engine")
@@ -257,7 +257,9 @@ class Scheduler:
         for job in replies:
             generation, slot = job.generation, job.slot
             try:
-                job.budget = generation.choose_budget(slot.pages.max_depth(slot.length))
+                if generation.draft_limit.depth:
+                    deepest = slot.pages.max_depth(slot.length)
+                    job.budget = self._drafting.choose_budget(generation, deepest)
             except Exception as fault:
                 generation.fail(fault)
                 self._finish(generation)

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import attrs
 
 from .._sampling import Candidates
 from ..contracts.batch import Rows
-from ..contracts.strategy import Budget, Committed, DraftRequest, StepReport
-from .drafting import Draft, Drafting
+from ..contracts.strategy import Budget, Committed
+from .drafting import PLAIN, Cost, Draft, Drafting
 from .generation import Generation
 from .prompt import Prompt
 from .sampler import Logits
 from .target import Chunk, Role, Slot, Target
-
-PLAIN = Budget(0)
 
 
 @attrs.define(eq=False)
@@ -42,15 +39,6 @@ class Job:
         return self.checkpoints[0] if self.checkpoints else len(self.prompt)
 
 
-class _Cost(NamedTuple):
-    """Of a whole step."""
-
-    sequences: int
-    rows: int
-    seconds: tuple[float, float, float]  # Proposing, verifying and observing.
-    unusual: bool  # The backend prepared a shape, or prompts shared the pass.
-
-
 def run(
     role: Role,
     replies: Sequence[Job],
@@ -61,8 +49,8 @@ def run(
 ) -> None:
     """Give each reply at least one more token. A fault in a plugin fails its own job alone."""
     began, preparations = time.perf_counter(), drafting.preparations
-    shortest = [job.generation.shortest_draft for job in replies]
-    drafts = drafting.propose([_draft_request(job) for job in replies], shortest)
+    drafts = [Draft(job.generation, job.slot.number, job.budget) for job in replies]
+    drafting.propose(drafts)
     drafted = time.perf_counter()
 
     trees = [
@@ -73,8 +61,8 @@ def run(
     starting = [job for job, chunk in prompts.items() if chunk.wanted and job.generation.max_tokens]
     logits = Logits(result, [job.generation.sampler for job in (*replies, *starting)], scratch)
     paths, kept_rows, rows = [], [], 0
-    for job, draft in zip(replies, drafts, strict=True):
-        paths.append(_accept(job.generation, draft, drafting.names, logits, rows))
+    for draft in drafts:
+        paths.append(_accept(draft, drafting.names, logits, rows))
         kept_rows += [rows + node for node in paths[-1]]
         rows += draft.tree.size
     target.commit(trees, paths)
@@ -84,29 +72,15 @@ def run(
         _observe(replies, trees, drafting, None if taps is None else taps.take(kept_rows))
     seconds = (drafted - began, verified - drafted, time.perf_counter() - verified)
     unusual = bool(prompts) or drafting.preparations != preparations
-    cost = _Cost(len(replies), rows, seconds, unusual)
-    for job, draft, path, tree in zip(replies, drafts, paths, trees, strict=True):
-        _report(job, draft, path, tree.start, cost)
+    cost = Cost(len(replies), rows, seconds, unusual)
+    for draft, path, tree in zip(drafts, paths, trees, strict=True):
+        _report(draft, path, tree.start, cost, drafting)
     _finish_chunks(prompts, drafting, logits, taps, rows)
 
 
-def _draft_request(job: Job) -> DraftRequest:
-    generation = job.generation
-    return DraftRequest(
-        slot=job.slot.number,
-        tokens=generation.tokens,
-        budget=job.budget,
-        min_probability=generation.least_draft_probability,
-        temperature=generation.sampler.temperature,
-        seed=generation.seed,
-    )
-
-
-def _accept(
-    generation: Generation, draft: Draft, names: list[str], logits: Logits, row: int
-) -> list[int]:
+def _accept(draft: Draft, names: list[str], logits: Logits, row: int) -> list[int]:
     """Sample as plain decoding would, and go down the tree for as long as it holds the token."""
-    tree, path = draft.tree, [0]
+    generation, tree, path = draft.generation, draft.tree, [0]
 
     def source_of(token: int) -> str:
         child = tree.child(path[-1], token)
@@ -148,20 +122,15 @@ def _observe(
                 job.generation.fail(fault)
 
 
-def _report(job: Job, draft: Draft, path: list[int], context: int, cost: _Cost) -> None:
-    generation, tree = job.generation, draft.tree
+def _report(draft: Draft, path: list[int], context: int, cost: Cost, drafting: Drafting) -> None:
+    generation, tree = draft.generation, draft.tree
     generation.count_step(tree.size - 1, len(path) - 1, tree.depth)
-    if not generation.draft_limit.depth or generation.ending:
-        return  # A last step is cut short, and would mislead the controller.
-    off_path = sum(node > draft.main_path for node in path)
-    report = StepReport(
-        job.budget, tree.size - 1, tree.depth, len(path) - 1, off_path, context,
-        cost.sequences, cost.rows, *cost.seconds, prepared=cost.unusual,
-    )  # fmt: skip
-    try:
-        generation.controller.observe(report)
-    except Exception as fault:
-        generation.fail(fault)
+    # A last step is cut short, and would mislead the controller.
+    if generation.draft_limit.depth and not generation.ending:
+        try:
+            drafting.report(draft, path, context, cost)
+        except Exception as fault:
+            generation.fail(fault)
 
 
 def _finish_chunks(

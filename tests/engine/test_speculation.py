@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from bee_core import ConfigError, hookimpl
-from bee_core.contracts.strategy import ControllerType, Distributions, Proposal
+from bee_core.contracts.strategy import Budget, ControllerType, Distributions, Proposal
 
 FIXED = {"spec_dm_adaptive": False}
 SAMPLINGS = {
@@ -169,3 +169,77 @@ def test_needs_that_nothing_meets_are_refused(load, strategy):
         load(plugins=[strategy(None, needs_distributions=True)])
     with pytest.raises(ConfigError, match=r"layers \[5\] of a model with 2"):
         load(plugins=[strategy(None, taps=(5,))])
+
+
+class Judge:
+    """Judges strategies apart: it withdraws the offers of one, and notes what it is told."""
+
+    def __init__(self, withdrawn):
+        self.withdrawn, self.offers, self.reports = withdrawn, [], []
+
+    def budgets(self, limits):
+        return limits
+
+    def revise(self, budgets, offers):
+        self.offers.append(offers)
+        return {**budgets, self.withdrawn: Budget(0)}
+
+    def observe_each(self, reports):
+        self.reports.append({n: (r.drafted, r.accepted, r.batch_rows) for n, r in reports.items()})
+
+
+def test_each_strategy_is_reported_as_if_alone(load, strategy, prompt):
+    ids, judge, asked = prompt(10), Judge("late"), []
+    text = ids + load().generate(ids, max_tokens=20, temperature=0).tokens
+
+    def right_for(count):
+        def guess(request):
+            truth = [*text[len(request.tokens) :], 0, 0, 0]
+            return Proposal([*truth[:count], (truth[count] + 1) % 256, 1])
+
+        return guess
+
+    kind = ControllerType("judge", "listens", lambda settings: lambda: judge)
+    plugins = [strategy(right_for(1), "near", (4, 0)), strategy(right_for(2), "far", (4, 0))]
+    plugins.append(strategy(asked.append, "late", (4, 0), gives_distributions=True))
+    plugins.append(SimpleNamespace(bee_controllers=hookimpl(lambda: [kind])))
+    engine = load(plugins=plugins, spec_dm_controller="judge")
+    assert engine.generate(ids, max_tokens=20, temperature=0).tokens == text[10:]
+    assert (judge.offers[0], asked) == ({"near": 3, "far": 4}, [])
+    assert judge.reports[0] == {"near": (3, 1, 7), "far": (4, 2, 7), "late": (0, 0, 7)}
+
+    judge.withdrawn, judge.reports = "far", []
+    assert engine.generate(ids, max_tokens=20, temperature=0).tokens == text[10:]
+    assert judge.reports[0] == {"near": (3, 1, 4), "far": (2, 2, 4), "late": (0, 0, 4)}
+
+
+class Ascending:
+    """Each token is above the last."""
+
+    active, last = True, -1
+
+    def mask(self):
+        return np.packbits(np.arange(256) > self.last, bitorder="little").view(np.uint32)
+
+    def allows(self, tokens):
+        rising = np.diff([self.last, *tokens]) > 0
+        return int(np.logical_and.accumulate(rising).sum())
+
+    def restrict(self, logits):
+        raise AssertionError("the mask takes its place")
+
+    def advance(self, token):
+        self.last = token
+
+
+def test_drafts_are_held_to_the_grammar(load, strategy):
+    def guess(request):
+        last = request.tokens[-1]
+        return Proposal([last + 1, last + 2, 0, last + 3, last, last + 5], [-1, 0, 1, 2, -1, 0])
+
+    bias = {token: -100 * token for token in range(256)}
+    request = {"temperature": 0, "logit_bias": bias, "max_tokens": 31}
+    engine = load(plugins=[strategy(guess)], **FIXED)
+    result = engine.generate("x", constraint=Ascending(), **request)
+    assert result.tokens == list(range(31))
+    assert (result.timings["draft_n"], result.timings["draft_n_accepted"]) == (30, 20)

@@ -1,5 +1,6 @@
 """Controllers that change how much is drafted as a reply goes on."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,10 +14,12 @@ BEE_CONTRACT = 1
 
 
 def _open_profit(settings: Mapping[str, Any]) -> Callable[[], Controller]:
-    from .profit import Experience, Profit
+    from .portfolio import Portfolio
+    from .profit import Experience
 
-    experience = Experience(Tuning.read(settings))
-    return lambda: Profit(experience)
+    tuning = Tuning.read(settings)
+    experiences = defaultdict[str, Experience](lambda: Experience(tuning))  # By strategy.
+    return lambda: Portfolio(experiences)
 
 
 def _open_fringe(settings: Mapping[str, Any]) -> Callable[[], Controller]:

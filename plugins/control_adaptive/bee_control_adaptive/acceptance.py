@@ -9,6 +9,7 @@ is what draws the budget deeper when everything is being accepted.
 from __future__ import annotations
 
 import copy
+from collections import defaultdict
 from math import log2
 
 from bee_core.contracts.strategy import StepReport
@@ -39,6 +40,7 @@ class Acceptance:
         self._per_token = Rate()
         self._branch_gain = Rate()  # Tokens won off the main path for each doubling of branches.
         self._branches_used = Rate()
+        self._by_length: defaultdict[int, Rate] = defaultdict(Rate)  # Per token, by doublings.
 
     def learn(self, report: StepReport) -> None:
         allowed, drafted, keep = report.budget.depth, report.drafted_depth, self._keep
@@ -53,6 +55,7 @@ class Acceptance:
             offered.add(depth < drafted, depth <= drafted and depth < allowed, keep)
             self._accepted[depth].add(depth < on_path, depth < drafted, keep)
         self._per_token.add(on_path, min(on_path + 1, drafted), keep)
+        self._by_length[drafted.bit_length()].add(on_path, min(on_path + 1, drafted), keep)
         branches = report.drafted - drafted
         self._branch_gain.add(report.accepted_off_path, log2(1 + branches), keep)
         if report.budget.branches:
@@ -81,6 +84,11 @@ class Acceptance:
                 survival = self._accepted[depth].value(survival, 4 * PRIOR if depth else PRIOR)
             rows.append((reached, reached * survival))
         return rows
+
+    def of_length(self, length: int) -> float:
+        """The tokens that a chain adds, if its strategy chose to make it so long."""
+        rate = self._by_length[length.bit_length()].value(self._per_token.value(0.6), 4 * PRIOR)
+        return sum(rate**depth for depth in range(1, length + 1))
 
     def by_branches(self, allowed: int) -> tuple[int, float]:
         """The nodes that a budget of branches brings, and the tokens that they add."""

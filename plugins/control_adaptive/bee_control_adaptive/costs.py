@@ -81,6 +81,7 @@ class Costs:
         self._draft = Curve(trusted, 0.0)  # By depth.
         self._recent: deque[tuple[int, float]] = deque(maxlen=NEIGHBOURS)
         self._last: StepReport | None = None
+        self._cold = True
 
     def verify(self, rows: int) -> float:
         return min(self._verify.at(rows), rows)
@@ -113,6 +114,9 @@ class Costs:
         plain = median_low([taken / self._verify.seen(width) for width, taken in self._recent])
         cost = (report.draft_seconds + report.observe_seconds) / plain
         usual = self.draft(depth)
+        if self._cold:  # A drafter's first pass faults in its weights and its buffers.
+            self._cold = False
+            return 0.0
         if resumed and self._draft and cost >= usual:
             return cost
         stalled = self._draft.trusts(depth) and cost > STALL * usual

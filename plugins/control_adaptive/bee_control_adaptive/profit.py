@@ -4,7 +4,8 @@ While drafting pays, each step takes the budget with the best expected speed-up.
 steps are plain, and probes ask whether the text has changed. An account bounds what they lose:
 every step earns a small allowance, a draft adds or takes what it saved or lost, and a probe waits
 until the account is out of debt. So a drafter that costs nothing is asked often, a slow one seldom,
-and neither can cost much more than the allowance.
+and neither can cost much more than the allowance. The account opens in credit, and a request that
+finds it in credit drafts from its first step: one miss says little about a drafter.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from .tuning import Tuning
 
 PLAIN = Budget(0)
 MOST_SAVINGS = 12.0  # Plain steps that the account can hold against a bad patch.
-MOST_CARRIED = 3.0  # Of those, what a new request may spend without having earned it.
+MOST_CARRIED = 4.0  # Of those, what a new request may spend without having earned it.
 MOST_CAUTION = 4.0
 DEEP_PROBE = 1.2  # The most that a probe may risk, in shallow ones.
 MOST_WAIT = 2048  # Steps: one stall must not stop probing for good.
@@ -36,7 +37,8 @@ class Experience:
 
     def __init__(self, tuning: Tuning) -> None:
         self.tuning = tuning
-        self.balance = 0.0  # In plain steps.
+        self.balance = MOST_CARRIED  # In plain steps.
+        self.latest_costs: Costs | None = None
         self.acceptance = Acceptance(tuning.profit_ewma_alpha)
         self.promising = 0  # The depth that looked best at the last draft.
         self._costs: defaultdict[tuple[int, int], Costs] = defaultdict(
@@ -44,7 +46,9 @@ class Experience:
         )
 
     def costs(self, report: StepReport) -> Costs:
-        return self._costs[report.sequences, (report.context // CONTEXT_RANGE).bit_length()]
+        context = (report.context // CONTEXT_RANGE).bit_length()
+        self.latest_costs = self._costs[report.sequences, context]
+        return self.latest_costs
 
     def book(self, saved: float) -> None:
         allowance = self.tuning.profit_allowance
@@ -57,11 +61,16 @@ class Choice(NamedTuple):
 
 
 class Profit:
+    """One strategy in one request. Make it on the thread that steps the engine."""
+
     def __init__(self, experience: Experience) -> None:
         self._experience = experience
         self._tuning = experience.tuning
-        self._acceptance = Acceptance(self._tuning.profit_ewma_alpha)
-        self._costs: Costs | None = None
+        self._acceptance = experience.acceptance.heir()
+        self.costs = experience.latest_costs  # Until this request's first step says which apply.
+        self.speed_up = 1.0  # Expected of the present budget.
+        experience.balance = min(experience.balance, MOST_CARRIED)
+        self._opening = experience.balance > 1  # Whether to draft before anything speaks for it.
         self._limit = PLAIN
         self._budget = PLAIN  # Plain while drafting is off.
         self._probe = 0  # The depth of a probe that is due at once, debt or none.
@@ -75,10 +84,17 @@ class Profit:
         self._limit = limit
         return self._tuning.within(*self._wanted(), limit)
 
+    def expected_tokens(self, length: int) -> float:
+        return self._acceptance.of_length(length)
+
     def _wanted(self) -> Budget:
         tuning, limit = self._tuning, self._limit
         if self._needs_baseline():
             return PLAIN
+        if self._opening:
+            depth, self._opening = self._probe_depth(), False
+            self._budget = Budget(depth, min(depth, limit.branches))
+            return self._budget
         if self._budget.depth:
             depth, branches = self._budget
             if not tuning.explores(self._steps) or self._experience.balance <= 0:
@@ -93,7 +109,7 @@ class Profit:
 
     def _probe_depth(self) -> int:
         """As deep as last looked best, unless a miss there costs much more than a shallow one."""
-        costs, shallow = self._costs, self._tuning.probe_depth(self._limit.depth)
+        costs, shallow = self.costs, self._tuning.probe_depth(self._limit.depth)
         assert costs is not None
         depth = self._experience.promising or shallow
         while depth > shallow and costs.of_a_miss(depth) > DEEP_PROBE * costs.of_a_miss(shallow):
@@ -102,15 +118,12 @@ class Profit:
 
     def _needs_baseline(self) -> bool:
         warm_up = self._tuning.profit_warmup or self._tuning.profit_min_samples
-        if self._costs is None or self._costs.plain_steps < warm_up:
+        if self.costs is None or self.costs.plain_steps < warm_up:
             return True
         return 0 < self._tuning.profit_baseline_interval <= self._drafting_run
 
     def observe(self, report: StepReport) -> None:
-        if self._costs is None:  # The first step. `__init__` may have run on another thread.
-            self._acceptance = self._experience.acceptance.heir()
-            self._experience.balance = min(self._experience.balance, MOST_CARRIED)
-        costs = self._costs = self._experience.costs(report)
+        costs = self.costs = self._experience.costs(report)
         drafting = costs.learn(report, resumed=self._plain_run > 0)
         self._experience.book(self._tuning.profit_allowance / report.sequences)
         if not report.budget.depth:
@@ -133,7 +146,7 @@ class Profit:
         best = self._choose(report.budget, depths, costs)
         self._experience.acceptance = self._acceptance
         self._experience.promising = max(2, best.budget.depth)
-        self._probe = 0
+        self._probe, self.speed_up = 0, max(best.speed_up, 1)
         # Estimates that have led into debt must promise more to be believed.
         caution = min(1 + max(-self._experience.balance, 0), MOST_CAUTION)
         if best.speed_up >= 1 + caution * tuning.profit_min * depths[0][0]:

@@ -261,3 +261,67 @@ def test_the_log_says_why_drafting_stopped(caplog):
     with caplog.at_level("DEBUG", "bee"):
         simulate(controllers("profit")(), Drafter(lambda at: 0.9 * (at < 300), per_call=0.3), "cpu")
     assert "drafting stopped: it does not pay" in caplog.text
+
+
+@pytest.mark.parametrize("device", ["gpu", "cpu"])
+def test_a_first_reply_pays_though_its_first_drafts_are_slow_and_wrong(device):
+    slowness = iter([20])
+
+    def cold(report):
+        factor = next(slowness, 1) if report.budget.depth else 1
+        return attrs.evolve(report, draft_seconds=factor * report.draft_seconds)
+
+    drafter = Drafter(lambda position: 0.85 * (position > 5), per_call=0.5)
+    found, _ = simulate(controllers("profit")(), drafter, device, tokens=120, upset=cold)
+    assert found >= 0.8 * simulate(Fixed(Budget(5)), drafter, device, tokens=120)[0]
+
+
+def simulate_pair(model, copy, device, tokens=2000):
+    """A drafter beside a copier. Returns the speed-up, and where the drafter ran."""
+    controller, rng, drafters = controllers("profit")(), random.Random(0), {"m": model, "c": copy}
+    position, elapsed, ran = 0, 0.0, []
+    while position < tokens:
+        asked = controller.budgets(dict.fromkeys(drafters, LIMIT))
+        offer = min(asked["c"].depth, copy.offers(position, rng))
+        budgets = controller.revise(asked, {"c": offer} if offer else {})
+        depths, right = {"m": budgets["m"].depth, "c": offer}, {}
+        for name, depth in depths.items():
+            misses = (n for n in range(depth) if rng.random() >= drafters[name].right(position + n))
+            right[name] = next(misses, depth)
+        verified = [name for name in drafters if budgets[name].depth]
+        rows = 1 + sum(depths[name] for name in verified)
+        drafting = {name: drafters[name].per_call * bool(depths[name]) for name in drafters}
+        reports = {
+            name: StepReport(
+                budgets[name] if name in verified else Budget(depth), depth, depth, right[name], 0,
+                position, 1, rows, drafting[name], DEVICES[device](rows), 0.0,
+            )
+            for name, depth in depths.items()
+        }  # fmt: skip
+        controller.observe_each(reports)
+        if depths["m"]:
+            ran.append(position)
+        position += 1 + max((right[name] for name in verified), default=0)
+        elapsed += sum(drafting.values()) + DEVICES[device](rows)
+    return position / elapsed, ran
+
+
+COPIER = Drafter(
+    right=lambda position: 1.0 if position % 400 >= 300 else 0.15,
+    per_call=0.002,
+    offers=lambda position, rng: 16 if position % 400 >= 300 else rng.choice([0] * 4 + [1, 2]),
+)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("right", [0.0, 0.75])
+def test_two_strategies_do_as_well_as_the_better_alone(device, right):
+    model = Drafter(lambda position: right, per_call=0.5)
+    alone = max(simulate(controllers("profit")(), each, device)[0] for each in (model, COPIER))
+    assert simulate_pair(model, COPIER, device)[0] >= 0.97 * alone
+
+
+def test_a_long_sure_copy_spares_the_drafters_pass():
+    _, ran = simulate_pair(Drafter(lambda position: 0.7, per_call=0.5), COPIER, "gpu")
+    assert sum(position % 400 < 300 for position in ran) > 300
+    assert not [position for position in ran if position > 800 and position % 400 >= 300]

@@ -119,7 +119,7 @@ def test_a_long_prompt_does_not_stall_a_stream(held):
             client.wait_until(lambda: client.engine.usage().waiting)
             turnstile.open.set()
             client.wait_until(lambda: turnstile.passes.count(True) > 20)
-    assert turnstile.passes[1:39] == [True, False] * 19
+    assert turnstile.passes[1:39] == [False, True] * 19
 
 
 def test_a_full_queue_is_refused_at_once(held):
