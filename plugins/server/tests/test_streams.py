@@ -31,6 +31,9 @@ class Turnstile:
         self.passes.append(prefill)
         self.open.wait(30)
 
+    def propose(self, requests):
+        return [None] * len(requests)
+
     def save(self, slot):
         return None
 
