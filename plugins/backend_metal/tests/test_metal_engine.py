@@ -178,7 +178,7 @@ def decoding_kernels(emulator, monkeypatch, path, matrix_cost, edit=None, **opti
 def test_the_faster_matvec_is_kept_whatever_the_strategy(emulator, monkeypatch, tmp_path, caplog):
     run = functools.partial(decoding_kernels, emulator, monkeypatch)
     first, second = (write_tiny_model(tmp_path / f"{n}.gguf", layers=n) for n in (1, 2))
-    fast_matrices, slow_matrices = 21, 40
+    fast_matrices, slow_matrices = 21, 30
 
     def wrong_lanes(text):
         return text.replace("lane / 16 * 4 + lane / 2 % 4", "lane / 4")
@@ -191,7 +191,7 @@ def test_the_faster_matvec_is_kept_whatever_the_strategy(emulator, monkeypatch, 
     assert run(first, fast_matrices, metal_matvec="scalar") == {"matvec"}
     with caplog.at_level(logging.INFO, "bee"):
         assert run(second, slow_matrices, spec_type="copyspec") == {"matvec"}
-    assert "--metal-matvec matrix" in caplog.text and "2.0 times as long" in caplog.text
+    assert "--metal-matvec matrix" in caplog.text and "1.5 times as long" in caplog.text
 
 
 @pytest.mark.slow

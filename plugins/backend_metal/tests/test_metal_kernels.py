@@ -20,7 +20,13 @@ QUICK = select(
     *("weights/Q4_K", "ops/projections", "ops/layer-norm", "experts/F16", "attention/gated"),
     *("pages/tail-0", "recent/bidirectional", "turbo3/values-64", "delta-rule/heads-of-64"),
 )
-REFUSED = select(CHECKS, "pages/reference-codec", "delta-rule/odd-sizes", "invariance/prefill")
+REFUSED = select(
+    CHECKS,
+    "pages/reference-codec",
+    "delta-rule/odd-sizes",
+    "invariance/prefill",
+    "invariance/prompts",
+)
 MATRIX = select(
     backend_checks(emulated(), metal_matvec="matrix"),
     *("weights/Q4_K", "weights/Q4_0", "weights/F16", "weights/IQ3_XXS", "weights/PTQ1_0"),
