@@ -59,6 +59,7 @@ SHORT_FACTORS, LONG_FACTORS = np.linspace(1, 2, 24), np.linspace(1, 30, 24)
 # Each case's model_type, and how its config differs from COMMON.
 CASES = {
     "qwen3": ("qwen3", {"rope_parameters": PLAIN}),
+    "qwen3vl": ("qwen3_vl_text", {"rope_parameters": PLAIN | {"mrope_section": [12, 10, 10]}}),
     "qwen3moe": (
         "qwen3_moe",
         {"rope_parameters": PLAIN, "num_experts": 4, "norm_topk_prob": True, **EXPERTS},
@@ -137,7 +138,9 @@ CASES = {
     ),
     "gemma4": (
         "gemma4_text",
-        GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+        GEMMA4
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"use_bidirectional_attention": "vision"},
     ),
     "gemma4-moe": (
         "gemma4_text",
@@ -154,6 +157,29 @@ CASES = {
     ),
 }
 
+# Two cases are recorded inside their multimodal models, and see an image too. Bytes are tokens.
+IMAGE = np.random.RandomState(0).randint(0, 256, (320, 512, 3), np.uint8)
+BEFORE, AFTER = b"Look at this: ", b" What is in it? Say."
+START, END, ROW = 272, 273, 274
+TOWER = {"hidden_size": 64, "intermediate_size": 96}
+SEEING = {
+    "qwen3vl": {
+        "model_type": "qwen3_vl",
+        "vision_start_token_id": START,
+        "vision_end_token_id": END,
+        "vision_config": TOWER
+        | {"depth": 3, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 36}
+        | {"deepstack_visual_indexes": [1]},
+    },
+    "gemma4": {
+        "model_type": "gemma4",
+        "vision_config": TOWER
+        | {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+        | {"head_dim": 32, "position_embedding_size": 32}
+        | {"use_clipped_linears": True, "standardize": True},
+    },
+}
+
 
 def config(case):
     model_type, own = CASES[case]
@@ -163,6 +189,8 @@ def config(case):
 def tensor(case, name, shape):
     """The same values everywhere: the legacy generator's stream never changes."""
     random = np.random.RandomState(zlib.crc32(name.encode()))
+    if name.endswith(("_min", "_max")):
+        return random.uniform(1.5, 2.5, shape) * (-1 if name.endswith("_min") else 1)
     if name.endswith("A_log"):  # Slow decay, so that old tokens still matter.
         return random.uniform(-4, -2, shape)
     if "bias" in name or name.endswith("sinks"):
@@ -172,6 +200,8 @@ def tensor(case, name, shape):
         small = case.startswith("gemma4") and "k_norm" in name  # Its scores have no other scale.
         return (random.uniform(0.5, 1.5, shape) - less_one) * (0.2 if small else 1)
     inputs = shape[1] if case == "gpt-oss" and "experts" in name else shape[-1]
+    if len(shape) == 5:  # A convolution over patches.
+        inputs = np.prod(shape[1:])
     if "lm_head" in name or ("embed_tokens.weight" in name and case.startswith("gemma")):
         gain = 2.5
     elif "embed_tokens" in name:
@@ -184,25 +214,61 @@ def tensor(case, name, shape):
 
 
 def checkpoint(case, shapes):
-    return {name: tensor(case, name, shape).astype(np.float32) for name, shape in shapes.items()}
+    return {
+        name: np.asarray(tensor(case, name, shape), np.float32) for name, shape in shapes.items()
+    }
+
+
+def seeded_model(case):
+    """The model, and its tensors' shapes, with a language model's named as if it stood alone."""
+    import torch
+    import transformers
+
+    whole, kind = config(case), transformers.AutoModelForCausalLM
+    if case in SEEING:
+        whole = SEEING[case] | {"text_config": whole, "image_token_id": ROW}
+        kind = transformers.AutoModelForImageTextToText
+    settings = transformers.AutoConfig.for_model(**json.loads(json.dumps(whole)))
+    model = kind.from_config(settings, attn_implementation="eager").eval()
+    names = {name.replace("language_model.", ""): name for name in model.state_dict()}
+    if settings.tie_word_embeddings:
+        del names["lm_head.weight"]
+    shapes = {alone: list(model.state_dict()[name].shape) for alone, name in names.items()}
+    weights = {names[alone]: torch.tensor(v) for alone, v in checkpoint(case, shapes).items()}
+    model.load_state_dict(weights, strict=False)
+    return model, shapes
+
+
+def image_inputs(case):
+    import torch
+    import transformers
+
+    if case == "gemma4":
+        inputs = transformers.Gemma4ImageProcessorPil(max_soft_tokens=70)([IMAGE])
+        [rows] = inputs.pop("num_soft_tokens_per_image")
+    else:
+        halves = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+        size = {"shortest_edge": 32**2, "longest_edge": 70 * 32**2}
+        inputs = transformers.Qwen2VLImageProcessorPil(patch_size=16, size=size, **halves)([IMAGE])
+        rows = np.prod(inputs["image_grid_thw"]) // 4
+    tokens = np.array([[*BEFORE, START, *[ROW] * rows, END, *AFTER]])
+    inputs = {**inputs, "input_ids": tokens, "mm_token_type_ids": (tokens == ROW).astype(int)}
+    return {name: torch.tensor(np.array(values)) for name, values in inputs.items()}
 
 
 def record():
     import torch
     import transformers
 
+    torch.set_grad_enabled(False)
     recording = {"version": transformers.__version__}
     for case in CASES:
-        settings = transformers.AutoConfig.for_model(**json.loads(json.dumps(config(case))))
-        model = transformers.AutoModelForCausalLM.from_config(settings, attn_implementation="eager")
-        shapes = {name: list(values.shape) for name, values in model.state_dict().items()}
-        if settings.tie_word_embeddings:
-            del shapes["lm_head.weight"]
-        weights = {name: torch.tensor(v) for name, v in checkpoint(case, shapes).items()}
-        model.eval().load_state_dict(weights, strict=False)
-        with torch.no_grad():
-            recording[case] = model(torch.tensor(TOKENS[None])).logits[0].numpy()[KEPT]
+        model, shapes = seeded_model(case)
+        recording[case] = model(torch.tensor(TOKENS[None])).logits[0].numpy()[KEPT]
         recording[f"{case}-shapes"] = json.dumps(shapes).encode()
+        if case in SEEING:
+            logits = model(**image_inputs(case)).logits[0].numpy()
+            recording[f"{case}-image"] = logits[-len(AFTER) :, :32]
     np.savez_compressed(RECORDING, **recording)
 
 

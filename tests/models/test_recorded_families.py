@@ -4,6 +4,8 @@ Families that Bee converts go through its converter. The others are laid out her
 converter lays them out.
 """
 
+import contextlib
+import itertools
 import json
 import math
 import re
@@ -11,16 +13,20 @@ import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
+import attrs
 import gguf
 import numpy as np
 import pytest
 import safetensors.numpy
+from PIL import Image
 
+from bee_core import Engine, ModelError
 from bee_core.contracts.weights import ModelFile, Weight
 from bee_core.loading.convert import convert
 from bee_core.loading.gguf_file import open_gguf
 from bee_core.plugins.negotiation import describe
 from bee_core.testing.driver import drive, installed
+from bee_core.testing.tiny_models import tiny_file
 
 cases = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("family_cases.py"))))
 RECORDED = dict(np.load(cases.RECORDING))
@@ -43,6 +49,7 @@ GEMMA4 = {
 }
 HEADERS = {
     "qwen3moe": EXPERTS,
+    "qwen3vl": {"rope.dimension_sections": np.array([12, 10, 10, 0]), "n_deepstack_layers": 1},
     "mistral3": YARN
     | {"rope.scaling.yarn_log_multiplier": 1.0, "attention.temperature_scale": 0.25},
     "phi3": {
@@ -76,10 +83,53 @@ RENAMED = {
     r"router\.scale$": "router.proj.scale",
     r"router\.per_expert_scale$": "experts.down_proj.scale",
 }
+ABSURD = [0, -1, 3, 0.5, 2**31 - 1, 1e300, np.nan, "x", ["x"], np.ones(2), np.zeros(9, int)]
+
+TOWER = {
+    "embedding_length": 64,
+    "attention.head_count": 2,
+    "attention.layer_norm_epsilon": 1e-6,
+    "patch_size": 16,
+    "image_size": 96,
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
+}
+# Each family's markers, and its projector's own keys.
+PROJECTORS = {
+    "qwen3vl": (
+        ["<|vision_start|>", "<|vision_end|>"],
+        {"projector_type": "qwen3vl_merger", "block_count": 3}
+        | {"is_deepstack_layers": [False, True, False]},
+    ),
+    "gemma4": (["<|image>", "<image|>"], {"projector_type": "gemma4v", "block_count": 2}),
+}
+TOWER_NAMES = {  # Applied in turn.
+    r"model\.(visual|vision_tower)": "v",
+    r"blocks|encoder\.layers": "blk",
+    r"\.linear\.": ".",
+    r"patch_embed\.proj|patch_embedder\.input_proj": "patch_embd",
+    r"pos_embed\.weight|patch_embedder\.position_embedding_table": "position_embd.weight",
+    r"norm1|input_layernorm": "ln1",
+    r"norm2|pre_feedforward_layernorm": "ln2",
+    r"post_attention_layernorm": "attn_post_norm",
+    r"post_feedforward_layernorm": "ffn_post_norm",
+    r"(self_)?attn\.(o_)?proj": "attn_out",
+    r"(self_)?attn\.(qkv|._norm|.)(_proj)?": r"attn_\2",
+    r"mlp\.(linear_fc1|up_proj)": "ffn_up",
+    r"mlp\.(linear_fc2|down_proj)": "ffn_down",
+    r"mlp\.gate_proj": "ffn_gate",
+    r"deepstack_merger_list\.0\.(linear_)?": "deepstack.1.",
+    r"v\.merger\.norm": "v.post_ln",
+    r"v\.merger\.linear_fc1": "mm.0",
+    r"v\.merger\.linear_fc2": "mm.2",
+    r"model\.embed_vision\.embedding_projection": "mm.input_projection",
+}
 
 
-def weights(case):
-    return cases.checkpoint(case, json.loads(RECORDED[f"{case}-shapes"].item()))
+def weights(case, tower=False):
+    """Of the language model, or else of the image encoder."""
+    shapes = json.loads(RECORDED[f"{case}-shapes"].item())
+    return cases.checkpoint(case, {n: s for n, s in shapes.items() if ("vis" in n) == tower})
 
 
 def gguf_tensors(case, architecture):
@@ -157,6 +207,65 @@ def test_a_converted_checkpoint_gives_the_recorded_logits(tmp_path, case):
 @pytest.mark.parametrize("case", HEADERS)
 def test_a_file_gives_the_recorded_logits(case):
     assert difference(case, laid_out(case)) < TOLERANCE
+
+
+@pytest.mark.parametrize("case", [case for case in HEADERS if "qwen" not in case])
+def test_any_header_value_is_refused_or_described(case):
+    file, settings = laid_out(case), installed().settings()
+    for key, value in itertools.product(file.metadata, ABSURD):
+        with contextlib.suppress(ModelError):
+            describe(
+                installed(), attrs.evolve(file, metadata=file.metadata | {key: value}), settings
+            )
+
+
+def projector_tensors(case):
+    for name, values in weights(case, tower=True).items():
+        for pattern, replacement in TOWER_NAMES.items():
+            name = re.sub(pattern, replacement, name)
+        if name == "v.patch_embd.weight" and case == "qwen3vl":  # One kernel for each frame.
+            yield from ((name, values[:, :, 0]), (f"{name}.1", values[:, :, 1]))
+        elif name == "v.patch_embd.weight":
+            yield name, values.reshape(-1, 16, 16, 3).transpose(0, 3, 1, 2)
+        else:
+            yield name, np.atleast_1d(values)
+
+
+def write(path, keys, tensors):
+    writer = gguf.GGUFWriter(path, keys.pop("general.architecture"))
+    for key, value in keys.items():
+        value = value.tolist() if isinstance(value, np.ndarray) else value
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, values in tensors:
+        writer.add_tensor(name, np.ascontiguousarray(values))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return str(path)
+
+
+@pytest.mark.parametrize("case", PROJECTORS)
+def test_an_image_gives_the_recorded_logits(tmp_path, case):
+    markers, own_keys = PROJECTORS[case]
+    keys = {k: v for k, v in tiny_file().metadata.items() if k.startswith("tokenizer.ggml")}
+    keys["tokenizer.ggml.tokens"] = [*keys["tokenizer.ggml.tokens"], *markers]
+    keys["tokenizer.ggml.token_type"] = np.append(keys["tokenizer.ggml.token_type"], [3, 3])
+    keys |= {"tokenizer.ggml.merges": ["x y"], "tokenizer.chat_template": "{{messages[0].content}}"}
+    file = laid_out(case)
+    tensors = ((name, weight.floats()) for name, weight in file.weights.items())
+    model = write(tmp_path / "model.gguf", file.metadata | keys, tensors)
+    keys = {f"clip.vision.{key}": value for key, value in (TOWER | own_keys).items()}
+    keys |= {"general.architecture": "clip", "clip.has_vision_encoder": True}
+    mmproj = write(tmp_path / "mmproj.gguf", keys, projector_tensors(case))
+    Image.fromarray(cases.IMAGE).save(tmp_path / "image.png")
+    before, after = ({"type": "text", "text": x.decode()} for x in (cases.BEFORE, cases.AFTER))
+    content = [before, {"type": "image", "image": tmp_path / "image.png"}, after]
+
+    with Engine.load(model, mmproj=mmproj, image_max_tokens=70, backend="cpu", threads=1) as engine:
+        prompt = engine.prepare([{"role": "user", "content": content}])
+        logits = engine.logits(prompt, first=len(prompt) - len(cases.AFTER))
+    assert np.abs(logits[:, :32] - RECORDED[f"{case}-image"]).max() < TOLERANCE
 
 
 def test_qwen_converts_as_published_with_its_mtp_block(tmp_path):
