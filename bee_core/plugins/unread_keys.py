@@ -28,25 +28,23 @@ _ARITHMETIC: Mapping[str, tuple[float, ...]] = {
 _REWRITING = ("prism.",)  # Whole groups of keys that say how the weights are stored.
 
 
-class WatchedKeys(Mapping[str, Any]):
+class WatchedKeys(dict[str, Any]):
     """A file's metadata, which remembers what was asked for."""
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
-        self._metadata = metadata
+        super().__init__(metadata)
         self._read: set[str] = set()
 
     def __getitem__(self, key: str) -> Any:
         self._read.add(key)
-        return self._metadata[key]
+        return super().__getitem__(key)
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._metadata)
-
-    def __len__(self) -> int:
-        return len(self._metadata)
+    def get(self, key: str, default: Any = None) -> Any:
+        self._read.add(key)
+        return super().get(key, default)
 
     def unread(self, architecture: str) -> Iterator[str]:
-        for key, value in self._metadata.items():
+        for key, value in self.items():
             neutral = _ARITHMETIC.get(key.removeprefix(f"{architecture}."))
             matters = not np.isin(value, neutral).all() if neutral else key.startswith(_REWRITING)
             if matters and key not in self._read:

@@ -42,7 +42,8 @@ def rotate(model: Model) -> Model:
         for x, wanted in ((rotation.out, True), (op.x, False)):
             places = [n for n, each in enumerate(op.linears) if is_rotated(each.weight) == wanted]
             if places:
-                linears, out = (tuple(row[n] for n in places) for row in (op.linears, op.out))
+                linears = tuple(op.linears[n] for n in places)
+                out = tuple(op.out[n] for n in places)
                 yield attrs.evolve(op, x=x, linears=linears, out=out)
         unmet.difference_update(stored_name(each.weight) for each in op.linears)
 
