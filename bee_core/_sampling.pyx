@@ -12,7 +12,9 @@ cdef extern from "logits.h" nogil:
     float bee_largest(const float *x, int count)
     int bee_count_from(const float *x, int count, float floor)
     int bee_keep_from(float *x, const int *ids, int count, float floor, int *kept)
-    double bee_exponentials(const float *x, int count, float top, float scale, double *weights)
+    double bee_exponentials(
+        const float *x, int count, float top, float scale, float floor, double *weights
+    )
     double bee_deviation(const float *x, int count, float top)
 
 
@@ -20,6 +22,7 @@ cdef enum:
     BLOCK = 64
     FEW = 256  # Up to so many candidates are kept sorted, and weighed in double precision.
     BUCKETS = 256
+    STRETCH = 2048  # Of a long list, a draw stores the weights of only so many.
 
 
 def uniform(uint64_t seed, uint64_t position, uint64_t stream=0):
@@ -43,7 +46,7 @@ def log_totals(const float[:, ::1] rows, const float[:] largest):
     with nogil:
         for row in range(rows.shape[0]):
             totals[row] = largest[row] + log(
-                bee_exponentials(&rows[row, 0], rows.shape[1], largest[row], 1, NULL)
+                bee_exponentials(&rows[row, 0], rows.shape[1], largest[row], 1, -FLT_MAX, NULL)
             )
     return result
 
@@ -93,23 +96,24 @@ cdef inline void _insert(int *ids, float *values, int place, int column, float v
 
 
 def draw(const double[::1] weights, double point):
-    """The index at `point` of the weights laid end to end, or the last that has any weight."""
-    cdef Py_ssize_t index = 0, count = weights.shape[0]
-    cdef const double *w = &weights[0]
-    cdef double eight
-    while count > FEW and index + 8 <= count:  # Summed apart, so that no addition waits.
-        eight = (w[index] + w[index + 1]) + (w[index + 2] + w[index + 3])
-        eight += (w[index + 4] + w[index + 5]) + (w[index + 6] + w[index + 7])
-        if eight > point:
-            break
-        point -= eight
-        index += 8
-    while index < count - 1 and w[index] <= point:
-        point -= w[index]
+    """The index at `point`, in [0, 1), of the weights laid end to end."""
+    cdef double total = 0
+    cdef Py_ssize_t index
+    for index in range(weights.shape[0]):
+        total += weights[index]
+    point *= total
+    return _find(&weights[0], weights.shape[0], &point)
+
+
+cdef int _find(const double *weights, int count, double *point) noexcept:
+    """The weight at `point`, or the last that is not 0. `point` becomes the place within it."""
+    cdef int index = 0
+    while index < count - 1 and weights[index] <= point[0]:
+        point[0] -= weights[index]
         index += 1
-    index = min(index, count - 1)
-    while index and not w[index]:
+    while index and not weights[index]:
         index -= 1
+        point[0] += weights[index]
     return index
 
 

@@ -162,12 +162,9 @@ cdef class Candidates:
 
     def keep_likely(self, double top_p, double min_p, Py_ssize_t min_keep):
         """Top-p, then min-p. Each keeps the best, so a floor for both comes before the search."""
-        cdef double top = self.largest(), share = min_p, total = 0
+        cdef double share = min_p, total = 0
         if top_p < 1:
-            total = exp(self.log_total - top)
-            if not isfinite(total):
-                self.need_all()
-                total = self.weigh(False)
+            total = self.total()
             # Tokens below this share of the best's weight hold less than 1 - top_p together.
             share = max(share, (1 - top_p) * total / self.width)
         cdef float floor = self.floor_at(share)
@@ -229,22 +226,42 @@ cdef class Candidates:
             surprise += self.weights[index] * (top - self.logits[index])
         return log(total) + surprise / (total * self.temperature)
 
-    def distribution(self):
-        """A weight for each candidate, valid until the next call, and their sum."""
+    def probabilities(self):
         self.need_all()
-        if self.size <= FEW:
-            self.keep_from(-FLT_MAX)
         total = self.weigh(True)
-        return self.weights[: self.size], total
+        return np.asarray(self.weights[: self.size]) / total
 
-    def only(self):
-        """The token, when one is left."""
+    def draw(self, double point):
+        """The token at `point`, in [0, 1), of the probabilities laid end to end."""
         self.need_all()
         self.largest()
-        return self.ids[0]
+        if self.size > FEW:
+            return self.ids[self.pick(self.temperature, point)]
+        self.keep_from(-FLT_MAX)
+        point *= self.weigh(True)
+        return self.ids[_find(&self.weights[0], self.size, &point)]
 
-    def token(self, int index):
-        return self.ids[index]
+    def draw_within(self, double top_p, double temperature, double point):
+        """Draw at `temperature` from a long list. Gives -1 if top-p would remove that token.
+
+        To test one token takes far less than to find where top-p cuts.
+        """
+        self.need_all()
+        self.largest()
+        cdef double before = self.temperature
+        cdef int index = self.pick(max(before * temperature, 1e-30), point)
+        cdef float logit = self.logits[index]
+        cdef double ahead = self.mass(0, index, before, logit, NULL)
+        ahead += self.mass(index, self.size, before, nextafterf(logit, INFINITY), NULL)
+        return self.ids[index] if ahead < top_p * self.total() else -1
+
+    cdef double total(self) except? -1:
+        """The weight of the candidates together with the unlisted tokens."""
+        cdef double total = exp(self.log_total - self.largest())
+        if isfinite(total):
+            return total
+        self.need_all()
+        return self.weigh(False)
 
     cdef need_all(self):
         if not self.complete:
@@ -279,15 +296,36 @@ cdef class Candidates:
         cdef double *weights = &self.weights[0]
         cdef int index
         if self.size > FEW:
-            return bee_exponentials(
-                &self.logits[0], self.size, top, 1 / self.temperature, weights if store else NULL
-            )
+            return self.mass(0, self.size, self.temperature, -FLT_MAX, weights if store else NULL)
         for index in range(self.size):
             weights[index] = 0
             if not isnan(self.logits[index]):
                 weights[index] = exp((self.logits[index] - top) / self.temperature)
             total += weights[index]
         return total
+
+    cdef double mass(
+        self, int start, int stop, double temperature, float floor, double *weights
+    ) noexcept:
+        """The weights of a run of candidates, from the logit `floor` up. `top` must be known."""
+        cdef float *logits = &self.logits[0] + start
+        return bee_exponentials(logits, stop - start, self.top, 1 / temperature, floor, weights)
+
+    cdef int pick(self, double temperature, double point) noexcept:
+        """Draw from a long list: first a stretch of it, then a candidate within that."""
+        cdef double *weights = &self.weights[0]
+        cdef double total = 0
+        cdef int start, stop, count = 0
+        for start in range(0, self.size, STRETCH):
+            stop = min(start + STRETCH, self.size)
+            weights[count] = self.mass(start, stop, temperature, -FLT_MAX, NULL)
+            total += weights[count]
+            count += 1
+        point *= total
+        start = STRETCH * _find(weights, count, &point)
+        count = min(STRETCH, self.size - start)
+        self.mass(start, start + count, temperature, -FLT_MAX, weights)
+        return start + _find(weights, count, &point)
 
     cdef float *open_row(self) noexcept:
         """The logits, indexed by token, to edit. Where there is no candidate, they mean nothing."""

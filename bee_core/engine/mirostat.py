@@ -28,8 +28,8 @@ class Mirostat:
         else:
             candidates.keep_best(self._count(candidates, temperature))
 
-    def learn(self, probability: float) -> None:
-        """`probability` is that of the token which was drawn, after the cut."""
+    def learn(self, candidates: Candidates, drawn: int) -> None:
+        probability = candidates.probabilities()[candidates.tokens() == drawn].sum()
         self._most_bits -= self._rate * (-math.log2(probability) - self._target)
 
     def _count(self, candidates: Candidates, temperature: float) -> int:

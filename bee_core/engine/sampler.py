@@ -27,7 +27,8 @@ from .mirostat import Mirostat
 
 LONGEST_SHORTLIST = 128
 SPARE = 24  # Listed beyond top-k, in place of those that a penalty or a mask removes.
-_DRAW, _ACCEPT, _XTC = range(3)  # Independent streams of randomness at one position.
+MANY = 4096  # Candidates.
+_DRAW, _ACCEPT, _XTC, *_TRIES = range(6)  # Independent streams of randomness at one position.
 
 Stage = Callable[[Candidates, Ints], None]  # It is given the tokens so far.
 
@@ -84,9 +85,12 @@ class Sampler:
         self._prepared = False
         self._top_logprobs = top_logprobs
         self._mirostat = Mirostat(settings, width) if settings["mirostat"] else None
-        chain = self._chain(dict(settings), vocabulary, width)
-        self._stages = [stage for _, stage in chain]
-        names = [name for name, _ in chain]
+        self._stages = self._chain(dict(settings), vocabulary, width)
+        names = [name for name, _ in self._stages]
+        others = any(settings[name] for name in ("min_p", "min_keep", "dynatemp_range"))
+        # Top-p, if nothing but a fixed temperature follows it; otherwise 0.
+        last = names[-2:] == ["top_p", "temperature"] and not others
+        self._last_top_p: float = settings["top_p"] if last else 0
         self._forbids = "bias" in names or constraint is not None
 
         # The shortlist is the same at every step, so drafts and neighbours cannot change the route.
@@ -159,20 +163,25 @@ class Sampler:
         return logprob, tuple(zip(tokens[:count], logprobs, strict=False))
 
     def _sample(self, candidates: Candidates, history: Ints, draft: SampledDraft | None) -> int:
-        for stage in self._stages:
+        position = len(history)
+        for name, stage in self._stages:
+            if name == "top_p" and self._last_top_p and not draft and candidates.size > MANY:
+                for stream in _TRIES:  # Rejection sampling. After these, the cut is the quicker.
+                    point = uniform(self.seed, position, stream)
+                    token = candidates.draw_within(self._last_top_p, self.temperature, point)
+                    if token >= 0:
+                        return token
             stage(candidates, history)
-        if candidates.size == 1 and not self._mirostat:
-            return candidates.only()
-        weights, total = candidates.distribution()
-        point = uniform(self.seed, len(history), _DRAW)
+        point = uniform(self.seed, position, _DRAW)
         if draft is None:
-            index = draw(weights, point * total)
+            token = candidates.draw(point)
         else:
-            target, coin = np.asarray(weights) / total, uniform(self.seed, len(history), _ACCEPT)
-            index = _accept_or_resample(candidates.tokens(), target, draft, coin, point)
+            token = _accept_or_resample(
+                candidates, draft, uniform(self.seed, position, _ACCEPT), point
+            )
         if self._mirostat:
-            self._mirostat.learn(weights[index] / total)
-        return candidates.token(index)
+            self._mirostat.learn(candidates, token)
+        return token
 
     def _chain(
         self, settings: Mapping[str, Any], vocabulary: Vocabulary, width: int
@@ -250,17 +259,16 @@ def _filters(settings: Mapping[str, Any], seed: int, width: int) -> dict[str, St
 
 
 def _accept_or_resample(
-    ids: Ints, target: NDArray[np.float64], draft: SampledDraft, coin: float, point: float
+    candidates: Candidates, draft: SampledDraft, coin: float, point: float
 ) -> int:
-    """Accept a draft with probability min(1, p / q), or draw from max(p - q, 0). Gives an index."""
+    """Accept a draft with probability min(1, p / q), or draw from max(p - q, 0)."""
+    target, ids = candidates.probabilities(), candidates.tokens()
     drafted = np.zeros(max(ids.max(), draft.ids.max(), draft.token) + 1)
     np.add.at(drafted, draft.ids, np.exp(draft.log_probabilities.astype(np.float64)))
-    for index in np.flatnonzero(ids == draft.token):
-        if coin * drafted[draft.token] < target[index]:
-            return int(index)
+    if coin * drafted[draft.token] < target[ids == draft.token].sum():
+        return draft.token
     residual = np.maximum(target - drafted[ids], 0)
-    residual = residual if residual.any() else target
-    return draw(residual, point * residual.sum())
+    return int(ids[draw(residual if residual.any() else target, point)])
 
 
 def _bias_table(

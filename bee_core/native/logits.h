@@ -11,14 +11,15 @@
 #include <string.h>
 
 #if defined(__x86_64__) && defined(__GLIBC__)
-#define BEE_PASS __attribute__((target_clones("avx2", "default"), unused)) static
+#define BEE_PASS __attribute__((target_clones("avx512f", "avx2", "default"), unused)) static
 #else
 #define BEE_PASS __attribute__((unused)) static
 #endif
 
 enum { LANES = 32, BLOCK = 256 };
 
-static inline float bee_exp_of_negative(float x) {
+// exp(x) for x <= 0 if it is `wanted`, and otherwise 0.
+static inline float bee_exp_of_negative(float x, int wanted) {
     // Adding 1.5 * 2^23 rounds to a whole number, which the low bits then hold.
     const float shifted = x * 1.44269504f + 12582912.0f, whole = shifted - 12582912.0f;
     const float r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
@@ -27,7 +28,7 @@ static inline float bee_exp_of_negative(float x) {
     uint32_t power, bits;
     memcpy(&power, &shifted, 4);
     memcpy(&bits, &result, 4);
-    bits = (bits + (power << 23)) & -(uint32_t)(x > -87.0f);
+    bits = (bits + (power << 23)) & -(uint32_t)(wanted & (x > -87.0f));
     memcpy(&result, &bits, 4);
     return result;
 }
@@ -71,17 +72,22 @@ BEE_PASS int bee_keep_from(float *x, const int *ids, int count, float floor, int
     return size;
 }
 
-// The sum of exp((x - top) * scale). Unless it is null, `weights` gets each term.
-BEE_PASS double bee_exponentials(const float *x, int count, float top, float scale,
+// The sum of exp((x - top) * scale) over the values from `floor` up. Unless it is null, `weights`
+// gets each term.
+BEE_PASS double bee_exponentials(const float *x, int count, float top, float scale, float floor,
                                  double *weights) {
     double lanes[LANES] = {0}, total = 0;
     for (int start = 0; start < count; start += BLOCK) {
         const int size = count - start < BLOCK ? count - start : BLOCK;
         float terms[BLOCK];
-        for (int i = 0; i < size; i++) terms[i] = bee_exp_of_negative((x[start + i] - top) * scale);
+        for (int i = 0; i < size; i++) {
+            terms[i] = bee_exp_of_negative((x[start + i] - top) * scale, x[start + i] >= floor);
+        }
         for (int i = size; i < BLOCK; i++) terms[i] = 0;
-        for (int i = 0; i < BLOCK; i += LANES) {
-            for (int lane = 0; lane < LANES; lane++) lanes[lane] += terms[i + lane];
+        for (int lane = 0; lane < LANES; lane++) {
+            float part = 0;
+            for (int i = 0; i < BLOCK; i += LANES) part += terms[i + lane];
+            lanes[lane] += part;
         }
         for (int i = 0; weights && i < size; i++) weights[start + i] = terms[i];
     }

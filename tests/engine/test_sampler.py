@@ -71,9 +71,8 @@ class Trial:
     def probabilities(self, history=(1,)):
         """By token, as the last choice saw them."""
         self.choose(history)
-        weights, total = self.left.distribution()
         found = np.zeros(len(self.logits._rows.values[0]))
-        found[self.left.tokens()] = np.asarray(weights) / total
+        found[self.left.tokens()] = self.left.probabilities()
         return found
 
 
@@ -215,6 +214,19 @@ def test_draws_follow_the_distribution_over_positions_and_over_seeds(width, top_
     assert counts[tokens].sum() == 8000
     over_seeds = np.histogram([_sampling.uniform(seed, 3) for seed in range(8000)], 4, (0, 1))[0]
     np.testing.assert_allclose(over_seeds / 8000, 0.25, atol=0.015)
+
+
+@pytest.mark.parametrize(("top_p", "temperature"), [(0.7, 1), (0.95, 0.7), (0.3, 2)])
+def test_a_wide_nucleus_is_drawn_from_without_finding_its_edge(top_p, temperature):
+    row = np.random.default_rng(0).integers(0, 4, 4200).astype(np.float32)  # Ties at the edge.
+    options = UNFILTERED | {"top_p": top_p, "temperature": temperature}
+    trial, history = Trial(row, seed=1, **options), np.zeros(4000, np.int32)
+    drawn = [trial.choose(history[:place]) for place in range(4000)]
+    expected = by_the_rules(row, [], options)
+    assert expected[drawn].all()
+    for classes in (row.astype(int), np.arange(4200) // 1050):
+        found = np.bincount(classes[drawn], minlength=4) / 4000
+        np.testing.assert_allclose(found, np.bincount(classes, expected), atol=0.025)
 
 
 def test_xtc_acts_as_often_as_it_is_told():
