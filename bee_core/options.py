@@ -152,7 +152,8 @@ CACHE = (
 
 _spec = partial(Option, group="speculation")
 SPECULATION = (
-    _spec(("--spec-type",), _names, (), "comma list of strategies; see `bee plugins`"),
+    _spec(("--spec-type",), _names, (),
+          "comma list of strategies, none, or auto, which `bee run` and `bee serve` default to"),
     _spec(("--spec-draft-model", "-md", "--model-draft"), _path, None, "the drafter's file"),
     _spec(("--spec-draft-hf", "-hfd", "-hfrd", "--hf-repo-draft"), text, None,
           "the drafter as USER/REPO[:QUANT]"),

@@ -13,6 +13,7 @@ from ..contracts.options import Option, Settings, switch
 from ..loading import hub
 from ..options import memory_size
 from ..planning import host_memory
+from ..planning.auto_drafting import with_automatic_drafting
 from ..planning.blueprint import Blueprint
 from ..planning.fitting import Fitted, Fitter
 from ..planning.memory_plan import Room, size_text
@@ -35,9 +36,10 @@ def run(settings: Settings) -> int:
         settings = settings.replace(parallel=SERVER_SLOTS)
     registry = Registry.discover()
     backend = negotiation.choose_backend(registry, settings)
-    sources = Sources.open(registry, settings)
+    sources = Sources.open(registry, settings.with_defaults(spec_type=("auto",)))
     room = _room(backend, settings).capped(settings)
-    fitter = Fitter(Blueprint.draw(sources, sources.settings, backend), room)
+    asked = Blueprint.draw(sources, sources.settings, backend)
+    fitter = Fitter(with_automatic_drafting(asked, room), room)
     fitted = fitter.fit()
     choices, command = [], []
     if settings["advice"]:

@@ -27,7 +27,7 @@ log = get_logger("run")
 
 def run(settings: Settings) -> int:
     prompt, system = read_prompt(settings), read_system_prompt(settings)
-    options = reply_flags.read(settings)
+    settings, options = settings.with_defaults(spec_type=("auto",)), reply_flags.read(settings)
     if prompt is None:
         if settings["raw"]:
             raise ConfigError("--raw needs a prompt. Give one with -p or -f.")

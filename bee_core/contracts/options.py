@@ -67,6 +67,10 @@ class Settings(Mapping[str, Any]):
     def replace(self, **values: Any) -> Settings:
         return attrs.evolve(self, values={**self._values, **values})
 
+    def with_defaults(self, **values: Any) -> Settings:
+        """A command's own defaults, for those of these options that the user did not state."""
+        return self.replace(**{name: values[name] for name in values.keys() - self.stated})
+
 
 def switch(value: Any) -> bool:
     word = str(value).lower()

@@ -134,6 +134,8 @@ class StrategyType:
     aliases: tuple[str, ...] = attrs.field(default=(), kw_only=True)
     # For the matrix of `bee plugins`.
     features: frozenset[str] = attrs.field(default=frozenset(), kw_only=True)
+    # Whether --spec-type auto should try it on this target.
+    automatic: Callable[[Model], bool] = attrs.field(default=lambda target: False, kw_only=True)
 
 
 @attrs.frozen

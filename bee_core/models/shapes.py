@@ -42,7 +42,7 @@ def _check(op: ops.Op) -> None:
             _hadamard(op)
         case ops.Convolve():
             _shape(op.base, op.base.rows, op.x.width)
-            _need(op.size and op.x.width % op.size == 0, "its groups do not divide its columns")
+            _need(op.size > 0 and op.x.width % op.size == 0, "its groups do not divide its columns")
             _width(op.dynamic, op.base.rows * op.x.width // op.size)
             _width(op.residual, op.x.width)
             _width(op.out, op.x.width)

@@ -17,6 +17,7 @@ from ..logs import get_logger
 from ..plugins import negotiation
 from ..plugins.registry import Registry
 from . import staged_runner
+from .auto_drafting import with_automatic_drafting
 from .blueprint import Blueprint, cache_maker
 from .fitting import Fitted, Fitter
 from .grouping import with_key_scales
@@ -54,7 +55,8 @@ class Assembly:
         settings = sources.settings
         # Negotiate first: a refusal of the settings holds on every machine, and says more.
         asked = Blueprint.draw(sources, settings, backend, rows)
-        fitted = Fitter(asked, Room.here(backend, settings)).fit_or_refuse()
+        room = Room.here(backend, settings)
+        fitted = Fitter(with_automatic_drafting(asked, room), room).fit_or_refuse()
         blueprint = fitted.blueprint
         _warn_of_risks(blueprint)
         with contextlib.ExitStack() as resources:

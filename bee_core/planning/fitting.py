@@ -71,7 +71,7 @@ class Fitter:
         """Whether the run leaves the machine room, as one that nobody asked for should."""
         fitted = self._try(**changes)
         plan, program = fitted.plan, fitted.blueprint.program
-        spare = fitted.blueprint.settings["fit_target"] * MIB
+        spare: int = fitted.blueprint.settings["fit_target"] * MIB
         pages = program.cache.pages if isinstance(program.cache, PagedCache) else 0
         share = pages * program.page_bytes() / self._room.machine
         if plan.shared and plan.host_bytes + spare > self._room.host:

@@ -24,6 +24,7 @@ from .unread_keys import WatchedKeys
 log = get_logger("plugins")
 
 HOST = "cpu"  # The built-in backend, which takes whatever is kept off a GPU.
+AUTO = "auto"  # In --spec-type: the strategies that offer themselves.
 
 
 def describe(registry: Registry, file: ModelFile, settings: Settings) -> Model:
@@ -86,7 +87,9 @@ def named_strategies(registry: Registry, settings: Settings) -> list[StrategyTyp
     known = {
         word: kind for kind in registry.strategies.values() for word in (kind.name, *kind.aliases)
     }
-    return [registry.find(known, word, "strategy") for word in settings["spec_type"]]
+    return [
+        registry.find(known, word, "strategy") for word in settings["spec_type"] if word != AUTO
+    ]
 
 
 def choose_strategies(registry: Registry, context: StrategyContext) -> list[StrategyType]:

@@ -36,9 +36,9 @@ def check_program(program: Program) -> None:
     for kind in (ops.StoreKeys, ops.DeltaRule):
         layers = {op.layer for op in program.ops() if isinstance(op, kind)}
         require(layers == set(range(len(layers))), f"layers {sorted(layers)} must count from 0")
-    groups, layers = program.cache_groups(), program.cache_layers()
+    groups, count = program.cache_groups(), len(program.cache_layers())
     grouped = sorted(layer for group in groups for layer in group.layers)
-    require(not groups or grouped == list(range(len(layers))), "each layer needs one cache group")
+    require(not groups or grouped == list(range(count)), "each layer needs one cache group")
     for group in groups:
         _check_group(group, [op for op in program.ops() if isinstance(op, ops.StoreKeys)])
 

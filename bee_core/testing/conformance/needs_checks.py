@@ -41,7 +41,7 @@ def elementwise(subject: Subject, function: ops.Function) -> None:
         for operand in (uniform(rng, 0.5, 1.5, WIDTH), uniform(rng, 0.5, 1.5, 1), 1.25):
             out = graph.concatenate(out, graph.elementwise(function, x, operand))
     out = graph.concatenate(out, graph.linear(out, random_linear(rng, "F16", 40, out.width)))
-    script = row_wise(normal(rng, 40, WIDTH) * 2, y=np.abs(normal(rng, 40, WIDTH)) + 0.1)
+    script = row_wise(normal(rng, 40, WIDTH) * 2, y=uniform(rng, 0.1, 3, 40, WIDTH).floats())
     subject.compare(graph.finish(out), script, HALF, **LIMITS)
 
 
@@ -116,7 +116,7 @@ def offload(subject: Subject) -> None:
         )
 
     def script(driver: Driver, rng: np.random.Generator) -> Mapping[str, Floats]:
-        results = {}
+        results: dict[str, Floats] = {}
         for step, role in enumerate(("prefill", "decode", "decode", "decode")):
             inputs = {"x": normal(rng, 5, 64)}
             both = driver.run(blank(5), role=role, inputs=inputs, wanted=[1, 4], offload=on_host)
@@ -273,7 +273,12 @@ def checks(subject: Subject) -> Iterator[tuple[str, Callable[[Subject], None]]]:
     yield "attention/sink-logits", partial(attention, sink_logits=uniform(rng, 0, 8, 4), window=140)
     scale = ops.PositionScale(strength=0.3, interval=32)
     yield "attention/position-scale", partial(attention, position_scale=scale)
-    large = {"heads": 8, "kv_heads": 1, "head_dim": 512, "rope": make_rope(512, 1e6)}
+    large: dict[str, Any] = {
+        "heads": 8,
+        "kv_heads": 1,
+        "head_dim": 512,
+        "rope": make_rope(512, 1e6),
+    }
     yield "groups/heads-of-512", partial(large_heads, **large)
     yield "groups/mixed", partial(groups, length=378, spread=True)
     yield "groups/mixed-tail-0", partial(groups, length=252, tail=0)

@@ -66,7 +66,7 @@ def _engines(name: str, model: Path | None, options: Mapping[str, Any]) -> Itera
 
 
 def same_text(drafting: Engine, plain: Engine) -> None:
-    drafted = 0
+    drafted = 0.0
     for sampling in SAMPLINGS:
         result = drafting.generate(PROMPT, **sampling)
         expect(result.tokens == plain.generate(PROMPT, **sampling).tokens, "the text changed")

@@ -48,7 +48,7 @@ def run(settings: Settings) -> int:
     web_log.parent = logging.getLogger("bee")
     raise_descriptor_limit()
     sys.setswitchinterval(SWITCH_SECONDS)
-    server = Server(settings, Registry.discover())
+    server = Server(settings.with_defaults(spec_type=("auto",)), Registry.discover())
 
     def on_signal(number: int, frame: object) -> None:
         if not server.ready.is_set() or server.draining:

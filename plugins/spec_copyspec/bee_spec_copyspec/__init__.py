@@ -10,7 +10,7 @@ from bee_core.contracts.strategy import (
     StrategyType,
 )
 
-BEE_CONTRACT = 1
+BEE_CONTRACT = 2
 
 
 def _open(runner: Runner | None) -> Strategy:
@@ -25,4 +25,5 @@ def _plan(context: StrategyContext) -> StrategyPlan:
 
 @hookimpl
 def bee_strategies() -> list[StrategyType]:
-    return [StrategyType("copyspec", "copies from the prompt and the reply; needs no model", _plan)]
+    summary = "copies from the prompt and the reply; needs no model"
+    return [StrategyType("copyspec", summary, _plan, automatic=lambda target: True)]

@@ -32,10 +32,6 @@ def has_companion(context: StrategyContext) -> bool:
     return file.architecture == ASSISTANT or (has_block(file) and not whole)
 
 
-def _automatic(context: StrategyContext) -> bool:
-    return context.settings["spec_draft_model"] is None and has_block(context.target.file)
-
-
 @hookimpl
 def bee_options() -> list[Option]:
     remembered = "latest tokens that an MTP drafter sees"
@@ -53,6 +49,7 @@ def bee_strategies() -> list[StrategyType]:
         "Qwen's MTP block, in the model's file or given with -md; or Gemma 4's assistant",
         _plan,
         implied=has_companion,
+        automatic=lambda target: has_block(target.file),
         aliases=("draft-mtp",),
         features=frozenset({TAPS}),
     )

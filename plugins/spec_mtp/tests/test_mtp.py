@@ -9,6 +9,7 @@ from bee_spec_mtp import short_list
 from bee_spec_mtp.strategy import plan
 
 from bee_core import ConfigError, Engine
+from bee_core.cli.main import main
 from bee_core.contracts.ops import Graph, Tap
 from bee_core.contracts.program import Limits
 from bee_core.contracts.strategy import Budget, Committed, DraftRequest, StrategyContext
@@ -164,3 +165,37 @@ def test_a_missing_block_and_another_targets_are_refused(tmp_path):
         Engine.load(plain, spec_type="mtp")
     with pytest.raises(ConfigError, match=r"another target.*hidden size 128.*256"):
         Engine.load(plain, spec_draft_model=with_block(tmp_path / "mtp.gguf", alone=True))
+
+
+def chosen(path, **options):
+    with Engine.load(path, threads=1, backend="cpu", ctx_size=2048, **options) as engine:
+        return set(engine.strategies), engine.plan.total.host - engine.plan.checkpoints.host
+
+
+def test_auto_takes_what_the_file_has_and_memory_allows(tmp_path, caplog):
+    path = with_block(tmp_path / "model.gguf")
+    assert chosen(path)[0] == chosen(path, spec_type="none")[0] == set()
+    assert chosen(path, spec_type="auto")[0] == {"mtp", "copyspec"}
+    plain = write_tiny_model(tmp_path / "plain.gguf", "qwen35")
+    assert chosen(plain, spec_type="auto")[0] == {"copyspec"}
+    assert chosen(path, spec_type="auto", spec_draft_model=plain)[0] == {"draft", "copyspec"}
+
+    caplog.set_level("INFO", "bee")
+    enough = chosen(path, spec_type="copyspec")[1]
+    tight = {"max_memory": f"{enough // 2**20 + 1}M", "ctx_checkpoints": 0}
+    assert chosen(path, spec_type="auto", **tight)[0] == {"copyspec"}
+    assert "Not drafting with mtp: memory has no room" in caplog.text
+
+
+def test_a_damaged_block_does_not_stop_a_model_that_nobody_asked_to_draft(tmp_path):
+    block = {"blk.4.nextn.eh_proj.weight": np.ones((3, 3))}
+    keys = {"qwen35.block_count": 5, "qwen35.nextn_predict_layers": 1}
+    path = write_tiny_model(tmp_path / "model.gguf", "qwen35", tensors=block, metadata=keys)
+    assert chosen(path, spec_type="auto")[0] == {"copyspec"}
+
+
+@pytest.mark.parametrize(("flags", "drafts"), [((), True), (("--spec-type", "none"), False)])
+def test_bee_run_drafts_unless_told_not_to(tmp_path, capsys, flags, drafts):
+    words = ["run", "-m", str(with_block(tmp_path / "m.gguf")), "-p", "x", "-n", "2", "-t", "1"]
+    assert main([*words, *flags]) == 0
+    assert ("drafting by" in capsys.readouterr().err) == drafts
