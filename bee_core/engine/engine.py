@@ -19,6 +19,7 @@ from ..contracts.options import Settings, integer
 from ..contracts.replies import ChatTraits, ReplyOptions
 from ..contracts.steering import Constraint, Guard, GuardContext, GuardType
 from ..contracts.strategy import Budget, Controller
+from ..loading.storage import MappedStorage, mapped_files
 from ..logs import get_logger
 from ..planning.assembly import Assembly
 from ..planning.memory_plan import MemoryPlan
@@ -44,6 +45,7 @@ class _Loaded:
     prompter: Prompter
     replies: Replies
     start_controller: Callable[[], Controller]
+    files: list[MappedStorage]
 
 
 class Engine:
@@ -86,6 +88,7 @@ class Engine:
             Prompter(self.vocabulary, model.embedding.rows, chat, assembly.media, replies.fit),
             replies,
             negotiation.choose_controller(registry, settings).open(self.settings),
+            mapped_files(part.program for part in blueprint.parts),
         )
 
     @overload
@@ -311,6 +314,11 @@ class Engine:
     def usage(self) -> Usage:
         return Usage(0, 0, 0, 0, 0, 0) if self.embedder else self._scheduler().usage()
 
+    def check_files(self) -> None:
+        """Raise ModelError if a mapped file has been overwritten, as every request then does."""
+        for file in self._open().files:
+            file.check()
+
     def close(self) -> None:
         """Cancel what is running, and free the model's memory and threads now."""
         with self._lock.take():
@@ -355,7 +363,7 @@ class Engine:
         return scheduler
 
     def _embedder_for(self, texts: object) -> Embedder:
-        self._open()
+        self.check_files()
         if self.embedder is None:
             raise RequestError(
                 "This model writes replies. Use one made for embedding or reranking, or load it "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import struct
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
@@ -12,6 +13,12 @@ import attrs
 from ..contracts.replies import Delta, ToolCall
 
 StopType = Literal["eos", "word", "limit", "cancelled"]
+_PAIR = struct.Struct("=id")  # A token and its log-probability.
+
+
+def _packed(pairs: Iterable[tuple[int, float]] | bytes) -> bytes:
+    """As objects they take ten times the memory, and a reply may have a hundred for each token."""
+    return pairs if isinstance(pairs, bytes) else b"".join(_PAIR.pack(*pair) for pair in pairs)
 
 
 @attrs.frozen
@@ -23,9 +30,13 @@ class Piece:
     source: str = ""  # The strategy that drafted it, if one did.
     # With `top_logprobs`: the model's own log-probabilities, before any sampling setting.
     logprob: float | None = None
-    top_logprobs: tuple[tuple[int, float], ...] = ()
+    _top_logprobs: bytes = attrs.field(default=b"", converter=_packed, repr=False)
     # The same news, sorted into reasoning, text and calls.
     deltas: tuple[Delta, ...] = attrs.field(default=(), kw_only=True, eq=False)
+
+    @property
+    def top_logprobs(self) -> tuple[tuple[int, float], ...]:
+        return tuple(_PAIR.iter_unpack(self._top_logprobs))
 
 
 @attrs.frozen

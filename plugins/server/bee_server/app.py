@@ -30,10 +30,11 @@ from .api import (
 from .chat_page import page_routes
 from .extensions import hand_over, with_prefix
 from .fields import Fields
-from .limits import read_body
+from .limits import EMBEDDED_TOKENS, read_body
 from .reply import Reply
 from .service import Service
 from .web.access import Access
+from .web.answers import JsonAnswer
 from .web.body import Bodies, JsonResponse
 from .web.endpoint import Endpoint
 from .web.errors import HttpError
@@ -165,7 +166,8 @@ class App:
                 self._enter(request, public),
                 Fields({**request.query_params, **request.path_params}),
             )
-            await _response(answer)(request.scope, request.receive, send)
+            response = answer if isinstance(answer, Response) else JsonResponse(answer)
+            await response(request.scope, request.receive, send)
 
         return Endpoint(handle)
 
@@ -173,10 +175,12 @@ class App:
         async def handle(request: Request, send: Send) -> None:
             service = self._enter(request)
             async with self._bodies.of(request) as body:
-                response = await self._read(
-                    request, service, body, lambda fields: _response(query(service, fields))
+                answer = await self._read(
+                    request, service, body, lambda fields: JsonAnswer(query(service, fields))
                 )
-            await response(request.scope, request.receive, send)
+            body.clear()
+            sending = answer.send(request, send, self._workers, self._settings["timeout"])
+            await while_connected(request.receive, sending)
 
         return Endpoint(handle)
 
@@ -209,6 +213,7 @@ class App:
 
     @contextlib.contextmanager
     def _admission(self, service: Service) -> Iterator[None]:
+        service.check_health()
         if self._admitted >= service.engine.parallel + self._settings["max_queue"]:
             raise HttpError(503, "The queue is full. Try again, or raise --max-queue.")
         self._reading += 1
@@ -223,7 +228,8 @@ class App:
         """Parse a body and `use` it, on another thread and for as long as the client stays."""
 
         def work() -> T:
-            fields = read_body(body, service.engine.context_size)
+            engine = service.engine
+            fields = read_body(body, EMBEDDED_TOKENS if engine.embedder else engine.context_size)
             stop_if_abandoned()
             return use(fields)
 
@@ -236,16 +242,12 @@ class App:
             return
         async for _ in reply.steps():
             pass
-        response = await self._workers.run(lambda: _response(dialect.whole(reply)))
-        await response(request.scope, request.receive, send)
+        answer = await self._workers.run(lambda: JsonAnswer(dialect.whole(reply)))
+        await answer.send(request, send, self._workers, self._settings["timeout"])
 
 
 def _needs_engine(reply: Reply) -> bool:
     return not reply.choices or not all(choice.generation.done for choice in reply.choices)
-
-
-def _response(answer: object) -> Response:
-    return answer if isinstance(answer, Response) else JsonResponse(answer)
 
 
 def _refusal(status: int, message: str) -> Endpoint:

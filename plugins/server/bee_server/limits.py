@@ -12,6 +12,7 @@ from .web.body import parse_body
 
 CHARACTERS_PER_TOKEN, LEAST_CHARACTERS = 32, 1 << 20
 MOST_VALUES, MOST_NESTS = 1 << 20, 1 << 17
+EMBEDDED_TOKENS = 1 << 18  # In place of the context, for a model that takes many texts at once.
 
 _LONGEST_ESCAPE = 12  # Bytes of JSON for one character, as a pair of surrogates.
 _MEDIA_PARTS = ("image", "image_url", "input_image", "input_audio", "file", "input_file")

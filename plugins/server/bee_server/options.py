@@ -23,6 +23,7 @@ OPTIONS = (
     Option(("--timeout", "-to"), real(0.01), 600, "seconds that a client may take to send or read"),
     Option(("--sse-ping-interval",), real(0.01), 10, "seconds of silence before a keep-alive"),
     Option(("--drain-timeout",), integer(0), 60, "seconds that replies get to finish at shutdown"),
+    Option(("--step-timeout",), real(0.01), 120, "seconds in one step before /health fails"),
     Option(("--max-body-mib",), integer(1), 32, "the largest request"),
     Option(("--max-queue",), integer(0), 64, "requests that may wait for a slot"),
     Option(("--metrics",), switch, False, "offer /metrics",

@@ -124,7 +124,7 @@ class Server:
             self.ready.set()
             log.info(f"Listening on {self.url}")
             while not self._stopped.wait(0.2) and not steps[0].done():
-                pass
+                service.log_health()
             patience = max(patience, self._settings["drain_timeout"])
         finally:
             stop.set()

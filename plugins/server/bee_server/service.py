@@ -6,10 +6,11 @@ import contextlib
 import itertools
 import math
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from bee_core import ContextOverflowError, Engine, Generation, Prompt, RequestError
+from bee_core import ContextOverflowError, Engine, Generation, ModelError, Prompt, RequestError
 from bee_core.loading.gguf_file import open_gguf
 from bee_core.logs import get_logger
 from bee_core.plugins.registry import Registry
@@ -22,6 +23,7 @@ from .options import listed
 from .reply import Choice, Reply
 from .task import Task
 from .task_reader import MOST_CHOICES, TaskReader
+from .web.errors import HttpError
 
 log = get_logger("server")
 
@@ -42,6 +44,8 @@ class Service:
         self.latest: dict[int, tuple[int, Task, Generation]] = {}  # By slot; with its number.
         self._numbers = itertools.count()
         self._work = threading.Event()
+        self._step_began = math.inf
+        self._logged_fault = ""
         if engine.embedder is None:
             engine.submit([0]).cancel()  # Settings that no request could use are refused now.
             engine.step()
@@ -53,8 +57,34 @@ class Service:
                 self._work.clear()
                 busy = True
                 while busy and not until.is_set():
+                    self._step_began = time.monotonic()
                     busy = self.engine.step()
+                    self._step_began = math.inf
                     self.metrics.note_step()
+
+    def check_health(self) -> None:
+        if fault := self._fault():
+            raise HttpError(503, fault)
+
+    def log_health(self) -> None:
+        """Tell the operator of a fault, once."""
+        fault = self._fault()
+        if fault and fault != self._logged_fault:
+            log.error(fault)
+        self._logged_fault = fault
+
+    def _fault(self) -> str:
+        most = self.engine.settings["step_timeout"]
+        if time.monotonic() - self._step_began > most:
+            return (
+                f"A step of the engine has run for over {most:g} s. Restart the server, or raise "
+                "--step-timeout if steps are that slow here."
+            )
+        try:
+            self.engine.check_files()
+        except ModelError as fault:
+            return str(fault)
+        return ""
 
     @contextlib.contextmanager
     def reply(self, task: Task) -> Iterator[Reply]:

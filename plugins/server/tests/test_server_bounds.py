@@ -8,13 +8,14 @@ import random
 import resource
 import socket
 import threading
+import tracemalloc
 from concurrent.futures import CancelledError
 
 import pytest
 from bee_server import limits
 from bee_server.images import Images
+from bee_server.web import answers, connections
 from bee_server.web import body as web_body
-from bee_server.web import connections
 from bee_server.web.events import Event, EventStream
 from bee_server.workers import LARGE_BYTES, Workers, stop_if_abandoned
 
@@ -186,3 +187,31 @@ def test_large_bodies_take_turns_and_work_stops_when_its_client_leaves():
 
     asyncio.run(scenario())
     assert outcomes == [b"picture", "stopped"]
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions", "/completion"])
+def test_log_probabilities_are_never_whole_in_memory(client, monkeypatch, path):
+    body = {"messages": [USER], "prompt": "a", "max_tokens": 50, "n_probs": 100, "seed": 1}
+    monkeypatch.setattr(answers, "CHUNK_BYTES", 1 << 14)
+    client.ask(path, **body | {"max_tokens": 1})
+    tracemalloc.start()
+    try:
+        with client.stream("POST", path, json=body) as reply:
+            nbytes = sum(map(len, reply.iter_bytes()))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert nbytes > 300_000
+    assert peak < 3 * nbytes  # As objects, they take ten times as much.
+
+
+def test_an_answer_in_chunks_is_the_same_json(client, monkeypatch):
+    def value(kind):
+        rows = [{"a": [[0.5, None]] * 70, "é\n": {}}, [], kind(range(3)), kind([])]
+        return {"rows": rows, "ids": list(range(9000)), "long": kind(rows[:2] * 40)}
+
+    assert json.loads(b"".join(answers._parts(value(iter)))) == value(list)
+    whole = client.post("/tokenize", json={"content": "é the " * 50, "with_pieces": True})
+    monkeypatch.setattr(answers, "CHUNK_BYTES", 100)
+    chunked = client.post("/tokenize", content=whole.request.content)
+    assert (chunked.content, chunked.headers["transfer-encoding"]) == (whole.content, "chunked")

@@ -110,7 +110,8 @@ async def stream(reply: Reply) -> AsyncIterator[Event]:
         yield chunk(choice, {"role": "assistant", "content": None}, {})
     async for step in reply.steps():
         choice, writer = step.choice, writers[step.choice.index]
-        live, scores = shapes.live_fields(reply, step), shapes.logprobs(reply.engine, [step.piece])
+        live = shapes.live_fields(reply, step)
+        scores = list(shapes.logprobs(reply.engine, [step.piece]))
         deltas = [writer.delta(delta) for delta in step.deltas]
         # A token that adds no text yet may still have figures to show.
         for delta in deltas or [{}] * bool(live or scores):

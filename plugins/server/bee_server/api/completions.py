@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import AsyncIterator, Sequence
 
-from bee_core import Piece
+from bee_core import Engine, Piece
 
 from ..fields import Fields, Json
 from ..infill_prompt import InfillPrompt
@@ -61,20 +62,21 @@ def _choice(
     return {
         "index": choice.index,
         "text": "".join(piece.text for piece in pieces),
-        "logprobs": _logprobs(shapes.logprobs(reply.engine, pieces), pieces, offset),
+        "logprobs": _logprobs(reply.engine, pieces, offset),
         "finish_reason": shapes.finish_reason(choice) if ended else None,
     }
 
 
-def _logprobs(entries: list[Json], pieces: Sequence[Piece], offset: int) -> Json | None:
+def _logprobs(engine: Engine, pieces: Sequence[Piece], offset: int) -> Json | None:
     """llama-server's `content`, and OpenAI's parallel arrays."""
-    if not entries:
+    if not (count := len(shapes.scored(engine, pieces))):
         return None
+    entries = functools.partial(shapes.logprobs, engine, pieces)
     starts = itertools.accumulate((len(piece.text) for piece in pieces), initial=offset)
     return {
-        "content": entries,
-        "tokens": [entry["token"] for entry in entries],
-        "token_logprobs": [entry["logprob"] for entry in entries],
-        "top_logprobs": [{t["token"]: t["logprob"] for t in e["top_logprobs"]} for e in entries],
-        "text_offset": list(starts)[: len(entries)],
+        "content": entries(),
+        "tokens": (entry["token"] for entry in entries()),
+        "token_logprobs": (entry["logprob"] for entry in entries()),
+        "top_logprobs": ({t["token"]: t["logprob"] for t in e["top_logprobs"]} for e in entries()),
+        "text_offset": list(starts)[:count],
     }

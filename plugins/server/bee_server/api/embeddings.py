@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import base64
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +16,10 @@ from bee_core.contracts.embedding import Embedder
 from ..fields import Fields, Json
 from ..service import Service
 from ..web.errors import HttpError
+from ..workers import stop_if_abandoned
 
 MOST_TEXTS = 2048
+TEXTS_AT_ONCE = 64  # Between such batches other requests get their turn, and a hang-up is seen.
 _LARGEST_INT16 = 32760  # llama.cpp's scale for `embd_normalize: 0`.
 
 
@@ -58,7 +62,7 @@ def rerank(service: Service, body: Fields) -> Json | list[Json]:
     if not 0 < len(documents) <= MOST_TEXTS or not all(type(each) is str for each in documents):
         raise body.fault(name, f"an array of 1 to {MOST_TEXTS} strings")
     count = body.count("top_n", 0)
-    scores = service.engine.rerank(query, documents, truncate=truncate)
+    scores = _in_batches(partial(service.engine.rerank, query, truncate=truncate), documents)
     best = np.argsort(-scores, kind="stable")[:count].tolist()
     if name == "texts":
         shown = body.get("return_text", False)
@@ -99,7 +103,7 @@ def _texts(embedder: Embedder, body: Fields) -> list[list[int]]:
 def _vectors(service: Service, texts: list[list[int]], body: Fields) -> Floats:
     order, dimensions = body.count("embd_normalize", -1, 64), body.count("dimensions", 1)
     order = service.engine.settings["embd_normalize"] if order is None else order
-    vectors = service.engine.embed(texts, normalize=False)
+    vectors = _in_batches(partial(service.engine.embed, normalize=False), texts)
     if dimensions and dimensions > vectors.shape[1]:
         raise body.fault("dimensions", f"at most {vectors.shape[1]}")
     vectors = vectors[:, :dimensions]
@@ -108,6 +112,14 @@ def _vectors(service: Service, texts: list[list[int]], body: Fields) -> Floats:
     norms = np.linalg.norm(vectors.astype(np.float64), order or np.inf, axis=1, keepdims=True)
     scaled = vectors / np.maximum(norms, 1e-12) * (1 if order else _LARGEST_INT16)
     return np.asarray(scaled, np.float32)
+
+
+def _in_batches(run: Callable[[list[Any]], Floats], texts: list[Any]) -> Floats:
+    results = []
+    for start in range(0, len(texts), TEXTS_AT_ONCE):
+        stop_if_abandoned()
+        results.append(run(texts[start : start + TEXTS_AT_ONCE]))
+    return np.concatenate(results)
 
 
 def _envelope(service: Service, texts: list[list[int]]) -> Json:

@@ -51,7 +51,7 @@ async def stream(reply: Reply) -> AsyncIterator[Event]:
             "tokens_predicted": len(choice.pieces),
             "tokens_evaluated": choice.generation.counters.prompt_tokens,
         }
-        if scores := shapes.logprobs(reply.engine, [piece]):
+        if scores := list(shapes.logprobs(reply.engine, [piece])):
             fields["completion_probabilities"] = scores
         yield Event(fields | shapes.live_fields(reply, step))
 
@@ -110,7 +110,7 @@ def tokenize(service: Service, body: Fields) -> Json:
     if not body.get("with_pieces", False):
         return {"tokens": tokens}
     pieces = (service.engine.vocabulary.piece(token, special=True) for token in tokens)
-    return {"tokens": [{"id": t, "piece": _shown(p)} for t, p in zip(tokens, pieces, strict=True)]}
+    return {"tokens": ({"id": t, "piece": _shown(p)} for t, p in zip(tokens, pieces, strict=True))}
 
 
 def _shown(piece: bytes) -> str | list[int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib.metadata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from bee_core import Engine, Piece
 
@@ -71,7 +71,15 @@ def live_fields(reply: Reply, step: Step) -> Json:
     return {"timings": counters.timings(), "live": live}
 
 
-def logprobs(engine: Engine, pieces: Iterable[Piece | None]) -> list[Json]:
+def scored(engine: Engine, pieces: Iterable[Piece | None]) -> list[Piece]:
+    """Those whose log-probabilities a reply shows."""
+    ends = engine.vocabulary.end_tokens
+    return [each for each in pieces if each and each.logprob is not None and each.token not in ends]
+
+
+def logprobs(engine: Engine, pieces: Iterable[Piece | None]) -> Iterator[Json]:
+    """One entry at a time, since all of a long reply's would take gigabytes."""
+
     def entry(token: int, logprob: float) -> Json:
         known = token < len(engine.vocabulary)
         data = engine.vocabulary.piece(token, special=True) if known else b""
@@ -82,9 +90,6 @@ def logprobs(engine: Engine, pieces: Iterable[Piece | None]) -> list[Json]:
             "logprob": max(LEAST_LOGPROB, logprob),
         }
 
-    return [
-        entry(piece.token, piece.logprob)
-        | {"top_logprobs": [entry(*t) for t in piece.top_logprobs]}
-        for piece in pieces
-        if piece and piece.logprob is not None and piece.token not in engine.vocabulary.end_tokens
-    ]
+    for piece in scored(engine, pieces):
+        others = [entry(*pair) for pair in piece.top_logprobs]
+        yield entry(piece.token, piece.logprob or 0.0) | {"top_logprobs": others}

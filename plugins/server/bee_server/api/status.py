@@ -19,6 +19,7 @@ _STARTED = int(time.time())
 
 
 def health(service: Service, query: Fields) -> Json:
+    service.check_health()
     return {"status": "ok"}
 
 

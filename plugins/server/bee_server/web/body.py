@@ -20,7 +20,9 @@ from .errors import HttpError
 DEEPEST = 64
 FULL_BODIES = 8  # So many of the largest size may be in memory.
 ALWAYS_RECEIVED = 1 << 18  # Bytes. A smaller body does not suffer for the large ones.
-_ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"))
+_ENCODER = json.JSONEncoder(
+    ensure_ascii=False, check_circular=False, separators=(",", ":"), default=list
+)
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -78,6 +80,7 @@ def parse_body(body: bytes | bytearray) -> Fields:
 
 
 def encode(value: object) -> bytes:
+    """An iterator becomes an array."""
     return _ENCODER.encode(value).encode(errors="replace")
 
 
