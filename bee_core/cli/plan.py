@@ -41,20 +41,19 @@ def run(settings: Settings) -> int:
     asked = Blueprint.draw(sources, sources.settings, backend)
     fitter = Fitter(with_automatic_drafting(asked, room), room)
     fitted = fitter.fit()
-    choices, command = [], []
-    if settings["advice"]:
-        if not sources.model.embedder:  # It has no cache.
-            choices = plan_advice.choices(fitter, settings["ctx_size"])
-        command = plan_advice.command(settings, fitter, fitted, choices)
+    contexts: dict[str, int] = {}
+    if settings["advice"] and not sources.model.embedder:  # That has no cache.
+        longest = max(settings["ctx_size"], sources.model.trained_context)
+        contexts = plan_advice.contexts(fitter, longest)
+    command = plan_advice.command(settings, fitter, fitted, contexts) if settings["advice"] else []
     if settings["json"]:
-        advice = {"cache_types": [each._asdict() for each in choices], "command": command}
-        terminal.print_json(_as_json(fitter, fitted) | advice)
+        terminal.print_json(_as_json(fitter, fitted) | {"contexts": contexts, "command": command})
         return 0
     _print(fitted, _refusal(fitter, fitted))
-    if any(choice.context for choice in choices):
+    if any(contexts.values()):
         print()
-        rows = [[name, *(str(count or "") for count in counts)] for name, *counts in choices]
-        terminal.print_table(["cache type", "context", "at most"], rows, numbers=2)
+        rows = [[name, str(context or "none")] for name, context in contexts.items()]
+        terminal.print_table(["cache type", "most tokens that fit"], rows, numbers=1)
     if command:
         print(f"\n{shlex.join(command)}")
     return 0

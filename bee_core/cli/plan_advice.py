@@ -2,55 +2,62 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from ..contracts.options import Settings
 from ..planning.fitting import Fitted, Fitter
 
 # Past this, more context is not worth a cache type that loses more, unless it was asked for.
 AMPLE_CONTEXT = 65536
 _ONLY_FOR_PLANNING = ("memory", "json", "serve", "advice")
+# What fitting or this advice may choose.
+_FLAGS = {
+    "ctx_size": "-c",
+    "ubatch_size": "-ub",
+    "gpu_layers": "-ngl",
+    "n_cpu_moe": "-ncmoe",
+    "cache_type_k": "-ctk",
+    "cache_type_v": "-ctv",
+}
 
 
-class Choice(NamedTuple):
-    cache_type: str
-    context: int  # The stated one if it fits, or else what leaves memory free. 0 if none fits.
-    longest: int
+def contexts(fitter: Fitter, asked: int) -> dict[str, int]:
+    """By cache type, best first: the longest context that fits, up to `asked`. 0 if none does."""
+    return {
+        name: fitter.varied(**_both(name), ctx_size=asked).longest_context()
+        for name in fitter.recommended_cache_types()
+    }
 
 
-def choices(fitter: Fitter, stated: int) -> list[Choice]:
-    """Best quality first, each with the `stated` context or as much as it allows."""
-    found = []
-    for name in fitter.recommended_cache_types():
-        types = {"cache_type_k": name, "cache_type_v": name, "fit": True}
-        unstated = fitter.varied(**types, ctx_size=0)
-        each = fitter.varied(**types, ctx_size=stated).fit()
-        if stated and not each.plan.fits:
-            each = unstated.fit()
-        context = each.blueprint.limits.context if each.plan.fits else 0
-        found.append(Choice(name, context, max(context, unstated.longest_context())))
-    return found
-
-
-def command(typed: Settings, fitter: Fitter, fitted: Fitted, options: list[Choice]) -> list[str]:
+def command(typed: Settings, fitter: Fitter, fitted: Fitted, allowed: dict[str, int]) -> list[str]:
     """The line as it was typed, with the least change that fits. Empty if none does."""
-    trained = fitted.blueprint.sources.model.trained_context
-    wanted = typed["ctx_size"] or min(trained, AMPLE_CONTEXT)
-    context = fitted.blueprint.limits.context
-    best = max(options, key=lambda choice: min(choice.context, wanted), default=Choice("", 0, 0))
-    chose_types = typed.stated & {"cache_type_k", "cache_type_v"}
     words = {
         name: each
         for name, each in typed.words.items()
         if name not in typed.implied and name not in _ONLY_FOR_PLANNING
     }
-    if fitted.plan.fits and (chose_types or context >= min(wanted, best.context)):
-        words["ctx_size"] = ("-c", str(context))
-    elif best.context:
-        words["ctx_size"] = ("-c", str(best.context))
-        words |= {f"cache_type_{side}": (f"-ct{side}", best.cache_type) for side in "kv"}
+    best = _best(typed, fitter, fitted, allowed)
+    if best.plan.fits:
+        chosen = best.blueprint.settings.replace(ctx_size=best.blueprint.limits.context)
+        words |= {n: (flag, str(chosen[n])) for n, flag in _FLAGS.items() if chosen[n] != typed[n]}
     elif remedy := next(fitter.remedies(fitted), None):
         words["remedy"] = tuple(remedy.split())
     else:
         return []
     return ["bee", "serve" if typed["serve"] else "run", *sum(words.values(), ())]
+
+
+def _best(typed: Settings, fitter: Fitter, fitted: Fitted, allowed: dict[str, int]) -> Fitted:
+    plan, blueprint = fitted.plan, fitted.blueprint
+    wanted = typed["ctx_size"] or min(blueprint.sources.model.trained_context, AMPLE_CONTEXT)
+    pages = plan.host_bytes > plan.room.host  # More context would push out more weights.
+    chose_types = typed.stated & {"cache_type_k", "cache_type_v"}
+    if plan.fits and (chose_types or pages or blueprint.limits.context >= wanted):
+        return fitted
+    name = max(allowed, key=lambda name: min(allowed[name], wanted), default="")
+    if not allowed.get(name):
+        return fitted
+    # Short of what is wanted, fitting chooses a context that leaves memory free.
+    return fitter.varied(**_both(name), ctx_size=wanted if allowed[name] >= wanted else 0).fit()
+
+
+def _both(name: str) -> dict[str, str]:
+    return {"cache_type_k": name, "cache_type_v": name}

@@ -140,7 +140,9 @@ class Fitter:
     def advice(self, fitted: Fitted) -> str:
         if remedies := list(self.remedies(fitted)):
             return f"It would fit with {', or with '.join(remedies)}."
-        weights = f"Its weights alone take {size_text(fitted.plan.weights.total)}"
+        plan = fitted.plan
+        nbytes = plan.weights.device if plan.total.device > plan.room.device else plan.weights.total
+        weights = f"Its weights alone take {size_text(nbytes)}"
         return f"{weights}, and no context fits beside them. Use a smaller model or quantisation."
 
     def remedies(self, fitted: Fitted) -> Iterator[str]:

@@ -71,12 +71,12 @@ def test_plan_recommends_the_best_cache_that_holds_the_context(bee, cramped, mor
     needs = cramped(4096, *more)["needs"]["host"] >> 20
     assert "-ctk" not in cramped(4096, *more)["command"]
     plan = cramped(needs - 5, *more)
-    contexts = {each["cache_type"]: each["context"] for each in plan["cache_types"]}
-    assert contexts["f16"] < contexts["q8_0"] == (40_960 if "-c" in more else 60_000)
+    wanted = 40_960 if "-c" in more else 60_000
+    assert plan["contexts"]["f16"] < wanted <= plan["contexts"]["q8_0"]
     assert plan["command"][:2] == ["bee", "serve" if "serve" in more else "run"]
     assert plan["command"][-4:] == ["-ctk", "q8_0", "-ctv", "q8_0"]
     again = bee("plan", *plan["command"], "--json").json()
-    assert (again["fits"], again["ctx_size"]) == (True, contexts["q8_0"])
+    assert (again["fits"], again["ctx_size"]) == (True, wanted)
     assert again["command"] == plan["command"]
 
 
