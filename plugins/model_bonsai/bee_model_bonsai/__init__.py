@@ -12,7 +12,7 @@ import numpy as np
 from bee_core import hookimpl
 from bee_core.contracts.arrays import Ints
 from bee_core.contracts.model import Model, Rewrite
-from bee_core.contracts.ops import DeltaRule, Embed, Experts, MatMul, Op, Value
+from bee_core.contracts.ops import DeltaRule, Embed, FeedForward, MatMul, Op, Value
 from bee_core.contracts.weights import Weight
 from bee_core.models.builder import GraphBuilder
 from bee_core.models.rewriting import replace_matmuls, stored_name
@@ -24,16 +24,12 @@ BEE_CONTRACT = 2
 
 def rotate(model: Model) -> Model:
     basis = Basis(model.file)
+    _check_listed(basis, model)
 
     def is_rotated(weight: Weight) -> bool:
         return stored_name(weight) in basis.matrices
 
-    if any(
-        isinstance(op, Experts) and any(map(is_rotated, op.weights())) for op in model.graph.ops
-    ):
-        raise basis.unsupported("rotated experts")
     delta_rules = {op.out: op for op in model.graph.ops if isinstance(op, DeltaRule)}
-    unmet = set(basis.matrices)
 
     def rotated(op: MatMul) -> Iterator[Op]:
         mixer = delta_rules.get(op.x) if basis.grouped_values else None
@@ -45,7 +41,6 @@ def rotate(model: Model) -> Model:
                 linears = tuple(op.linears[n] for n in places)
                 out = tuple(op.out[n] for n in places)
                 yield attrs.evolve(op, x=x, linears=linears, out=out)
-        unmet.difference_update(stored_name(each.weight) for each in op.linears)
 
     builder = GraphBuilder()  # It checks the shapes.
     for op in replace_matmuls(model.graph, is_rotated, rotated).ops:
@@ -55,11 +50,18 @@ def rotate(model: Model) -> Model:
             builder.add(basis.backward(looked_up, op.out))
         else:
             builder.add(op)
-    # Blocks that the model's own pass leaves out, such as an MTP block, may be listed too.
-    used = {stored_name(weight) for op in model.graph.ops for weight in op.weights()}
-    if strays := unmet & used | unmet - model.file.weights.keys():
-        raise model.file.damaged(f"lists {min(strays)!r:.80} as a rotated matrix, which it is not")
     return attrs.evolve(model, graph=builder.finish(model.graph.result))
+
+
+def _check_listed(basis: Basis, model: Model) -> None:
+    """A listed tensor that no matmul reads would be used as if it were not rotated."""
+    for name in basis.matrices:
+        model.file.weight(name)  # It must exist, though perhaps in a block that is skipped.
+    for op in model.graph.ops:
+        multiplies = isinstance(op, MatMul | FeedForward | Embed)
+        for weight in op.weights():
+            if stored_name(weight) in basis.matrices and not (multiplies and weight.rows > 1):
+                raise basis.unsupported(f"a rotated {stored_name(weight)}")
 
 
 def _grouped_order(op: DeltaRule) -> Ints:

@@ -79,7 +79,7 @@ def test_rotated_weights_give_the_plain_logits(options):
         ({"sign_widths": None}, "sign_values"),
         ({"sign_widths": np.array([576])}, "width of 128"),
         ({"twist": 1}, "prism.hadamard.twist"),
-        ({"architecture": "qwen3moe", "weight_names": ["blk.0.ffn_up_exps.weight"]}, "experts"),
+        ({"architecture": "qwen3moe", "weight_names": ["blk.0.ffn_up_exps.weight"]}, "ffn_up_exps"),
     ],
 )
 def test_unusable_keys_are_named(changes, cause):
