@@ -30,8 +30,8 @@ from bee_core.contracts.batch import Batch, Segment
 from bee_core.contracts.codec import PAGE_TOKENS
 from bee_core.contracts.model import Model
 from bee_core.loading.gguf_file import open_gguf
-from bee_core.testing.driver import make_program
-from bee_core.testing.tiny_models import describe
+from bee_core.plugins.negotiation import describe
+from bee_core.testing.driver import installed, make_program
 
 COPY_BYTES = 2**30
 
@@ -80,7 +80,9 @@ def make_batch(rows: int, depth: int, prefill: bool) -> Batch:
 @contextlib.contextmanager
 def loaded(device: CudaDevice, model: Model, context: int, **options: Any) -> Iterator[Any]:
     program = make_program(CUDA, model.graph, context=context, **options)
-    limits = attrs.evolve(program.limits, wanted_rows=program.limits.draft_rows)
+    limits = attrs.evolve(
+        program.limits, wanted_rows=program.limits.slots * program.limits.draft_rows
+    )
     with contextlib.closing(device.load(attrs.evolve(program, limits=limits))) as runner:
         for pages in (cache.pages_buffer for cache in runner.resources.caches):
             # Bytes under 56 make float16 values under 0.5.
@@ -158,7 +160,8 @@ def main() -> None:
     args = parser.parse_args()
     options = {"keys": args.keys, "values": args.values or args.keys}
     options["prefill_rows" if args.prefill else "draft_rows"] = args.rows
-    model, context = describe(open_gguf(args.model)), args.depth + args.rows + PAGE_TOKENS
+    context = args.depth + args.rows + PAGE_TOKENS
+    model = describe(installed(), open_gguf(args.model), installed().settings(ctx_size=context))
     with (
         contextlib.closing(CudaDevice(Gpu(cards.choose(None)))) as device,
         loaded(device, model, context, **options) as runner,

@@ -23,7 +23,16 @@ from .formats import FORMATS
 BEE_CONTRACT = 2
 
 OPS = (
-    *("Attention", "Custom", "DeltaRule", "Elementwise", "Embed", "Experts", "FeedForward"),
+    *(
+        "Attention",
+        "Convolve",
+        "Custom",
+        "DeltaRule",
+        "Elementwise",
+        "Embed",
+        "Experts",
+        "FeedForward",
+    ),
     *("HadamardTransform", "Input", "MatMul", "Norm", "Offload", "Select", "StoreKeys", "Tap"),
 )
 

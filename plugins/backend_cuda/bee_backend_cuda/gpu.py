@@ -128,6 +128,10 @@ class Gpu:
             runtime.memcpyAsync, target, source, nbytes, runtime.memcpyDefault, self.stream
         )
 
+    def copy_aside(self, target: int, source: int, nbytes: int) -> None:
+        """A copy beside the stream, from any thread, which is done when this returns."""
+        self._checked(self._runtime.memcpy, target, source, nbytes, self._runtime.memcpyDefault)
+
     def copy_lines(
         self, target: tuple[int, int], source: tuple[int, int], nbytes: int, lines: int
     ) -> None:

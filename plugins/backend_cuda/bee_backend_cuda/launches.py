@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import attrs
 
+from bee_core.contracts.weights import Weight
+
 from .varying import Resolved, Size, Varying
 
 
@@ -89,6 +91,16 @@ class HostStage(NamedTuple):
     inputs: tuple[tuple[Buffer, int], ...]
     outputs: tuple[tuple[Buffer, int], ...]
     rows: Size
+
+
+class Fetch(NamedTuple):
+    """Bring weights from the host, each to its place as the file has it, and then repack them."""
+
+    weights: tuple[tuple[Weight, Pointer], ...]
+    repacking: tuple[Launch, ...]
+
+
+HostWork = HostStage | Fetch
 
 
 class Parameters:

@@ -13,13 +13,14 @@ from bee_core.contracts.batch import Batch, Output, Segment
 from bee_core.planning import PathTable, SlotSnapshot, kept_paths
 
 from . import memory
-from .launches import HostStage, Work
+from .launches import Fetch, HostStage, HostWork, Work
 from .lowering import attention, delta
 from .lowering.context import Resources
 from .rows import DeviceRows, Ranker
 from .snapshots import Snapshots
 from .splits import prompt_rows
 from .state import Region
+from .streaming import Streamer
 from .tables import WALK_INTS, Shape, Tables, commit_tables
 from .varying import Resolved
 
@@ -34,7 +35,7 @@ class Stage(NamedTuple):
     """Launches that follow each other on the card, and then what the host does, if anything."""
 
     tasks: list[Task]
-    then: HostStage | None
+    then: HostWork | None
 
 
 class CudaRunner:
@@ -45,6 +46,7 @@ class CudaRunner:
         for buffer, values in resources.scratch.contents.items():
             gpu.upload(buffer.address, values)
         self._snapshots = Snapshots(gpu, resources.snapshot_bytes)
+        self._streamer: Streamer | None = None
         self._stages = {key: list(self._prepare(work)) for key, work in lowered.items()}
         self._embeddings = {
             name: [(op.table.bytes(), op.placeholder) for op in uses.embeds]
@@ -107,13 +109,15 @@ class CudaRunner:
         while self._graphs:
             self._forget_oldest()
         self._snapshots.close()
+        if self._streamer:
+            self._streamer.close()
         self._gpu.free(self._allocation)
         self._allocation = 0
 
-    def _prepare(self, work: Iterable[Work | HostStage]) -> Iterator[Stage]:
+    def _prepare(self, work: Iterable[Work | HostWork]) -> Iterator[Stage]:
         tasks: list[Task] = []
         for each in work:
-            if isinstance(each, HostStage):
+            if isinstance(each, HostWork):
                 yield Stage(tasks, each)
                 tasks = []
             else:
@@ -162,7 +166,10 @@ class CudaRunner:
             else:
                 for task in tasks:
                     task(sizes)
-            if then and (rows := sizes.of(then.rows)):
+            if isinstance(then, Fetch):
+                self._streamer = self._streamer or Streamer(self._gpu)
+                self._streamer.fetch(then)
+            elif then and (rows := sizes.of(then.rows)):
                 self._visit_host(batch, then, rows)
 
     def _recorded(self, shape: Shape, stages: list[Stage], sizes: Resolved) -> list[Graph]:

@@ -10,7 +10,7 @@ from bee_core.contracts.program import Program
 from bee_core.contracts.weights import Weight
 
 from .cards import LARGEST
-from .launches import HostStage, Launch, Module, Work
+from .launches import Fetch, HostWork, Launch, Module, Work
 from .lowering import lower
 from .lowering.context import Pass, Resources, most_rows
 from .memory import total_bytes
@@ -21,9 +21,9 @@ from .weights import WeightStore
 
 # Once for a device: cuBLAS and its workspace, compiled kernels, graphs, and staging while loading.
 RUNTIME_BYTES = 256 * 2**20
-HOST_RUNTIME_BYTES = 512 * 2**20  # The driver and the libraries.
+HOST_RUNTIME_BYTES = 512 * 2**20  # The driver, the libraries, and pinned memory for copies.
 
-Lowered = dict[tuple[str, bool], list[Work | HostStage]]  # By graph, and whether it is prefill.
+Lowered = dict[tuple[str, bool], list[Work | HostWork]]  # By graph, and whether it is prefill.
 
 
 def plan(resources: Resources) -> Lowered:
@@ -41,6 +41,8 @@ def modules(resources: Resources, lowered: Lowered) -> set[Module]:
     found: set[Module] = set()
     for (graph, prefill), work in lowered.items():
         choices = {launch.module for launch in work if isinstance(launch, Launch)}
+        fetches = (fetch for fetch in work if isinstance(fetch, Fetch))
+        choices |= {launch.module for fetch in fetches for launch in fetch.repacking}
         most = most_rows(limits, prefill)
         for rows in {*range(1, min(most, 32)), *range(32, most, 8), most}:
             tiles = (Queries(most=splitting.queries(rows)) for splitting in resources.splittings)

@@ -86,13 +86,16 @@ class Splitting:
         resident = self._resident if warps == LEAST_WARPS else 1
         return Variant(query_blocks, slices, warps, channels, resident, int(self._tiles == 1))
 
-    def shared_bytes(self, queries: int) -> int:
+    def shared_bytes(self, queries: int, grid: int) -> int:
         """For the lines of keys, values and queries.
 
-        It is enough to keep one more block off a multiprocessor. Blocks that start early would
-        otherwise crowd onto the first that fall free, and the most crowded sets the time.
+        In a grid that fills the card, it is enough to keep one more block off a multiprocessor.
+        Blocks that start early would otherwise crowd onto the first that fall free, and the most
+        crowded sets the time. A small grid leaves the room to the next kernels.
         """
         lines = (self._tiles * self.tile + queries) * _line_bytes(self.variant(queries).channels)
+        if grid <= (self._resident - 1) * self._card.multiprocessors:
+            return lines
         return max(lines, self._card.shared_bytes // (self._resident + 1) - self._staged_bytes)
 
     def reply_far(self, last_index: int) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -13,7 +13,7 @@ from bee_core.contracts.weights import Weight
 
 from . import memory
 from .formats import FORMATS, ROW_MULTIPLE, TILE_ROWS, Tiling, outputs, round_up
-from .launches import Buffer, Launch, Module
+from .launches import Buffer, Launch, Module, Pointer
 
 if TYPE_CHECKING:
     from .gpu import Gpu
@@ -26,6 +26,10 @@ Key = TypeVar("Key")
 
 def weights_module(weight: Weight) -> Module:
     return Module.of("weights.cu", FORMAT=weight.type)
+
+
+def tiled_bytes(weight: Weight) -> int:
+    return weight.rows // outputs(weight) * Tiling.of(weight).nbytes
 
 
 @functools.cache
@@ -48,8 +52,7 @@ class WeightStore:
 
     def matrix(self, weight: Weight) -> Buffer:
         if weight not in self._matrices:
-            experts = weight.rows // outputs(weight)
-            self._matrices[weight] = Buffer(experts * Tiling.of(weight).nbytes)
+            self._matrices[weight] = Buffer(tiled_bytes(weight))
         return self._matrices[weight]
 
     def floats(self, weight: Weight | None) -> Buffer | None:
@@ -83,7 +86,7 @@ class WeightStore:
             total = sum(weight.nbytes for weight, _ in matrices)
             with progress.bar("Loading weights", total, in_bytes=True) as advance:
                 for weight, buffer in matrices:
-                    _repack(gpu, weight, buffer, staging, advance)
+                    _load(gpu, weight, buffer, staging, advance)
                     weight.evict()
         except BaseException:
             for buffer in new:
@@ -110,22 +113,33 @@ def _new(table: dict[Key, Buffer]) -> list[tuple[Key, Buffer]]:
     return [(key, buffer) for key, buffer in table.items() if not buffer.address]
 
 
-def _repack(
+def repacking(weight: Weight, rows: range, source: Pointer, target: Pointer) -> Iterator[Launch]:
+    """Launches that turn some of a weight's rows, which lie at `source`, into their tiles."""
+    tiling, row_bytes = Tiling.of(weight), weight.nbytes // weight.rows
+    height = _height(weight)
+    for first in rows[::height]:
+        count = min(height, rows.stop - first)
+        tile = (first // height * round_up(height, ROW_MULTIPLE) + first % height) // TILE_ROWS
+        places = source.at((first - rows.start) * row_bytes), target.at(tile * tiling.tile_bytes)
+        grid = (round_up(count, ROW_MULTIPLE) // TILE_ROWS, tiling.steps)
+        arguments = (*places, count, weight.columns, row_bytes)
+        yield Launch(weights_module(weight), "repack", grid, 64, arguments)
+
+
+def _height(weight: Weight) -> int:
+    """Experts that need no padding are one tall matrix."""
+    return outputs(weight) if outputs(weight) % ROW_MULTIPLE else weight.rows
+
+
+def _load(
     gpu: Gpu, weight: Weight, target: Buffer, staging: Buffer, advance: Callable[[float], None]
 ) -> None:
-    tiling, rows = Tiling.of(weight), weight.bytes()
-    row_bytes = rows.shape[1]
-    at_once = staging.nbytes // row_bytes // ROW_MULTIPLE * ROW_MULTIPLE
-    # Experts that need no padding are one tall matrix.
-    height = len(rows) if tiling.rows == outputs(weight) else outputs(weight)
-    offset = 0
-    for matrix in rows.reshape(-1, height, row_bytes):
-        for first in range(0, height, at_once):
-            chunk = matrix[first : first + at_once]
-            tiles = round_up(len(chunk), ROW_MULTIPLE) // TILE_ROWS
-            gpu.upload(staging.address, chunk)
-            arguments = (staging, target.at(offset), len(chunk), weight.columns, row_bytes)
-            grid = (tiles, tiling.steps)
-            gpu.run(Launch(weights_module(weight), "repack", grid, 64, arguments))
-            offset += tiles * tiling.tile_bytes
-            advance(chunk.nbytes)
+    stored, height = weight.bytes(), _height(weight)
+    at_once = staging.nbytes // stored.shape[1] // ROW_MULTIPLE * ROW_MULTIPLE
+    for matrix in range(0, weight.rows, height):
+        for first in range(matrix, matrix + height, at_once):
+            rows = range(first, min(first + at_once, matrix + height))
+            gpu.upload(staging.address, stored[rows.start : rows.stop])
+            for launch in repacking(weight, rows, staging, target):
+                gpu.run(launch)
+            advance(len(rows) * stored.shape[1])

@@ -32,6 +32,7 @@ PATTERNS = (
     "elementwise/concatenate",
     "ops/hadamard-1024",
     "ops/second-table",
+    "ops/convolve",
     "experts/biased-MXFP4",
     "groups/heads-of-512",
     "groups/ring",

@@ -47,6 +47,7 @@ def test_every_kernel_and_fragment_compiles(nvrtc, architecture):
     narrow, wide = {"ROUTED": 0, "TILED": 1, "RESIDENT": 4}, {"TILES": 2, "ROW_TILES": 8}
     for first, second in in_pairs(FORMATS):
         modules.add(Module.of("matmul.cu", FIRST=first, SECOND=second, **plain, **narrow))
+    modules.add(Module("convolve.cu"))
     modules.add(Module.of("matmul_wide.cu", FIRST="Q4_K", **plain | wide))
     fragment = (
         "constexpr int WIDTH = 1, INPUT_WIDTHS[] = {1}; void apply(const float **, float *) {}"

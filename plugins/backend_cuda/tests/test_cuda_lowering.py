@@ -3,7 +3,7 @@
 import attrs
 import numpy as np
 import pytest
-from bee_backend_cuda import CUDA, cards
+from bee_backend_cuda import CUDA, cards, streaming
 from bee_backend_cuda.device import CudaDevice
 from bee_backend_cuda.gpu import Gpu
 
@@ -137,3 +137,28 @@ def test_folded_norms_follow_a_stream_that_leaps_as_real_models_do(backend, grow
         few = driver.run(Feed([0] * 3), inputs={"x": rows[-3:]}).result
     np.testing.assert_array_equal(together[-3:], few)
     assert np.abs(together - wanted).max() < 0.005 * wanted.std()
+
+
+@pytest.mark.parametrize("backend", [ON_CARD, EMULATED], indirect=True)
+def test_prefill_streams_the_weights_of_the_hosts_stages(backend, monkeypatch):
+    """Experts that are interleaved in the file and padded on the card, in two stages."""
+    monkeypatch.setattr(streaming, "PIECE_BYTES", 5000)
+    rng, whole, placed = np.random.default_rng(0), GraphBuilder(), GraphBuilder()
+    x = whole.input("x", 256)
+    placed.add(ops.Input(name="x", out=x))
+    for name, kind, hidden in (("first", "Q8_0", 64), ("second", "F16", 40)):
+        fused = random_weight(kind, (3, 2 * hidden, 256), rng)
+        gate, up = (Linear(fused.slice_expert_rows(at, at + hidden)) for at in (0, hidden))
+        mlp = Mlp(gate, up, Linear(random_weight(kind, (3, 256, hidden), rng)))
+        router, out = random_weight("F16", (3, 256), rng), ops.Value(256)
+        stage = ops.Experts(x=x, router=router, experts=mlp, top_k=3, out=out)
+        whole.add(stage)
+        placed.add(ops.Offload(name=name, inputs=(x,), out=(out,), ops=[stage]))
+        x = out
+    rows, results = 30 * rng.standard_normal((5, 256), np.float32), []
+    for graph in (whole, placed):
+        with drive(backend, graph.finish(x)) as driver:
+            results.append(driver.run(Feed([0] * 5), role="prefill", inputs={"x": rows}).result)
+            resident = driver.runner.resources.weights.nbytes
+    assert results[0].std() > 0.01 and resident == 0
+    np.testing.assert_array_equal(*results)

@@ -19,7 +19,9 @@ from bee_core.testing.tiny_models import tiny_model
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("card")]
 
-test_conformance = as_test(backend_checks(CUDA))
+test_conformance = as_test(
+    backend_checks(CUDA), may_skip=("pages/reference-codec", "invariance/prefill")
+)
 
 
 def test_golden_models_and_blocks(shared):

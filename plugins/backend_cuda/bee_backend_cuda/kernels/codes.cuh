@@ -9,9 +9,14 @@
 // The float16 pair (1024 + offset, 1024 + offset).
 DEVICE constexpr Pair biased(int offset) { return (0x6400 + offset) * 0x10001u; }
 
-// Bytes 0 and 1 (half 0) or 2 and 3 (half 1), less `offset`.
+// 1024 plus bytes 0 and 1 (half 0) or 2 and 3 (half 1).
+DEVICE Pair biased_bytes(u32 bytes, int half) {
+    return pick_bytes(bytes, pinned(0x64646464), half ? 0x4342 : 0x4140);
+}
+
+// Those bytes, less `offset`.
 DEVICE Pair byte_pair(u32 bytes, int half, int offset) {
-    return sub2(pick_bytes(bytes, pinned(0x64646464), half ? 0x4342 : 0x4140), biased(offset));
+    return sub2(biased_bytes(bytes, half), biased(offset));
 }
 
 // BITS bits (1, 2 or 4) of each value, BITS words for 32 values. A pair's values lie 16 bits

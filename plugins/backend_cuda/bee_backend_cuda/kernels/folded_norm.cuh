@@ -10,7 +10,7 @@
 
 #include "activations.cuh"
 
-constexpr float FOLDED_SCALE = 16.0f * OPERAND_SCALE, SQUARE_UNITS = 1 << 20;
+constexpr float HEADROOM = 16.0f, SQUARE_UNITS = 1 << 20;
 
 // A cache line for each row, so that rows do not wait for each other's atomics.
 struct __align__(128) RowNorm {
@@ -26,18 +26,18 @@ struct Folding {
     const float *weight;
     Operand out;
 
-    // Returns the value's square, in units.
-    DEVICE u64 store(int row, int column, float guessed, float gain) const {
-        *out.at(row, column) = to_half(guessed * gain * (1.0f / FOLDED_SCALE));
+    // These two take x * guess.
+    static DEVICE float operand(float guessed, float gain) { return guessed * gain * (1 / HEADROOM); }
+    static DEVICE u64 square(float guessed) {
         return u64(fminf(fmaf(guessed * guessed, SQUARE_UNITS, 0.5f), 1e18f));
     }
 
-    // Add the squares of the lanes whose numbers differ only in the bits from FROM up to TO.
-    template <int FROM, int TO>
+    // Each run of LANES lanes adds its squares to its row's.
+    template <int LANES>
     DEVICE void add(int row, bool real, u64 squares) const {
-        UNROLL for (int distance = FROM; distance < TO; distance *= 2)
+        UNROLL for (int distance = 1; distance < LANES; distance *= 2)
             squares += __shfl_xor_sync(WARP, squares, distance);
-        if (real && lane_id() % TO < FROM) atomicAdd(&norms[row].squares, squares);
+        if (real && lane_id() % LANES == 0) atomicAdd(&norms[row].squares, squares);
     }
 };
 
@@ -53,6 +53,6 @@ struct Scaling {
         const float guess = norms[row].guess, squares = norms[row].squares / SQUARE_UNITS;
         const float factor = rsqrtf(fmaf(squares, inverse_width, epsilon * guess * guess) + 1e-20f);
         if (next && hands_on) next[row].begin(guess * factor);
-        return factor * FOLDED_SCALE;
+        return factor * HEADROOM * OPERAND_SCALE;
     }
 };

@@ -8,11 +8,12 @@
 DEVICE void expand_grid(u32 first, u32 second, u32 signs, u32 header, u32 integer, float unit,
                         Pair *out) {
     const float scale = from_half(header) * unit * (2 * integer + 1);
-    const Pair scales = to_pair(scale, scale);
+    const Pair scales = to_pair(scale, scale), offsets = mul2(scales, biased(0) | 0x80008000);
     const u32 spread = signs * 0x8001;  // Puts the signs of a pair 16 bits apart.
-    UNROLL for (int i = 0; i < 4; ++i)
-        out[i] = mul2(byte_pair(i < 2 ? first : second, i % 2, 0),
-                      scales ^ (spread << (15 - 2 * i) & 0x80008000));
+    UNROLL for (int i = 0; i < 4; ++i) {
+        const Pair magnitudes = fma2(biased_bytes(i < 2 ? first : second, i % 2), scales, offsets);
+        out[i] = magnitudes ^ (spread << (15 - 2 * i) & 0x80008000);
+    }
 }
 
 // The eighth sign makes the count of negative values even.

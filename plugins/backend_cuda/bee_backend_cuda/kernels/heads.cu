@@ -1,22 +1,29 @@
-// What happens to a head before and after attention. A warp takes one head of one row, and lane l
-// its channels l, l + 32 and so on. Blocks take rows in x, and WARPS heads in y.
+// What happens to a head before and after attention. Blocks take rows in x, and heads in y.
+//
+// Teams   TEAM threads take one head of one row, and thread t its channels t, t + TEAM and so on.
+//         Replies are soonest done by a thread for each channel. PROMPTS have many rows, and go
+//         fastest with a warp for each head, and four heads to a block.
 
 #include "activations.cuh"
 #include "cache.cuh"
 #include "lookahead.cuh"
 
-constexpr int WARPS = 4, PER_LANE = (HEAD_DIM + 31) / 32;
+constexpr int TEAM = PROMPTS ? 32 : (HEAD_DIM + 31) / 32 * 32, TEAMS = PROMPTS ? 4 : 1;
+constexpr int PER_THREAD = (HEAD_DIM + TEAM - 1) / TEAM;
 
-// A lane's channels of a head. Those past its end are zero.
+DEVICE int head_number() { return blockIdx.y * TEAMS + threadIdx.x / TEAM; }
+DEVICE void sync_team() { TEAM == 32 ? __syncwarp() : __syncthreads(); }
+
+// A thread's channels of a head. Those past its end are zero.
 struct Head {
-    float values[PER_LANE] = {};
+    float values[PER_THREAD] = {};
 
-    static DEVICE int channel(int i) { return 32 * i + lane_id(); }
-    static DEVICE bool has(int i) { return HEAD_DIM % 32 == 0 || channel(i) < HEAD_DIM; }
+    static DEVICE int channel(int i) { return TEAM * i + threadIdx.x % TEAM; }
+    static DEVICE bool has(int i) { return HEAD_DIM % TEAM == 0 || channel(i) < HEAD_DIM; }
 
     Head() = default;
     DEVICE Head(const float *channels, float absent = 0.0f) {
-        UNROLL for (int i = 0; i < PER_LANE; ++i)
+        UNROLL for (int i = 0; i < PER_THREAD; ++i)
             values[i] = channels && has(i) ? channels[channel(i)] : absent;
     }
 
@@ -25,8 +32,18 @@ struct Head {
     DEVICE void normalise(float epsilon) {
         float squares = 0.0f;
         UNROLL for (const float value : values) squares = fmaf(value, value, squares);
-        const float factor = rsqrtf(warp_sum(squares) / HEAD_DIM + epsilon);
+        squares = TEAM == 32 ? warp_sum(squares) : block_sum(squares);
+        const float factor = rsqrtf(squares / HEAD_DIM + epsilon);
         UNROLL for (float &value : values) value *= factor;
+    }
+
+    // All the head's channels, for any of its team to read.
+    DEVICE const float *shared() const {
+        __shared__ float heads[TEAMS][TEAM * PER_THREAD];
+        sync_team();
+        UNROLL for (int i = 0; i < PER_THREAD; ++i) heads[threadIdx.x / TEAM][channel(i)] = values[i];
+        sync_team();
+        return heads[threadIdx.x / TEAM];
     }
 };
 
@@ -47,7 +64,7 @@ struct Rotation {
 
     DEVICE Rotation(const Basis &basis) : size(basis.size) {
         if (size == 0) return;
-        UNROLL for (int i = 0; i < PER_LANE; ++i) {
+        UNROLL for (int i = 0; i < PER_THREAD; ++i) {
             first[i] = basis.first_signs[Head::channel(i) & (size - 1)];
             last[i] = basis.last_signs[Head::channel(i) & (size - 1)] * rsqrtf(size);
         }
@@ -55,19 +72,23 @@ struct Rotation {
 
     DEVICE void apply(Head &head) {
         if (size == 0) return;
-        UNROLL for (int i = 0; i < PER_LANE; ++i) head[i] *= first[i];
+        UNROLL for (int i = 0; i < PER_THREAD; ++i) head[i] *= first[i];
         for (int distance = 1; distance < min(size, 32); distance *= 2)
             UNROLL for (float &value : head.values) {
                 const float other = __shfl_xor_sync(WARP, value, distance);
                 value = lane_id() & distance ? other - value : other + value;
             }
-        UNROLL for (int distance = 1; distance < PER_LANE; distance *= 2)
-            UNROLL for (int i = 0; i + distance < PER_LANE; ++i)
+        for (int distance = 32; !PROMPTS && distance < size; distance *= 2) {
+            const float other = head.shared()[threadIdx.x ^ distance];
+            head[0] = threadIdx.x & distance ? other - head[0] : other + head[0];
+        }
+        UNROLL for (int distance = 1; distance < PER_THREAD; distance *= 2)
+            UNROLL for (int i = 0; i + distance < PER_THREAD; ++i)
                 if (32 * distance < size && !(i & distance)) {
                     const float a = head[i], b = head[i + distance];
                     head[i] = a + b, head[i + distance] = a - b;
                 }
-        UNROLL for (int i = 0; i < PER_LANE; ++i) head[i] *= last[i];
+        UNROLL for (int i = 0; i < PER_THREAD; ++i) head[i] *= last[i];
     }
 };
 
@@ -94,11 +115,8 @@ struct Rope {
     }
 
     DEVICE void apply(Head &head) const {
-        __shared__ float heads[WARPS][32 * PER_LANE];
-        float *own = heads[warp_id()];
-        UNROLL for (int i = 0; i < PER_LANE; ++i) own[Head::channel(i)] = head[i];
-        __syncwarp();
-        UNROLL for (int i = 0; i < PER_LANE; ++i) {
+        const float *own = head.shared();
+        UNROLL for (int i = 0; i < PER_THREAD; ++i) {
             const int channel = Head::channel(i), distance = adjacent ? 1 : pairs;
             if (channel >= 2 * pairs) continue;
             const bool second = adjacent ? channel % 2 : channel >= pairs;
@@ -122,18 +140,19 @@ struct Projections {
 };
 
 // The heads of a row are the queries, the keys and then the values.
-KERNEL void __launch_bounds__(32 * WARPS)
+KERNEL void __launch_bounds__(TEAM * TEAMS)
     prepare_heads(const Row *rows, Projections in, Rope rope, const __grid_constant__ Bases bases,
-                  Window window, u16 *queries, int layer, Lookahead ahead) {
+                  Window window, u16 *queries, int layer, int first_row, Lookahead ahead) {
     admit_next_kernel();
     if (ahead.takes_block()) return;
-    const Row &row = rows[blockIdx.x];
+    const int index = first_row + blockIdx.x;
+    const Row &row = rows[index];
     rope.find_turns(row);
-    const int number = blockIdx.y * WARPS + warp_id(), stored = number - in.heads;
+    const int number = head_number(), stored = number - in.heads;
     if (stored >= (in.k ? 2 * KV_HEADS : 0)) return await_earlier_kernels();
     const bool is_query = stored < 0, is_value = stored >= KV_HEADS;
     const int kv_head = is_query ? number / (in.heads / KV_HEADS) : stored % KV_HEADS;
-    const int slot = row.slot, position = row.start + blockIdx.x - row.first_row;
+    const int slot = row.slot, position = row.start + index - row.first_row;
     const float *norm = is_query ? in.query_norm : is_value ? nullptr : in.key_norm;
     Head gains(norm, 1.0f), scales(in.key_scales ? in.key_scales + kv_head * HEAD_DIM : nullptr, 1.0f);
     float factor = 1.0f;
@@ -141,22 +160,22 @@ KERNEL void __launch_bounds__(32 * WARPS)
         factor += in.position_strength * log1pf(row.coordinates[0] / in.position_interval);
     if (is_query) UNROLL for (float &scale : scales.values) scale = factor / scale;
     Rotation rotation(bases.sides[is_value]);
-    const u64 query = u64(blockIdx.x) * in.heads + number;
+    const u64 query = u64(index) * in.heads + number;
     const float *source =
         is_query ? in.q + query * in.query_pitch
-                 : (is_value ? in.v : in.k) + (u64(blockIdx.x) * KV_HEADS + kv_head) * HEAD_DIM;
+                 : (is_value ? in.v : in.k) + (u64(index) * KV_HEADS + kv_head) * HEAD_DIM;
     u16 *target = is_query ? queries + query * HEAD_DIM : window.head(slot, layer, is_value, kv_head);
     await_earlier_kernels();
 
     Head head(source);
     if (is_value ? in.value_norm : norm != nullptr) head.normalise(in.epsilon);
     if (!is_value) {
-        UNROLL for (int i = 0; i < PER_LANE; ++i) head[i] *= gains[i];
+        UNROLL for (int i = 0; i < PER_THREAD; ++i) head[i] *= gains[i];
         rope.apply(head);
-        UNROLL for (int i = 0; i < PER_LANE; ++i) head[i] *= scales[i];
+        UNROLL for (int i = 0; i < PER_THREAD; ++i) head[i] *= scales[i];
     }
     rotation.apply(head);
-    UNROLL for (int i = 0; i < PER_LANE; ++i) {
+    UNROLL for (int i = 0; i < PER_THREAD; ++i) {
         if (!Head::has(i)) continue;
         if (is_query)
             target[Head::channel(i)] = to_half(head[i]);
@@ -174,12 +193,12 @@ struct Joining {
 };
 
 // Join a head's sink and its splits, in order, rotate back from the values' basis, and gate.
-template <int AT_ONCE>
-DEVICE void join(const Joining &job, const Lookahead &ahead) {
+KERNEL void __launch_bounds__(TEAM * TEAMS) join_splits(Joining job, Lookahead ahead) {
+    constexpr int AT_ONCE = PROMPTS ? 2 : 16;  // Loads in flight. Replies have many more splits.
     admit_next_kernel();
     if (ahead.takes_block()) return;
     const Partials &partials = job.partials;
-    const int number = blockIdx.y * WARPS + warp_id(), row = partials.first_row + blockIdx.x;
+    const int number = head_number(), row = partials.first_row + blockIdx.x;
     if (number >= job.heads) return await_earlier_kernels();
     float largest = job.sinks ? job.sinks[number] * LOG2_E : NO_SCORE, sum = job.sinks ? 1.0f : 0.0f;
     Rotation rotation(job.inverse_basis);
@@ -205,28 +224,19 @@ DEVICE void join(const Joining &job, const Lookahead &ahead) {
             if (found[n].sum == 0.0f) continue;
             const float weight = fast_exp2(found[n].largest - largest);
             sum = fmaf(weight, found[n].sum, sum);
-            UNROLL for (int i = 0; i < PER_LANE; ++i) head[i] = fmaf(weight, values[n][i], head[i]);
+            UNROLL for (int i = 0; i < PER_THREAD; ++i) head[i] = fmaf(weight, values[n][i], head[i]);
         }
     }
     UNROLL for (float &value : head.values) value *= 1.0f / sum;
     rotation.apply(head);
-    UNROLL for (int i = 0; i < PER_LANE; ++i) {
+    UNROLL for (int i = 0; i < PER_THREAD; ++i) {
         const float value = job.gates ? head[i] * sigmoid(gates[i]) : head[i];
         if (Head::has(i)) job.out.store(row, number * HEAD_DIM + Head::channel(i), value);
     }
 }
 
-// Replies have many splits, and are quickest with many loads in flight. Prompts have few.
-KERNEL void __launch_bounds__(32 * WARPS) join_replies(Joining job, Lookahead ahead) {
-    join<PER_LANE <= 4 ? 16 : 128 / PER_LANE>(job, ahead);
-}
-
-KERNEL void __launch_bounds__(32 * WARPS) join_prompts(Joining job, Lookahead ahead) {
-    join<2>(job, ahead);
-}
-
 // Move each walk's drafts to the positions of their depths. Blocks: heads of all layers, walks.
-KERNEL void __launch_bounds__(32 * PER_LANE)
+KERNEL void __launch_bounds__(TEAM * PER_THREAD)
     keep_path(const int *lists, const Walk *walks, Window window) {
     begin_kernel();
     const Walk walk = walks[blockIdx.y];

@@ -11,15 +11,16 @@ constexpr int SUM_PITCH = 16 * TILES + 4;  // Keeps a warp's stores on distinct 
 
 // The rows and the weights of one block.
 struct Share {
-    const volatile int *choices;  // Volatile, as they may be read before the kernel waits.
     const Part *part;
-    int first_row, rows;
+    int first_row, rows, choice;  // Lane i has the group's choice i.
     int expert = 0, block = blockIdx.y;
 
     DEVICE Share(const Job &job) {
         if (ROUTED) {
+            // Volatile, as it may be read before the kernel waits.
             const volatile int *group = job.routing.groups + blockIdx.x * (2 + ROWS);
-            expert = group[0], rows = group[1], choices = group + 2, part = job.parts;
+            expert = group[0], rows = group[1], choice = group[2 + lane_id() % ROWS];
+            part = job.parts;
             if (expert == job.routing.experts) expert = 0, part += 1 + GATED;
         } else {
             first_row = blockIdx.x * ROWS, rows = min(ROWS, job.rows - first_row);
@@ -27,12 +28,13 @@ struct Share {
         }
     }
 
-    DEVICE int output_row(int i) const { return ROUTED ? choices[i] : first_row + i; }
+    // For a whole warp. Lanes past the last row repeat it, which costs no extra traffic.
+    DEVICE int output_row(int i) const {
+        return ROUTED ? __shfl_sync(WARP, choice, min(i, rows - 1)) : first_row + min(i, rows - 1);
+    }
 
-    // Lanes past the last row repeat it, which costs no extra traffic.
     DEVICE int input_row(const Job &job, int i) const {
-        const int row = output_row(min(i, rows - 1));
-        return ROUTED ? row / job.routing.choices_per_input : row;
+        return ROUTED ? output_row(i) / job.routing.choices_per_input : output_row(i);
     }
 };
 
@@ -58,6 +60,10 @@ DEVICE void multiply(const Job &job, const Share &share, Sums &sums) {
         x[r] = job.x.row(share.input_row(job, 8 * r + lane_id() / 4)) + lane_id() % 4 * 8;
     if (F::GRID_WORDS > 0) sync_copies();
     await_earlier_kernels();
+    if (warp_id() == WARPS - 1) {  // No warp has fewer steps.
+        const int row = share.input_row(job, lane_id());
+        if (lane_id() < share.rows) RowFactors::find(job, lane_id(), row, !ROUTED && blockIdx.y == 0);
+    }
 
     UNROLL_BY(1) for (int step = warp_id(); step < steps; step += WARPS) {
         const auto input = [&](int r, int piece) {
@@ -77,35 +83,42 @@ DEVICE void finish(const Job &job, const Share &share, const Sums &sums) {
                 shared[warp_id()][8 * r + lane_id() % 4 * 2 + i % 2]
                       [16 * tile + i / 2 * 8 + lane_id() / 4] = sums[tile][r][i];
 
-    const int column = threadIdx.x % WARP_OUTPUTS, outputs = share.part->outputs;
-    const int output = share.block * WARP_OUTPUTS + column;
-    const int warps_first = warp_id() * 32 / WARP_OUTPUTS;  // Row; its other lanes have the next.
-    const Epilogue epilogue(job, share.part, share.expert, min(output, outputs - 1));
-    const auto total = [&](int i, int at) {
+    // These loads fly while the block waits for its slowest warp.
+    const Part part = *share.part;
+    const int column = threadIdx.x % WARP_OUTPUTS, output = share.block * WARP_OUTPUTS + column;
+    const int at = min(output, part.outputs - 1), bias_at = share.expert * part.outputs + at;
+    const bool folds = !GATED && !ROUTED && job.folding.norms;
+    const float bias = part.bias ? part.bias[bias_at] : 0.0f;
+    const float up_bias = GATED && share.part[1].bias ? share.part[1].bias[bias_at] : 0.0f;
+    const float gain = folds ? job.folding.weight[at] : 0.0f;
+    const auto residual_of = [&](int i) {
+        const bool adds = !GATED && !ROUTED && job.residual && i < share.rows;
+        return adds ? job.residual[u64(share.first_row + i) * part.outputs + at] : 0.0f;
+    };
+    int i = threadIdx.x / WARP_OUTPUTS;
+    float residual = residual_of(i);
+    __syncthreads();
+
+    const auto total = [&](int at) {
         float sum = 0.0f;
         UNROLL for (int warp = 0; warp < WARPS; ++warp) sum += shared[warp][i][at];
         return sum;
     };
-    RowFactors factors;
-    float residual;
-    const auto fetch = [&](int first) {
-        const int i = first + lane_id() / WARP_OUTPUTS;
-        if (i >= share.rows) return;
-        residual = epilogue.residual(share.output_row(i));
-        factors = {job, share.input_row(job, i), !ROUTED && blockIdx.y + column == 0};
-    };
-    fetch(warps_first);  // These loads fly while the block waits for its slowest warp.
-    __syncthreads();
-    for (int first = warps_first; first < share.rows; fetch(first += THREADS / WARP_OUTPUTS)) {
-        const int i = first + lane_id() / WARP_OUTPUTS;
-        const bool real = i < share.rows;
-        const int row = share.output_row(real ? i : first);
-        u64 squares = 0;
-        if (real && output < outputs) {
-            const float up_sum = GATED ? total(i, 16 + column) : 0.0f;
-            squares = epilogue.store(row, factors, total(i, column), up_sum, residual);
+    // The two rows of a warp go on together.
+    for (; i - lane_id() / WARP_OUTPUTS < share.rows; i += THREADS / WARP_OUTPUTS) {
+        const int row = share.output_row(i);
+        const float next_residual = residual_of(i + THREADS / WARP_OUTPUTS);
+        float guessed = 0.0f;
+        if (i < share.rows && output < part.outputs) {
+            const RowFactors factors = RowFactors::of(i);
+            const float up_sum = GATED ? total(16 + column) : 0.0f;
+            const float value = factors.value(total(column), bias, up_sum, up_bias) + residual;
+            part.out.store(row, output, value);
+            guessed = value * factors.guess;
+            if (folds) Sink{job.folding.out}.store(row, output, Folding::operand(guessed, gain));
         }
-        if (!GATED && job.folding.norms) job.folding.add<1, WARP_OUTPUTS>(row, real, squares);
+        if (folds) job.folding.add<WARP_OUTPUTS>(row, i < share.rows, Folding::square(guessed));
+        residual = next_residual;
     }
 }
 

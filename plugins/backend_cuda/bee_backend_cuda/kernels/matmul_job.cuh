@@ -103,41 +103,22 @@ DEVICE void multiply_pieces(const Step<F> (&weights)[TILES], Input x, Sums &sums
     }
 }
 
-// What the epilogue needs of one row.
+// What the epilogue needs of each of a block's rows. It is read early, and used after a barrier.
 struct RowFactors {
     float scale, guess;
 
-    RowFactors() = default;
-    // `first` is true in one thread for each row of a launch.
-    DEVICE RowFactors(const Job &job, int input_row, bool first)
-        : scale(job.scaling.of(input_row, first)),
-          guess(job.folding.norms ? job.folding.norms[input_row].guess : 0.0f) {}
-};
-
-// What turns the sums of one output into its value, in any row.
-struct Epilogue {
-    const Job &job;
-    const Part &part;
-    int output;
-    float biases[2] = {}, gain = 0.0f;
-
-    DEVICE Epilogue(const Job &job, const Part *parts, int expert, int output)
-        : job(job), part(*parts), output(output) {
-        UNROLL for (int i = 0; i <= GATED; ++i)
-            if (parts[i].bias) biases[i] = parts[i].bias[expert * part.outputs + output];
-        if (job.folding.norms) gain = job.folding.weight[output];
+    static DEVICE RowFactors &of(int i) {
+        __shared__ RowFactors rows[ROWS];
+        return rows[i];
     }
 
-    DEVICE float residual(int row) const {
-        return !GATED && job.residual ? job.residual[u64(row) * part.outputs + output] : 0.0f;
+    static DEVICE void find(const Job &job, int i, int input_row, bool hands_on) {
+        const float guess = !GATED && job.folding.norms ? job.folding.norms[input_row].guess : 0.0f;
+        of(i) = {job.scaling.of(input_row, hands_on), guess};
     }
 
-    // Returns what a folded norm adds to the row's squares.
-    DEVICE u64 store(int row, RowFactors factors, float sum, float up_sum, float residual) const {
-        const float up = GATED ? fmaf(up_sum, factors.scale, biases[1]) : 1.0f;
-        const float value = combine(FUNCTION, fmaf(sum, factors.scale, biases[0]), up) + residual;
-        part.out.store(row, output, value);
-        if (GATED || !job.folding.norms) return 0;
-        return job.folding.store(row, output, value * factors.guess, gain);
+    // An output's value, from its sums and biases.
+    DEVICE float value(float sum, float bias, float up_sum, float up_bias) const {
+        return combine(FUNCTION, fmaf(sum, scale, bias), GATED ? fmaf(up_sum, scale, up_bias) : 1.0f);
     }
 };

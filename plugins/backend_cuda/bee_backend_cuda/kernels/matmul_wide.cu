@@ -10,6 +10,7 @@
 
 constexpr int BLOCK_WARPS = 8, THREADS = 32 * BLOCK_WARPS;
 constexpr int PIECE_VALUES = 256;  // Of a tile of eight rows, as activations.cuh orders them.
+constexpr int SUM_PITCH = 32 * BLOCK_WARPS + 4;  // Keeps a warp's stores on distinct banks.
 
 template <class F>
 struct Columns {
@@ -45,6 +46,8 @@ DEVICE void multiply(const Job &job, const Part *part, int share, Sums &totals) 
     await_earlier_kernels();
     Columns<F> *columns = reinterpret_cast<Columns<F> *>(dynamic_shared());
     columns[0].start_copy(job, 0);
+    if (const int row = blockIdx.x * ROWS + threadIdx.x; threadIdx.x < ROWS && row < job.rows)
+        RowFactors::find(job, threadIdx.x, row, blockIdx.y == 0);
 
     Sums sums = {};
     UNROLL_BY(1) for (int done = 0, step = 0; done < steps; ++done) {
@@ -68,34 +71,47 @@ DEVICE void multiply(const Job &job, const Part *part, int share, Sums &totals) 
     }
 }
 
-// A lane has outputs lane / 4 + 8n of two rows in each tile of eight rows.
-DEVICE void finish(const Job &job, const Part *part, int share, const Sums &totals) {
-    constexpr int EIGHTS = WARP_OUTPUTS / 8, OWN_ROWS = 2 * ROW_TILES;
-    const auto row_of = [](int n) {
-        return int(blockIdx.x) * ROWS + n / 2 * 8 + lane_id() % 4 * 2 + n % 2;
-    };
-    const int last = job.rows - 1;
-    const bool hands_on = blockIdx.y == 0 && threadIdx.x < 4;
-    RowFactors factors[OWN_ROWS];
-    UNROLL for (int n = 0; n < OWN_ROWS; ++n)
-        factors[n] = {job, min(row_of(n), last), hands_on && row_of(n) <= last};
-    u64 squares[OWN_ROWS] = {};
-    UNROLL for (int eight = 0; eight < EIGHTS; ++eight) {
-        const int output = share * WARP_OUTPUTS + 8 * eight + lane_id() / 4;
-        if (output >= part->outputs) continue;
-        const Epilogue epilogue(job, part, 0, output);
-        float residuals[OWN_ROWS];  // All first, or each load would wait for a store.
-        UNROLL for (int n = 0; n < OWN_ROWS; ++n) residuals[n] = epilogue.residual(min(row_of(n), last));
-        UNROLL for (int n = 0; n < OWN_ROWS; ++n) {
-            const int at = eight % 2 * 2 + n % 2;
-            const float sum = totals[eight / 2][n / 2][at], up_sum = totals[1][n / 2][at];
-            if (row_of(n) <= last)
-                squares[n] += epilogue.store(row_of(n), factors[n], sum, up_sum, residuals[n]);
+// Through shared memory, so that a thread has eight consecutive outputs of a row.
+DEVICE void finish(const Job &job, const Part *parts, int block, const Sums &totals) {
+    auto shared = reinterpret_cast<float (*)[SUM_PITCH]>(dynamic_shared());
+    __syncthreads();
+    UNROLL for (int t = 0; t < TILES; ++t)
+        UNROLL for (int r = 0; r < ROW_TILES; ++r)
+            UNROLL for (int i = 0; i < 4; ++i)
+                shared[8 * r + lane_id() % 4 * 2 + i % 2]
+                      [32 * warp_id() + 16 * t + i / 2 * 8 + lane_id() / 4] = totals[t][r][i];
+
+    constexpr int ROW_THREADS = BLOCK_WARPS * WARP_OUTPUTS / 8, TURNS = ROWS * ROW_THREADS / THREADS;
+    const Part part = *parts;
+    const int own = threadIdx.x % ROW_THREADS * 8, output = block * 8 * ROW_THREADS + own;
+    const int column = own / WARP_OUTPUTS * 32 + own % WARP_OUTPUTS, width = part.outputs;
+    const auto row_of = [](int turn) { return (turn * THREADS + int(threadIdx.x)) / ROW_THREADS; };
+    const bool folds = !GATED && job.folding.norms;
+    Eight biases(part.bias, output, width), up_biases(GATED ? parts[1].bias : nullptr, output, width);
+    Eight gains(folds ? job.folding.weight : nullptr, output, width), residuals[TURNS];
+    UNROLL for (int turn = 0; turn < TURNS; ++turn)
+        if (const int row = blockIdx.x * ROWS + row_of(turn); !GATED && job.residual && row < job.rows)
+            residuals[turn] = {job.residual + u64(row) * width, output, width};
+    __syncthreads();
+
+    UNROLL for (int turn = 0; turn < TURNS; ++turn) {
+        const int i = row_of(turn), row = blockIdx.x * ROWS + i;
+        if (row >= job.rows) return;
+        const RowFactors factors = RowFactors::of(i);
+        Eight values(shared[i], column, SUM_PITCH), ups(GATED ? shared[i] : nullptr, column + 16, SUM_PITCH);
+        UNROLL for (int n = 0; n < 8; ++n)
+            values[n] = factors.value(values[n], biases[n], ups[n], up_biases[n]) + residuals[turn][n];
+        part.out.store(row, output, width, values);
+        if (!folds) continue;
+        u64 squares = 0;
+        UNROLL for (int n = 0; n < 8; ++n) {
+            const float guessed = output + n < width ? values[n] * factors.guess : 0.0f;
+            squares += Folding::square(guessed);
+            values[n] = Folding::operand(guessed, gains[n]);
         }
+        Sink{job.folding.out}.store(row, output, width, values);
+        job.folding.add<32>(row, true, squares);
     }
-    if (!GATED && job.folding.norms)
-        UNROLL for (int n = 0; n < OWN_ROWS; ++n)
-            job.folding.add<4, 32>(row_of(n), row_of(n) <= last, squares[n]);
 }
 
 KERNEL void __launch_bounds__(THREADS, 1) matmul(const __grid_constant__ Job job) {
@@ -106,5 +122,5 @@ KERNEL void __launch_bounds__(THREADS, 1) matmul(const __grid_constant__ Job job
     const int share = block * BLOCK_WARPS + warp_id();
     Sums totals = {};
     with_format(*part, [&](auto format) { multiply<decltype(format)>(job, part, share, totals); });
-    finish(job, part, share, totals);
+    finish(job, part, block, totals);
 }

@@ -1,18 +1,23 @@
 """Turn a graph into launches, once for all the batches of one role."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from bee_core.contracts import ops
+from bee_core.contracts.weights import Weight
 
-from ..launches import HostStage, Work
+from ..launches import Fetch, HostWork, Launch, Pointer, Work
+from ..weights import repacking
 from . import attention, delta, experts, matmul, rowwise
 from .chains import Chain, fuse
 from .context import Pass
 from .lookahead import look_ahead
 
-LOWERINGS: dict[type[ops.Op], Callable[[Pass, Any], Iterator[Work | Chain | HostStage]]] = {
+Lowering = Work | Chain | HostWork
+
+LOWERINGS: dict[type[ops.Op], Callable[[Pass, Any], Iterator[Lowering]]] = {
     ops.Attention: attention.attention,
+    ops.Convolve: rowwise.convolve,
     ops.Custom: rowwise.custom,
     ops.DeltaRule: delta.delta_rule,
     ops.Elementwise: rowwise.elementwise,
@@ -30,9 +35,30 @@ LOWERINGS: dict[type[ops.Op], Callable[[Pass, Any], Iterator[Work | Chain | Host
 }
 
 
-def lower(step: Pass) -> list[Work | HostStage]:
-    work: list[Work | Chain | HostStage] = []
-    for op in step.graph.ops:
-        work += LOWERINGS[type(op)](step, op)
-        step.retire(op)
-    return look_ahead(list(fuse(work)), step.resources.card)
+def lower(step: Pass) -> list[Work | HostWork]:
+    return look_ahead(list(fuse(_lower_ops(step, step.graph.ops))), step.resources.card)
+
+
+def _lower_ops(step: Pass, running: Iterable[ops.Op]) -> Iterator[Lowering]:
+    for op in running:
+        if op in step.streamed:
+            yield from _stream(step, step.streamed[op])
+        else:
+            yield from LOWERINGS[type(op)](step, op)
+            step.retire(op)
+
+
+def _stream(step: Pass, stage: list[ops.Op]) -> Iterator[Lowering]:
+    """All stages share two buffers: the next one's weights arrive while this one's multiply."""
+    step.passing = passing = {}
+    work = list(_lower_ops(step, stage))
+    step.passing = None
+    places: list[tuple[Weight, Pointer]] = []
+    launches: list[Launch] = []
+    for weight, tiles in passing.items():
+        start = sum(earlier.nbytes for earlier, _ in places)
+        place = step.scratch.named("arriving", start + weight.nbytes).at(start)
+        places.append((weight, place))
+        launches += repacking(weight, range(weight.rows), place, tiles)
+    yield Fetch(tuple(places), tuple(launches))
+    yield from work

@@ -18,7 +18,7 @@ from ..varying import SHAPE, Size, Varying, varying
 from .context import Pass
 from .lookahead import NO_LOOKAHEAD
 
-HEAD_WARPS, SEAL_WARPS = 4, 8
+PROMPT_TEAMS, SEAL_WARPS = 4, 8
 NO_WINDOW = 2**30
 
 
@@ -31,6 +31,19 @@ class Layer:
         self.group = resources.layout.groups.index(self.layout)
         self.cache, self.splitting = resources.caches[self.group], resources.splittings[self.group]
         self.shape = SHAPE.part("groups").item(self.group)
+
+    def queries(self, prompts: bool) -> Varying:
+        return self.shape.part("prompts" if prompts else "replies")
+
+    def on_heads(
+        self, kernel: str, prompts: bool, heads: int, arguments: tuple[Any, ...]
+    ) -> Launch:
+        """A launch of kernels/heads.cu, for the rows of prompts or for those of replies."""
+        teams, team = (PROMPT_TEAMS, 32) if prompts else (1, round_up(self.layout.head_dim, 32))
+        module = self.cache.module("heads.cu", PROMPTS=int(prompts))
+        grid = self.queries(prompts).part("rows"), blocks(heads, teams)
+        arguments = (*arguments, NO_LOOKAHEAD)
+        return Launch(module, kernel, grid, teams * team, arguments, idle=not prompts)
 
 
 def store_keys(step: Pass, op: ops.StoreKeys, queries: Pointer | None = None) -> Iterator[Work]:
@@ -50,14 +63,11 @@ def store_keys(step: Pass, op: ops.StoreKeys, queries: Pointer | None = None) ->
     )
     bases = _basis(step, layer.layout.keys), _basis(step, layer.layout.values)
     target = layer.cache.window, queries, layer.index
-    yield Launch(
-        layer.cache.module("heads.cu"),
-        "prepare_heads",
-        (step.rows, blocks(heads + 2 * op.kv_heads if stores else heads, HEAD_WARPS)),
-        32 * HEAD_WARPS,
-        (step.resources.tables, projections, _rope(step, op.rope), bases, *target, NO_LOOKAHEAD),
-        idle=True,
-    )
+    turns, count = (_rope(step, op.rope), bases), heads + 2 * op.kv_heads if stores else heads
+    for prompts in (True,) if step.prefill else (False, True):
+        first_row = layer.queries(prompts).part("first_row")
+        arguments = (step.resources.tables, projections, *turns, *target, first_row)
+        yield layer.on_heads("prepare_heads", prompts, count, arguments)
     if stores and layer.layout.keys:
         seals, layers = layer.shape.part("seals"), range(layer.index, layer.index + 1)
         yield seal(layer.cache, step.table(seals), seals.part("entries"), layers)
@@ -65,7 +75,7 @@ def store_keys(step: Pass, op: ops.StoreKeys, queries: Pointer | None = None) ->
 
 def attention(step: Pass, op: ops.Attention) -> Iterator[Work]:
     layer = Layer(step, op)
-    splitting, prompts = layer.splitting, layer.shape.part("prompts")
+    splitting = layer.splitting
     queries = step.temporary(2 * step.most_rows * op.out.width)
     yield from store_keys(step, op, queries)
 
@@ -75,7 +85,8 @@ def attention(step: Pass, op: ops.Attention) -> Iterator[Work]:
     gates = step.floats(op.q) if op.gated else None
     finish = _basis(step, layer.layout.values, inverse=True), step.weights.floats(op.sink_logits)
 
-    def attend(shape: Varying, near_splits: int, far_modulus: Size) -> Iterator[Work]:
+    def attend(prompts: bool, near_splits: int, far_modulus: Size) -> Iterator[Work]:
+        shape = layer.queries(prompts)
         near, far, far_splits, most = map(shape.part, ("near", "far", "far_splits", "most"))
         partials = (*room, near_splits + far_splits, shape.part("first_row"))
         job = (
@@ -98,22 +109,16 @@ def attention(step: Pass, op: ops.Attention) -> Iterator[Work]:
             (per_head * op.kv_heads,),
             32 * varying(splitting.variant, most).part("warps"),
             (job,),
-            varying(splitting.shared_bytes, most),
+            varying(splitting.shared_bytes, most, per_head * op.kv_heads),
         )
-        yield Launch(
-            cache.module("heads.cu"),
-            "join_prompts" if shape is prompts else "join_replies",
-            (shape.part("rows"), blocks(op.heads, HEAD_WARPS)),
-            32 * HEAD_WARPS,
-            ((partials, *finish, gates, sink, op.heads), NO_LOOKAHEAD),
-            idle=shape is not prompts,
-        )
+        joining = (partials, *finish, gates, sink, op.heads)
+        yield layer.on_heads("join_splits", prompts, op.heads, (joining,))
 
     if step.prefill:
-        yield from attend(prompts, 1, prompts.part("far_splits"))
+        yield from attend(True, 1, layer.queries(True).part("far_splits"))
     else:
-        yield from attend(layer.shape.part("replies"), splitting.near, splitting.far)
-        yield from attend(prompts, 1, splitting.prompt_far)
+        yield from attend(False, splitting.near, splitting.far)
+        yield from attend(True, 1, splitting.prompt_far)
 
 
 def _attention_module(cache: GroupCache, splitting: Splitting, queries: int) -> Module:
@@ -129,7 +134,8 @@ def seal(cache: GroupCache, seals: Pointer, count: Size, layers: range) -> Launc
 
 def keep_path(cache: GroupCache, lists: Pointer, walks: Pointer, count: int) -> Launch:
     threads, arguments = round_up(cache.layout.head_dim, 32), (lists, walks, cache.window)
-    return Launch(cache.module("heads.cu"), "keep_path", (cache.heads, count), threads, arguments)
+    module = cache.module("heads.cu", PROMPTS=0)
+    return Launch(module, "keep_path", (cache.heads, count), threads, arguments)
 
 
 def _rope(step: Pass, rope: ops.Rope | None) -> tuple[Any, ...]:

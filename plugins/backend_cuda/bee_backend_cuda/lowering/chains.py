@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ..formats import blocks, round_up
-from ..launches import HostStage, Launch, Module, Pointer, Work
+from ..launches import HostWork, Launch, Module, Pointer, Work
 from ..varying import Size
 from .context import Sink
 from .lookahead import NO_LOOKAHEAD
@@ -91,8 +91,8 @@ class Chain(NamedTuple):
         return self.width if stage.kind in NORMS else stage.size if stage.kind == "HADAMARD" else 0
 
 
-def fuse(work: Iterable[Work | Chain | HostStage]) -> Iterator[Work | HostStage]:
-    joined: list[Work | Chain | HostStage] = []
+def fuse(work: Iterable[Work | Chain | HostWork]) -> Iterator[Work | HostWork]:
+    joined: list[Work | Chain | HostWork] = []
     for each in work:
         last = joined[-1] if joined else None
         if isinstance(each, Chain) and isinstance(last, Chain) and each.continues(last):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,17 +10,18 @@ import numpy as np
 from bee_core.contracts import ops
 from bee_core.contracts.ops import Graph, Op, Value
 from bee_core.contracts.program import Limits, Program
+from bee_core.contracts.weights import Weight
 from bee_core.planning import CacheLayout, last_uses
 
 from ..cards import Card
-from ..formats import BLOCK_COLUMNS, round_up
+from ..formats import BLOCK_COLUMNS, FORMATS, round_up
 from ..launches import Buffer, Place, Pointer
 from ..memory import ALIGNMENT, Scratch
 from ..splits import Splitting, prompt_rows
 from ..state import GroupCache, RecurrentStates
 from ..tables import most_bytes
 from ..varying import SHAPE, Varying
-from ..weights import WeightStore
+from ..weights import WeightStore, tiled_bytes
 from .folding import ROW_NORM_BYTES, FoldedNorms
 
 FEW_ROWS = 64  # A program whose prefill has no more rows than this gains nothing by cuBLAS.
@@ -107,15 +109,30 @@ class Resources:
         return self.scratch.named(value, 4 * self.program.limits.rows * value.width)
 
 
+def _streamed(graph: Graph) -> dict[Op, list[Op]]:
+    """The host's stages that prefill runs on the card: those of all rows, in known types."""
+    before_select = takewhile(lambda op: not isinstance(op, ops.Select), graph.ops)
+    stages = {op: op.ops for op in before_select if isinstance(op, ops.Offload) and op.ops}
+    return {
+        op: stage
+        for op, stage in stages.items()
+        if all(weight.type in FORMATS for inner in stage for weight in inner.weights())
+    }
+
+
 class Pass:
     """One graph in one role. Buffers are made for `most_rows`, and launches for `rows`."""
 
     def __init__(self, resources: Resources, graph: str, prefill: bool) -> None:
         self.resources, self.prefill, limits = resources, prefill, resources.program.limits
         self.weights, self.scratch = resources.weights, resources.scratch
-        self.graph, self.uses = resources.program.graphs[graph], resources.uses[graph]
+        self.graph = resources.program.graphs[graph]
         self.rows, self.most_rows = SHAPE.part("rows"), most_rows(limits, prefill)
         self.bulk = prefill and limits.prefill_rows > FEW_ROWS  # Whether cuBLAS multiplies.
+        self.streamed = _streamed(self.graph) if self.bulk else {}
+        running = tuple(inner for op in self.graph.ops for inner in self.streamed.get(op, [op]))
+        self.uses = Uses(Graph(running, self.graph.result))
+        self.passing: dict[Weight, Place] | None = None  # The matrices of a streamed stage.
         self.folded = FoldedNorms(None if self.bulk else self.graph)
         self.scalings: dict[Operand, Scaling] = {}  # Of the operands that folded norms leave.
         self.tapped = 0  # Columns of the taps written so far.
@@ -127,6 +144,16 @@ class Pass:
     def keep_wanted_rows(self) -> None:
         self.rows, self.bulk = SHAPE.part("wanted").part("entries"), False
         self.most_rows = min(self.most_rows, self.resources.program.limits.wanted_rows)
+
+    def matrix(self, weight: Weight) -> Pointer:
+        if self.passing is None:
+            return self.weights.matrix(weight)
+        if weight not in self.passing:
+            start = sum(map(tiled_bytes, self.passing))
+            self.passing[weight] = self.scratch.named("passing", start + tiled_bytes(weight)).at(
+                start
+            )
+        return self.passing[weight]
 
     def table(self, span: Varying) -> Place:
         return self.resources.tables.at(span.part("at"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..cards import Card
 from ..formats import blocks
-from ..launches import Buffer, HostStage, Launch, Pointer, Work
+from ..launches import Buffer, HostWork, Launch, Pointer, Work
 from ..varying import varying
 
 NO_LOOKAHEAD = ((None, 0), (None, 0))
@@ -14,7 +14,7 @@ FETCHING_THREADS = 16384
 MOST_ROWS = 32  # With more, the matmuls wait for arithmetic rather than for the memory.
 
 
-def look_ahead(work: list[Work | HostStage], card: Card) -> list[Work | HostStage]:
+def look_ahead(work: list[Work | HostWork], card: Card) -> list[Work | HostWork]:
     launches = [each for each in work if isinstance(each, Launch)]
     matrices = [matrix for launch in launches for matrix in launch.weights]
     budget = int(CACHE_SHARE * card.l2_bytes)

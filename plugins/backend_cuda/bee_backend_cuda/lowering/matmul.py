@@ -93,7 +93,7 @@ def _launch_groups(parts: Sequence[tuple[Linear, Sink]]) -> Iterator[list[tuple[
 
 def _bulk_product(step: Pass, x: Operand, linear: Linear, out: Sink) -> Iterator[Work]:
     weight, tiling = linear.weight, Tiling.of(linear.weight)
-    width, tiles, grid = outputs(weight), step.weights.matrix(weight), step.weights.grid(weight)
+    width, tiles, grid = outputs(weight), step.matrix(weight), step.weights.grid(weight)
     part_rows = EXPANDED_BYTES // (2 * tiling.columns) // 256 * 256
     expanded = step.scratch.named("expanded", 2 * min(tiling.rows, part_rows) * tiling.columns)
     assert x.data is not None and out.floats is not None

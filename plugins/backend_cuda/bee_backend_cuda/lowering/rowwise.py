@@ -12,7 +12,7 @@ from ..formats import FORMATS, blocks
 from ..launches import HostStage, Launch, Module, Pointer, Work
 from ..varying import SHAPE
 from ..weights import weights_module
-from .chains import MOST_THREADS, PER_THREAD, Chain, Source, Stage
+from .chains import MOST_THREADS, PER_THREAD, THREADS, Chain, Source, Stage
 from .context import Pass, Sink
 
 WIDEST_BLOCK = PER_THREAD * MOST_THREADS
@@ -94,6 +94,14 @@ def hadamard(step: Pass, op: ops.HadamardTransform) -> Iterator[Chain]:
         source = chain.source._replace(order=step.constant(op.order, np.int32), columns=op.x.width)
         chain = chain._replace(source=source, reads="COLUMNS")
     yield chain
+
+
+def convolve(step: Pass, op: ops.Convolve) -> Iterator[Work]:
+    width, base = op.x.width, step.weights.floats(op.base)
+    reads = step.floats(op.x), base, step.floats(op.dynamic), step.floats(op.residual)
+    arguments = (step.resources.tables, *reads, step.sink(op.out), width, op.base.rows, op.size)
+    grid = (step.rows, blocks(width, THREADS))
+    yield Launch(Module("convolve.cu"), "convolve_rows", grid, THREADS, arguments)
 
 
 def tap(step: Pass, op: ops.Tap) -> Iterator[Chain]:

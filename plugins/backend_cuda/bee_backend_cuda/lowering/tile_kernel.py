@@ -17,7 +17,7 @@ LEAST_WARPS, MOST_WARPS = 4, 16
 RESIDENT_WARPS = 32  # On a multiprocessor, when one row is multiplied.
 REGISTERS = 65536
 WIDE_WARPS, WIDE_ROW_TILES = 8, 8
-WIDE_SHARED_BYTES = 64 * 1024
+WIDE_SHARED_BYTES = 65 * 1024
 WIDE_FROM = 0.45  # Of the multiprocessors, that the wide kernel must fill to be the quicker.
 
 
@@ -145,7 +145,7 @@ def tile_matmul(
     described: list[tuple[object, ...]] = [(None, None, Sink(), 0, 0)] * MOST_PARTS
     for number, (linear, sink) in enumerate(parts):
         weight, second_format = linear.weight, product.formats.index(linear.weight.type)
-        pointers = store.matrix(weight), store.floats(linear.bias)
+        pointers = step.matrix(weight), store.floats(linear.bias)
         described[number] = (*pointers, sink, outputs(weight), second_format)
     route: tuple[object, ...] = (None, 0, 0, False)
     if routing:

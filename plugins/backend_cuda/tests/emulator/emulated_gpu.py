@@ -102,6 +102,8 @@ class EmulatedGpu:
     def copy(self, target, source, nbytes):
         ctypes.memmove(target, source, nbytes)
 
+    copy_aside = copy
+
     def copy_lines(self, target, source, nbytes, lines):
         for line in range(lines):
             self.copy(target[0] + line * target[1], source[0] + line * source[1], nbytes)
