@@ -168,10 +168,22 @@ class Scheduler:
         for job, stop in stops.items():
             first_wanted = job.generation.first_wanted
             try:  # An image is encoded here, and may fail.
-                chunks[job] = self.target.next_chunk(job.slot, job.prompt, stop, first_wanted)
+                if not (job.prompt.pictures and self._still_encoding(job, stop)):
+                    chunks[job] = self.target.next_chunk(job.slot, job.prompt, stop, first_wanted)
             except Exception as fault:
                 job.generation.fail(fault)
         return chunks
+
+    def _still_encoding(self, job: Job, stop: int) -> bool:
+        """Do one part of the work on a chunk's pictures, so that other requests do not wait."""
+        began, start = time.perf_counter(), job.slot.length
+        stop = min(stop, start + self.target.limits.prefill_rows)
+        job.encoding = job.encoding or job.prompt.encode_pictures(start, stop)
+        if not next(job.encoding, False):
+            job.encoding = None
+            return False
+        job.generation.count_prefill(0, time.perf_counter() - began)
+        return True
 
     def _checkpoint(self, job: Job) -> None:
         # A picture that must not be cut may have carried prefill past a checkpoint's place.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
 
@@ -27,6 +27,7 @@ class Job:
     checkpoints: list[int]  # Still to take, ascending.
     short: bool  # Whether the part of the prompt that is not cached fits a decode batch.
     budget: Budget = PLAIN  # For the coming step.
+    encoding: Iterator[bool] | None = None  # The work left on the next chunk's pictures.
 
     @property
     def unread(self) -> int:

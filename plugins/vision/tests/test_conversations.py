@@ -152,3 +152,22 @@ def test_speculation_drafts_and_keeps_the_text(load, ask, noise, target, dflash,
             result = fast.generate(messages, **sampling)
             assert result.tokens == plain.generate(messages, **sampling).tokens
             assert result.timings["draft_n_accepted"] > 0
+
+
+def test_replies_advance_while_images_are_encoded(load, ask, noise):
+    questions = [ask(noise(96, 64, seed), "What?") for seed in range(2)]
+    with load() as alone:
+        expected = [alone.generate(each, **GREEDY).tokens for each in questions]
+    with load(parallel=3) as engine:
+        reply = engine.submit("Hi", max_tokens=200)
+        engine.step()
+        seeing, before = (
+            [engine.submit(each, **GREEDY) for each in questions],
+            reply.counters.predicted,
+        )
+        while not any(each.counters.evaluated for each in seeing):
+            engine.step()
+        assert reply.counters.predicted - before >= 4  # A token for each half of a layer.
+        while engine.step():
+            pass
+    assert [each.result.tokens for each in seeing] == expected
