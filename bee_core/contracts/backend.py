@@ -7,6 +7,7 @@ from typing import Protocol, runtime_checkable
 
 import attrs
 
+from .arrays import Bytes
 from .batch import Batch, Output
 from .ops import Graph, Op
 from .options import Settings
@@ -16,6 +17,7 @@ TREES = "trees"  # Draft segments may branch.
 TAPS = "taps"
 EXACT_PREFILL = "exact-prefill"  # Prefill has decoding's arithmetic, so any chunking is the same.
 SHARED_PREFILL = "shared-prefill"  # Prompts may join a decode batch: see Segment.prompt.
+PAGE_ACCESS = "page-access"  # Its runners are `PageAccess`, so prompts can be kept on disk.
 REFERENCE_CODECS = "reference-codecs"  # A codec without kernels runs through NumPy.
 CACHE_GROUPS = "cache-groups"  # Layers may differ in head shape, codecs and reach.
 
@@ -60,6 +62,15 @@ class Preparing(Protocol):
     @property
     def preparations(self) -> int:
         """Such passes so far. Controllers learn no costs from a step that had one."""
+
+
+class PageAccess(Protocol):
+    """A Runner whose pages can be copied out, and into any runner of the same program."""
+
+    def read_page(self, page: int) -> Bytes:
+        """A flat copy of all that stands behind an id of the pool. Sliding groups have no part."""
+
+    def write_page(self, page: int, data: Bytes) -> None: ...
 
 
 class Device(Protocol):

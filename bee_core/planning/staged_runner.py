@@ -6,12 +6,13 @@ import bisect
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import attrs
 import numpy as np
 
-from ..contracts.arrays import Floats
-from ..contracts.backend import Runner, Snapshot
+from ..contracts.arrays import Bytes, Floats
+from ..contracts.backend import PageAccess, Runner, Snapshot
 from ..contracts.batch import Batch, Output, Rows, Segment
 from ..contracts.ops import Tap
 from ..host_rows import HostRows
@@ -69,9 +70,25 @@ class StagedRunner:
         for runner, part in zip(self._stateful, snapshot.parts, strict=True):
             runner.restore(slot, part)
 
+    def read_page(self, page: int) -> Bytes:
+        return np.concatenate([runner.read_page(page) for runner, _ in self._paged()])
+
+    def write_page(self, page: int, data: Bytes) -> None:
+        for runner, nbytes in self._paged():
+            runner.write_page(page, data[:nbytes])
+            data = data[nbytes:]
+
     def close(self) -> None:
         for runner in self._runners.values():
             runner.close()
+
+    def _paged(self) -> list[tuple[PageAccess, int]]:
+        """Each runner that has a cache, with its bytes behind a page id."""
+        return [
+            (cast(PageAccess, self._runners[role]), stage.program.page_bytes())
+            for role, stage in self._stages.items()
+            if role != "offloaded"
+        ]
 
     def _run(self, batch: Batch, name: str, inputs: Sequence[Floats]) -> Sequence[Floats]:
         graph = self._stages["offloaded"].program.graphs[name]

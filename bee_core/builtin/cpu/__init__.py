@@ -6,6 +6,7 @@ from ...contracts import ops
 from ...contracts.backend import (
     CACHE_GROUPS,
     EXACT_PREFILL,
+    PAGE_ACCESS,
     REFERENCE_CODECS,
     SHARED_PREFILL,
     TAPS,
@@ -50,7 +51,15 @@ def bee_backends() -> list[Backend]:
         *(ops.MatMul, ops.FeedForward, ops.Experts, ops.Convolve, ops.Tap, ops.Select),
         *(ops.StoreKeys, ops.Attention, ops.DeltaRule),
     )
-    features = {TREES, TAPS, EXACT_PREFILL, SHARED_PREFILL, REFERENCE_CODECS, CACHE_GROUPS}
+    features = {
+        TREES,
+        TAPS,
+        EXACT_PREFILL,
+        SHARED_PREFILL,
+        PAGE_ACCESS,
+        REFERENCE_CODECS,
+        CACHE_GROUPS,
+    }
     backend = Backend(
         name="cpu",
         priority=0,

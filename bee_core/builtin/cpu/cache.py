@@ -9,6 +9,8 @@ import itertools
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
 from ...contracts import ops
 from ...contracts.arrays import Bytes
 from ...contracts.codec import PAGE_TOKENS, SINK_TOKENS
@@ -125,6 +127,16 @@ class CacheMemory:
         parts = list(self._rolling_state(slot, snapshot.length))
         for part, copy in _beside(parts, snapshot.arrays[0]):
             part[...] = copy
+
+    def read_page(self, page: int) -> Bytes:
+        return np.concatenate([np.empty(0, np.uint8), *self._page_parts(page)])
+
+    def write_page(self, page: int, data: Bytes) -> None:
+        for part, copy in _beside(self._page_parts(page), data):
+            part[...] = copy
+
+    def _page_parts(self, page: int) -> list[Bytes]:
+        return [group.pages[page] for group in self.groups if not group.shape.layout.ring]
 
     def _rolling_state(self, slot: int, length: int) -> Iterator[Bytes]:
         yield self.states[slot]

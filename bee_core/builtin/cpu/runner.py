@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 
 from ...contracts import ops
-from ...contracts.arrays import Floats
+from ...contracts.arrays import Bytes, Floats
 from ...contracts.backend import Snapshot
 from ...contracts.batch import Batch, Output
 from ...contracts.program import Limits
@@ -88,6 +88,12 @@ class CpuRunner:
     def restore(self, slot: int, snapshot: Snapshot) -> None:
         assert isinstance(snapshot, SlotSnapshot)
         self._parts()[1].cache.restore(slot, snapshot)
+
+    def read_page(self, page: int) -> Bytes:
+        return self._parts()[1].cache.read_page(page)
+
+    def write_page(self, page: int, data: Bytes) -> None:
+        self._parts()[1].cache.write_page(page, data)
 
     def profile(self) -> dict[str, float]:
         """Seconds spent so far in each kind of op, most first."""
