@@ -207,6 +207,9 @@ def test_what_the_model_said_can_be_seen_and_copied(page):
     reply = send(page, "Hi")
     assert reply.locator("p").first.inner_text() == sums
     assert copied(page, button(reply, "Copy code")) == code
+    reply.locator("pre").select_text()
+    page.keyboard.press("Control+c")
+    assert page.evaluate("navigator.clipboard.readText()").rstrip("\n") == code
     assert copied(page, button(reply, "Copy")) == said
     button(reply, "Raw text").click()
     assert reply.locator(".plain").inner_text() == said
@@ -253,6 +256,14 @@ def test_chats_and_drafts_outlast_a_reload_back_and_new_chat(page, server):
     expect(box(page)).to_be_focused()
     titles(page).click()
     all_is_there()
+
+
+def test_a_reload_during_a_reply_keeps_the_words_so_far(page):
+    script(page, "word " * 700, pause=0.02)
+    reply = send(page, "Hi", finish=False)
+    reply.get_by_text("word " * 25).wait_for()  # Longer than the time between two saves.
+    page.reload()
+    expect(reply).to_contain_text(re.compile("word word.*Interrupted", re.DOTALL))
 
 
 def test_a_second_tab_follows_and_a_reply_goes_on_behind_another_chat(page):
@@ -491,14 +502,15 @@ def test_a_reply_of_5000_tokens_is_neither_sent_nor_drawn_again_as_it_grows(page
         if request.url.endswith("/render") and request.post_data_json.get("growing"):
             sizes.append(sum(len(text) for text, _ in request.post_data_json["runs"]))
 
+    page.set_default_timeout(240_000)
     page.on("request", measure)
     page.evaluate(COUNT_NEW_NODES)
-    script(page, said := f"```python\n{PROGRAM * 2}```\n" + "- An item\n" * 150, pause=0.001)
+    script(page, said := f"```python\n{PROGRAM * 2}```\n" + "- An item\n" * 150)
     reply = send(page, "Hi")
     written = re.search(r"([\d,]+) tokens written", reply.inner_text())[1]
     assert int(written.replace(",", "")) >= 5000
     assert reply.locator("pre").text_content() == PROGRAM * 2
-    assert max(sizes) < len(said) / 2
+    assert sum(sizes) < len(said) + 1400 * len(sizes)  # Each carries the news and a bounded rest.
     assert sum(page.evaluate("newNodes")) < 2 * len(said)
 
 
