@@ -42,13 +42,15 @@ def command(typed: Settings, fitter: Fitter, fitted: Fitted, allowed: dict[str, 
         words["remedy"] = tuple(remedy.split())
     else:
         return []
-    return ["bee", "serve" if typed["serve"] else "run", *sum(words.values(), ())]
+    serves = typed["serve"] or fitted.blueprint.sources.model.embedder
+    return ["bee", "serve" if serves else "run", *sum(words.values(), ())]
 
 
 def _best(typed: Settings, fitter: Fitter, fitted: Fitted, allowed: dict[str, int]) -> Fitted:
     plan, blueprint = fitted.plan, fitted.blueprint
     wanted = typed["ctx_size"] or min(blueprint.sources.model.trained_context, AMPLE_CONTEXT)
-    pages = plan.host_bytes > plan.room.host  # More context would push out more weights.
+    # Where weights page from disk even without a cache, more context would push out more.
+    pages = plan.host_bytes - plan.kv_cache.total > plan.room.host
     chose_types = typed.stated & {"cache_type_k", "cache_type_v"}
     if plan.fits and (chose_types or pages or blueprint.limits.context >= wanted):
         return fitted

@@ -96,12 +96,15 @@ def convert(
     for (tensor, kind), nbytes in zip(stored, sizes, strict=True):
         code = gguf.GGMLQuantizationType(kind.code)
         writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("f4"), nbytes, code)
-    label = f"Converting {name} to {weight_type}"
-    with replacing(output) as partial, progress.bar(label, sum(sizes), in_bytes=True) as advance:
-        _write(writer, partial, [] if hollow else stored, advance)
-        if hollow:
+    if hollow:
+        with replacing(output) as partial:
+            _write(writer, partial, [], lambda nbytes: None)
             padded = sum(writer.ggml_pad(size, writer.data_alignment) for size in sizes)
             os.truncate(partial, partial.stat().st_size + padded)
+        return
+    label = f"Converting {name} to {weight_type}"
+    with replacing(output) as partial, progress.bar(label, sum(sizes), in_bytes=True) as advance:
+        _write(writer, partial, stored, advance)
 
 
 def check_output(output: Path) -> None:
