@@ -78,6 +78,11 @@ class Codec:
     balance_keys: bool = attrs.field(default=False, kw_only=True)
     # Said once at load, when the type is known to damage some models.
     caution: str = attrs.field(default="", kw_only=True)
+    # For a type that stores values otherwise than keys. `format` is then for keys alone.
+    value_format: Callable[[int], PageFormat] | None = attrs.field(default=None, kw_only=True)
+
+    def format_for(self, head_dim: int, *, values: bool) -> PageFormat:
+        return (self.value_format if values and self.value_format else self.format)(head_dim)
 
 
 @attrs.frozen

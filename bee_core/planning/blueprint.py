@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -14,7 +13,7 @@ from ..contracts.errors import ConfigError
 from ..contracts.model import Model
 from ..contracts.ops import Attention, Graph, Op, Tap, Value
 from ..contracts.options import Settings
-from ..contracts.program import Limits, PagedCache, Program, RecentCache
+from ..contracts.program import Encoding, Limits, PagedCache, Program, RecentCache
 from ..contracts.strategy import Budget, StrategyContext, StrategyPlan
 from ..contracts.weights import ModelFile
 from ..plugins import hints, negotiation
@@ -148,12 +147,16 @@ def cache_maker(sources: Sources, settings: Settings, limits: Limits) -> CacheMa
     ) -> PagedCache | RecentCache:
         if sources.model.embedder:
             return RecentCache(0)
+
+        def encoding(codec: str, head_dim: int, values: bool) -> Encoding:
+            return sources.registry.encoding(codec, head_dim, backend.name, values)
+
         return paged_cache(
             ops,
             backend,
             limits,
             codecs=lambda layer: types,
-            encoding=functools.partial(sources.registry.encoding, backend=backend.name),
+            encoding=encoding,
             pages=max(0, (limits.context - 1 - tail) // PAGE_TOKENS),  # What the last token reads.
             tail=tail,
         )

@@ -25,11 +25,12 @@ def paged_cache(
     limits: Limits,
     *,
     codecs: Callable[[int], tuple[str, str]],
-    encoding: Callable[[str, int], Encoding],
+    encoding: Callable[[str, int, bool], Encoding],
     pages: int,
     tail: int,
 ) -> PagedCache:
-    """`codecs` names a layer's cache types, and `encoding` resolves one for a head size."""
+    """`codecs` names a layer's cache types, and `encoding` resolves one, for a head size and for
+    keys or values."""
     encoding = functools.cache(encoding)
     shapes, furthest = {}, defaultdict[int, float](float)
     for op in ops:
@@ -51,8 +52,8 @@ def paged_cache(
     groups = tuple(
         CacheGroup(
             layers=tuple(layers),
-            keys=encoding(keys, head_dim),
-            values=encoding(values, head_dim),
+            keys=encoding(keys, head_dim, False),
+            values=encoding(values, head_dim, True),
             sliding=window,
         )
         for ((_, head_dim), (keys, values), window), layers in alike.items()
@@ -60,7 +61,7 @@ def paged_cache(
     if not groups:
         keys, values = codecs(0)
         return PagedCache(
-            encoding(keys, ANY_HEAD_SIZE), encoding(values, ANY_HEAD_SIZE), pages, tail
+            encoding(keys, ANY_HEAD_SIZE, False), encoding(values, ANY_HEAD_SIZE, True), pages, tail
         )
     first = groups[0]
     plain = len(groups) == 1 and not first.sliding

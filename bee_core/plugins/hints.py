@@ -15,6 +15,7 @@ RECOMMENDED_CACHES = (("f16",), ("q8_0",), ("turbo4", "q4_0"), ("turbo3_tcq", "t
 PLUGIN_FOLDERS = {
     "prism.hadamard": "model_bonsai",
     "turbo": "kvquant_turbo",
+    "kvarn": "kvquant_kvarn",
     "copyspec": "spec_copyspec",
     "dflash": "spec_dflash",
     "draft-dflash": "spec_dflash",

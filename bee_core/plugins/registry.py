@@ -181,9 +181,9 @@ class Registry:
         loaded = [plugin.name for plugin in self.plugins if not plugin.fault]
         return hints.way_out(name, known, [each.removeprefix("bee_") for each in loaded])
 
-    def encoding(self, codec: str, head_dim: int, backend: str) -> Encoding:
+    def encoding(self, codec: str, head_dim: int, backend: str, values: bool = False) -> Encoding:
         """A cache type's format and kernels, or a refusal that names what would work."""
-        page = self.find(self.codecs, codec, "cache type").format(head_dim)
+        page = self.find(self.codecs, codec, "cache type").format_for(head_dim, values=values)
         if page.nbytes % 16:  # Kernels rely on aligned pages.
             raise ConfigError(
                 f"The cache type {codec} has pages of {page.nbytes} bytes at a head size of "

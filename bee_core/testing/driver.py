@@ -60,10 +60,10 @@ def make_program(
 
     sides = {"keys": keys, "values": values}
 
-    def encoding(side: str, head_dim: int) -> Encoding:
+    def encoding(side: str, head_dim: int, for_values: bool) -> Encoding:
         if isinstance(codec := sides[side], Encoding):
             return codec
-        return (registry or installed()).encoding(codec, head_dim, backend.name)
+        return (registry or installed()).encoding(codec, head_dim, backend.name, for_values)
 
     cache = paged_cache(
         layers,

@@ -17,6 +17,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import attrs
+
 from ...contracts.backend import Backend
 from ...contracts.codec import Codec
 from ...contracts.program import Program
@@ -80,6 +82,12 @@ def codec_checks(
         Check(f"reference/{found.name}/{name}", partial(check, found))
         for name, check in format_checks.checks()
     ]
+    if found.value_format:
+        for_values = attrs.evolve(found, format=found.value_format)
+        checks += [
+            Check(f"reference/{found.name}/values-{name}", partial(check, for_values))
+            for name, check in format_checks.checks()
+        ]
     if backends is None:
         with_kernels = [backend for name, backend in registry.kernels if name == found.name]
         backends = [name for name in with_kernels if name in registry.backends]

@@ -128,7 +128,7 @@ def values(subject: Subject, codec: str, head_dim: int) -> None:
     lost, paged = rms(got - memory.values), slice(SINK_TOKENS, 2 * PAGE_TOKENS)
     exact = np.delete(tokens, paged)
     expect_close(got[exact], memory.values[exact], HALF, "the sinks and the open page")
-    page_format = subject.registry.codecs[codec].format(head_dim)
+    page_format = subject.registry.codecs[codec].format_for(head_dim, values=True)
     reference = np.concatenate([memory.reference_loss(page_format, page) for page in (0, 1)])[paged]
     _expect_like_reference(float(rms(lost[paged], None)), float(rms(reference, None)), "a page")
     worst, most = lost[paged].max(), math.hypot(1.5 * reference.max(), INT7)
@@ -138,7 +138,9 @@ def values(subject: Subject, codec: str, head_dim: int) -> None:
 def window_rule(subject: Subject, codec: str) -> None:
     """A page is read from the very row that the rule names, in either role."""
     memory, tokens = _Memory(380, 128), np.tile(np.array([127, 128, 255], np.int32), (8, 1))
-    reference = memory.reference_loss(subject.registry.codecs[codec].format(128), 1)[[0, -1]]
+    reference = memory.reference_loss(
+        subject.registry.codecs[codec].format_for(128, values=True), 1
+    )[[0, -1]]
     for role in ("decode", "prefill"):
         with subject.drive(_probing(128), keys=codec, values=codec, spread=True) as driver:
             memory.write(driver, 380)
@@ -153,7 +155,12 @@ def wild_tokens(subject: Subject, codec: str) -> None:
     """Zero, huge and non-finite tokens harm no other token of their page."""
     memory = _Memory(2 * PAGE_TOKENS, 128)
     usual = float(
-        rms(memory.reference_loss(subject.registry.codecs[codec].format(128), 0)[4:], None)
+        rms(
+            memory.reference_loss(subject.registry.codecs[codec].format_for(128, values=True), 0)[
+                4:
+            ],
+            None,
+        )
     )
     for heads in (memory.keys, memory.values):
         heads[5], heads[6], heads[7], heads[8, :, 3] = 0, np.nan, heads[7] * 1e30, np.inf

@@ -1,0 +1,3 @@
+from bee_core.builtin.cpu.codec_abi import PageKernels
+
+def kernels(context: bytes) -> dict[str, PageKernels]: ...
