@@ -42,11 +42,14 @@ class Place:
 Pointer = Buffer | Place
 
 
+Defines = tuple[tuple[str, int | str], ...]
+
+
 class Module(NamedTuple):
     """A file under kernels/, and what it is specialised by."""
 
     file: str
-    defines: tuple[tuple[str, int | str], ...] = ()
+    defines: Defines = ()
     headers: tuple[tuple[str, str], ...] = ()  # Names and sources.
 
     @classmethod

@@ -6,3 +6,11 @@ struct Choice {
     int place;  // Among the choices of that expert.
     float weight;
 };
+
+struct Router {
+    const float *logits;
+    const float *selection_bias, *scales;
+    const float *shared_gate;
+    Choice *choices;
+    int *groups;  // Each is an expert, a count, and room for a fixed number of its choices.
+};

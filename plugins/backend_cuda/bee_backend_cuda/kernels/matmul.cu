@@ -1,10 +1,14 @@
 // Quantised weights times a few rows, on the tensor cores: the kernel of decoding and verifying.
 //
 // Work    A block makes 16 * TILES outputs for 8 * ROW_TILES rows, and each warp one of their sums.
-// ROUTED  The rows are those that chose one expert, as listed by experts.cu.
+// ROUTED  The rows are those that chose one expert, as listed by experts.cu. With EXPERTS there
+//         is only one row, and each block works out the routing for itself.
 // Timing  The first weights are on their way before the kernel waits for its input.
 
 #include "matmul_job.cuh"
+#ifdef EXPERTS
+#include "routing.cuh"
+#endif
 
 constexpr int THREADS = 32 * WARPS;
 constexpr int SUM_PITCH = 16 * TILES + 4;  // Keeps a warp's stores on distinct banks.
@@ -17,9 +21,13 @@ struct Share {
 
     DEVICE Share(const Job &job) {
         if (ROUTED) {
+#ifdef EXPERTS
+            expert = route_lone_row(job.routing.router, 2 + ROWS), rows = 1, choice = blockIdx.x;
+#else
             // Volatile, as it may be read before the kernel waits.
-            const volatile int *group = job.routing.groups + blockIdx.x * (2 + ROWS);
+            const volatile int *group = job.routing.router.groups + blockIdx.x * (2 + ROWS);
             expert = group[0], rows = group[1], choice = group[2 + lane_id() % ROWS];
+#endif
             part = job.parts;
             if (expert == job.routing.experts) expert = 0, part += 1 + GATED;
         } else {
@@ -124,10 +132,9 @@ DEVICE void finish(const Job &job, const Share &share, const Sums &sums) {
 
 KERNEL void __launch_bounds__(THREADS, RESIDENT) matmul(const __grid_constant__ Job job) {
     start_grid_copies(job);
-    // Waiting before it admits the next kernel is what settles the groups for that one.
     if (ROUTED && !job.routing.settled) await_earlier_kernels();
-    admit_next_kernel();
     const Share share(job);
+    admit_next_kernel();  // Only now, which settles the groups for it.
     if (ROUTED && share.rows == 0) return await_copies(), await_earlier_kernels();
     Sums sums = {};
     with_format(*share.part, [&](auto format) { multiply<decltype(format)>(job, share, sums); });

@@ -6,6 +6,7 @@
 // GATED   Tile 0 comes from a part and tile 1 from the next, and FUNCTION combines the two.
 #pragma once
 
+#include "choices.cuh"
 #include "folded_norm.cuh"
 #include "tiles.cuh"
 
@@ -26,8 +27,8 @@ struct Part {
 };
 
 struct Routing {
-    const int *groups;  // Each is an expert, a count, and ROWS choices.
-    int experts;        // A group of this number has the shared expert, in the later parts.
+    Router router;
+    int experts;  // A group of this number has the shared expert, in the later parts.
     int choices_per_input;
     int settled;  // Whether the groups were written before this kernel could start.
 };

@@ -97,18 +97,19 @@ DEVICE void hadamard(Eight &values, int size) {
                 const float a = values[i], b = values[i + distance];
                 values[i] = a + b, values[i + distance] = a - b;
             }
-    float *exchange = reinterpret_cast<float *>(dynamic_shared());
-    for (int distance = 1; 8 * distance < size; distance *= 2) {
-        if (distance >= 32) {
-            __syncthreads();
-            UNROLL for (int i = 0; i < 8; ++i) exchange[i * blockDim.x + threadIdx.x] = values[i];
-            __syncthreads();
-        }
-        UNROLL for (int i = 0; i < 8; ++i) {
-            const float other = distance < 32 ? __shfl_xor_sync(WARP, values[i], distance)
-                                              : exchange[i * blockDim.x + (threadIdx.x ^ distance)];
-            values[i] = threadIdx.x & distance ? other - values[i] : other + values[i];
-        }
+    const auto butterfly = [&](int i, int distance, float other) {
+        values[i] = threadIdx.x & distance ? other - values[i] : other + values[i];
+    };
+    UNROLL for (int distance = 1; distance < 32; distance *= 2)
+        if (8 * distance < size)
+            UNROLL for (int i = 0; i < 8; ++i)
+                butterfly(i, distance, __shfl_xor_sync(WARP, values[i], distance));
+    auto exchange = reinterpret_cast<float (*)[THREADS]>(dynamic_shared());
+    for (int distance = 32; 8 * distance < size; distance *= 2) {
+        __syncthreads();
+        UNROLL for (int i = 0; i < 8; ++i) exchange[i][threadIdx.x] = values[i];
+        __syncthreads();
+        UNROLL for (int i = 0; i < 8; ++i) butterfly(i, distance, exchange[i][threadIdx.x ^ distance]);
     }
 }
 

@@ -11,7 +11,6 @@ from ..launches import Launch, Module, Work
 from ..varying import varying
 from .chains import Chain, Source, Stage
 from .context import Operand, Pass, Sink
-from .lookahead import NO_LOOKAHEAD
 from .matmul import activate, mlp, project
 from .tile_kernel import MOST_ROW_TILES, Routing, tile_matmul
 
@@ -49,17 +48,19 @@ def experts(step: Pass, op: ops.Experts) -> Iterator[Work | Chain]:
     )
     vectors = map(step.weights.floats, (op.selection_bias, op.expert_scales))
     sizes = (step.rows, 8 * row_tiles, group_count, joins)
-    defines = {"TOP_K": op.top_k, "CHOICES": per_row, "SIGMOID": int(op.sigmoid)}
+    router = (logits, *vectors, shared_gate, choices, groups)
+    module = Module.of(
+        "experts.cu", EXPERTS=count, TOP_K=op.top_k, CHOICES=per_row, SIGMOID=int(op.sigmoid)
+    )
     yield Launch(
-        Module.of("experts.cu", EXPERTS=count, **defines),
+        module,
         "route",
-        (varying(min, step.rows, 1), 1),
+        (varying(_routing_blocks, step.rows), 1),
         varying(_routing_threads, step.rows),
-        ((logits, *vectors, shared_gate), choices, groups, *sizes, NO_LOOKAHEAD),
-        idle=not step.bulk,
+        (router, *sizes),
     )
 
-    routing = Routing(groups, group_count, row_tiles, count, per_row, choices_per_input=per_row)
+    routing = Routing(router, module.defines, group_count, row_tiles, count, per_row, per_row)
     hidden = step.temporary_operand(outputs(op.experts.up.weight), per_row)
     yield from activate(step, x, banks, hidden, routing)
     results = step.temporary_floats(width, per_row)
@@ -94,6 +95,11 @@ def _group_count(rows: int, top_k: int, experts: int, row_tiles: int, shared: bo
     """The most that there can be."""
     routed = min(rows * top_k, experts + rows * top_k // (8 * row_tiles))
     return routed + blocks(rows, 8 * row_tiles) if shared else routed
+
+
+def _routing_blocks(rows: int) -> int:
+    """The matmul routes a lone row itself."""
+    return int(rows > 1)
 
 
 def _routing_threads(rows: int) -> int:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from bee_core.contracts.ops import Linear
 
 from ..formats import FORMATS, TILE_ROWS, Tiling, blocks, outputs
-from ..launches import Launch, Module, Pointer
+from ..launches import Defines, Launch, Module, Pointer
 from ..varying import Size, varying
 from .context import Folding, Operand, Pass, Scaling, Sink
 
@@ -22,7 +22,8 @@ WIDE_FROM = 0.45  # Of the multiprocessors, that the wide kernel must fill to be
 
 
 class Routing(NamedTuple):
-    groups: Pointer
+    router: tuple[Pointer | None, ...]
+    defines: Defines  # Of kernels/routing.cuh.
     group_count: Size
     row_tiles: Size
     experts: int
@@ -102,12 +103,20 @@ def _narrow(product: Product, row_blocks: int, row_tiles: int, routed: bool) -> 
     # Two tiles share each load of the input, which pays once that has several rows.
     several = row_tiles > 1 and (routed or product.blocks(2) * 2 >= product.multiprocessors)
     tiles, warps = 2 if product.gated or several else 1, product.warps
-    registers = _registers(max(FORMATS[name].words for name in product.formats), tiles, row_tiles)
+    words = max(FORMATS[name].words for name in product.formats)
+    registers = _registers(words, tiles, row_tiles)
     resident = max(1, REGISTERS // (32 * warps * registers))
     defines = {"ROUTED": int(routed), "TILED": int(product.tiled), "RESIDENT": resident}
     module = product.module("matmul.cu", tiles, row_tiles, **defines)
     shared_bytes = 4 * warps * 8 * row_tiles * (TILE_ROWS * tiles + 4)
     return Variant(module, row_blocks, product.blocks(tiles), 32 * warps, shared_bytes)
+
+
+def _routed(product: Product, rows: int, groups: int, row_tiles: int, own: Defines) -> Variant:
+    """`own` are the defines with which the kernel routes a lone row itself."""
+    variant = _narrow(product, groups, row_tiles, routed=True)
+    defines = variant.module.defines + (own if rows == 1 else ())
+    return variant._replace(module=variant.module._replace(defines=defines))
 
 
 def _variant(product: Product, rows: int) -> Variant:
@@ -147,10 +156,11 @@ def tile_matmul(
         weight, second_format = linear.weight, product.formats.index(linear.weight.type)
         pointers = step.matrix(weight), store.floats(linear.bias)
         described[number] = (*pointers, sink, outputs(weight), second_format)
-    route: tuple[object, ...] = (None, 0, 0, False)
+    route: tuple[object, ...] = ((None,) * 6, 0, 0, False)
     if routing:
-        route = (routing.groups, routing.experts, routing.choices_per_input, routing.settled)
-        variant = varying(_narrow, product, routing.group_count, routing.row_tiles, True)
+        route = (routing.router, routing.experts, routing.choices_per_input, routing.settled)
+        own = () if routing.settled else routing.defines
+        variant = varying(_routed, product, step.rows, routing.group_count, routing.row_tiles, own)
     else:
         variant = varying(_variant, product, step.rows)
     scaling = step.scalings.get(x, Scaling())

@@ -101,6 +101,7 @@ inline Pair finite2(Pair a) {
 }
 
 inline void __syncthreads() { emulator::pause(emulator::WITH_BLOCK); }
+inline void __threadfence() {}
 inline void __syncwarp() { emulator::pause(emulator::WITH_WARP); }
 template <class T>
 T __shfl_sync(u32, T value, int lane) {
