@@ -4,7 +4,15 @@ from collections.abc import Sequence
 
 import bee_core
 from bee_core.contracts import ops
-from bee_core.contracts.backend import CACHE_GROUPS, TAPS, TREES, Backend, Device, Footprint
+from bee_core.contracts.backend import (
+    CACHE_GROUPS,
+    PAGE_ACCESS,
+    TAPS,
+    TREES,
+    Backend,
+    Device,
+    Footprint,
+)
 from bee_core.contracts.codec import CodecKernels
 from bee_core.contracts.options import Option, Settings, choice
 from bee_core.contracts.program import Program
@@ -40,7 +48,7 @@ METAL = Backend(
     priority=90,
     ops=frozenset(kind.__name__ for kind in _OPS),
     weight_types=WEIGHT_TYPES,
-    features=frozenset({TREES, TAPS, CACHE_GROUPS, *ops.NEEDS_OF_CONTRACT_2}),
+    features=frozenset({TREES, TAPS, CACHE_GROUPS, PAGE_ACCESS, *ops.NEEDS_OF_CONTRACT_2}),
     probe=lambda settings: machine.probe(),
     size=_size,
     open=_open,

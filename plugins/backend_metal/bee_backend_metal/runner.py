@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bee_core.contracts import ops
-from bee_core.contracts.arrays import Floats, Ints
+from bee_core.contracts.arrays import Bytes, Floats, Ints
 from bee_core.contracts.backend import Snapshot
 from bee_core.contracts.batch import Batch, Output, Segment
 from bee_core.contracts.weights import Weight
@@ -93,6 +93,13 @@ class MetalRunner:
         for (array, index), saved in zip(held, snapshot.arrays, strict=True):
             array[index] = saved
 
+    def read_page(self, page: int) -> Bytes:
+        return np.concatenate([np.zeros(0, np.uint8), *self._page_parts(page)])
+
+    def write_page(self, page: int, data: Bytes) -> None:
+        for part in self._page_parts(page):
+            part[:], data = np.split(data, [len(part)])
+
     def close(self) -> None:
         if self._closed:
             return
@@ -100,6 +107,11 @@ class MetalRunner:
         for kept in (self._compiled, self._replay, self._table_bytes):
             kept.cache_clear()
         self._gpu.free(self._resources.buffers)
+
+    def _page_parts(self, page: int) -> list[Bytes]:
+        self._gpu.wait()
+        pooled = (cache for group, cache in self._resources.caches.items() if not group.ring)
+        return [pages[page] for cache in pooled for pages in cache.pages_by_id()]
 
     def _held(self, slot: int, length: int) -> list[Held]:
         """Each index holds an array, so that reading through it makes a copy."""

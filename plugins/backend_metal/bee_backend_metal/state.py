@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bee_core.contracts.arrays import Floats
+from bee_core.contracts.arrays import Bytes, Floats
 from bee_core.contracts.codec import SINK_TOKENS
 from bee_core.contracts.errors import ConfigError
 from bee_core.contracts.program import Limits
@@ -68,8 +68,12 @@ class GroupCache:
         first = max(SINK_TOKENS, self.layout.snapshot_tokens(length).start)
         yield self._slot(slot), np.s_[:, :, self._places(np.r_[:SINK_TOKENS, first:length])]
         ids = self.layout.snapshot_pages(slot, length)
-        for pages in self.pages if len(ids) else ():
-            yield pages.array(np.uint8).reshape(self.layout.pages, -1), ids
+        for pages in self.pages_by_id() if len(ids) else ():
+            yield pages, ids
+
+    def pages_by_id(self) -> list[Bytes]:
+        """For each layer, [ids, bytes]."""
+        return [pages.array(np.uint8).reshape(self.layout.pages, -1) for pages in self.pages]
 
     def _slot(self, slot: int) -> NDArray[np.uint16]:
         return self._window.array(np.uint16).reshape(self._shape)[:, slot]

@@ -11,6 +11,8 @@ from bee_core.contracts import ops
 from bee_core.contracts.errors import ConfigError
 from bee_core.models.builder import GraphBuilder
 from bee_core.testing.conformance import Check, backend_checks, golden_checks, kernel_checks, select
+from bee_core.testing.conformance.graphs import run_random
+from bee_core.testing.conformance.needs_checks import mixed_layers
 from bee_core.testing.conformance.subject import Subject
 from bee_core.testing.driver import Feed, drive, installed
 
@@ -54,6 +56,22 @@ def test_conformance(emulator, check):
 )
 def test_conformance_on_simd_group_matrices(emulator, check):
     check.run()
+
+
+def test_pages_and_a_snapshot_carry_a_sequence_to_another_runner(emulator):
+    def step(driver):
+        return run_random(driver, np.random.default_rng(1), Feed([0], parents=[-1]))
+
+    graph, options = mixed_layers(), {"tail": 0, "prefill_rows": 130}
+    with drive(emulated(), graph, **options) as old, drive(emulated(), graph, **options) as new:
+        run_random(old, np.random.default_rng(0), Feed([0] * 130), role="prefill")
+        checkpoint = old.save()
+        new.restore(checkpoint)
+        assert not np.array_equal(step(new), step(old))
+        (page,) = checkpoint.sequence.pages
+        data = old.runner.read_page(page)
+        new.runner.write_page(page, data)
+        assert data.nbytes == old.program.page_bytes() and np.array_equal(step(new), step(old))
 
 
 SOFTMAX_PLUS = """
@@ -132,8 +150,17 @@ BARRIERS = {
     "hadamard": ["ops/hadamard-1024"] * 2,
     "gather": ["experts/F16"],
     "store_heads": [small_basis, small_basis, "rope/adjacent", "rope/adjacent"],
-    "seal_pages": ["q4_0/wild-tokens"] * 3,
-    "attend": ["turbo3/values-64", HEADS_OF_512, *["rope/adjacent"] * 3, *[HEADS_OF_512] * 2],
+    # The third guards only fragments that read other tokens before a barrier of their own.
+    "seal_pages": ["q4_0/wild-tokens", "q4_0/wild-tokens", None, "q4_0/wild-tokens"],
+    # The first two are the mean's, as in seal_pages.
+    "attend": [
+        None,
+        None,
+        "turbo3/values-64",
+        HEADS_OF_512,
+        *["rope/adjacent"] * 3,
+        *[HEADS_OF_512] * 2,
+    ],
 }
 
 

@@ -1,6 +1,7 @@
 // The two codecs' fragments, and what they may use. docs/metal.md describes a fragment.
 
 #include "cache.h"
+#include "page_mean.h"
 
 // Codes of 2, 3, 4, 5 or 8 bits, eight at a time. An even number of low bits come first, for the
 // whole page. The odd top bit, if any, follows in a plane of its own, so no load is unaligned.

@@ -17,6 +17,16 @@ inline void decode(device const uchar* page, uint token, uint channel,
 }
 #endif
 
+#if defined(PAGE_NOTES)
+enum { NOTES = PAGE_NOTES };
+#else
+enum { NOTES = MEAN_NOTES };
+
+inline void prepare(PageTokens tokens, uint token, threadgroup float* notes) {
+    find_mean(tokens, token, notes);
+}
+#endif
+
 #if defined(PLAIN_HALVES)
 enum { IS_PLAIN = PLAIN_HALVES };
 #else
@@ -24,4 +34,5 @@ enum { IS_PLAIN = 0 };
 #endif
 
 #undef STAGED_LEVELS
+#undef PAGE_NOTES
 #undef PLAIN_HALVES
