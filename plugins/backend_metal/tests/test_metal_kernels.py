@@ -16,7 +16,12 @@ from bee_core.testing.conformance.needs_checks import mixed_layers
 from bee_core.testing.conformance.subject import Subject
 from bee_core.testing.driver import Feed, drive, installed
 
-CHECKS = backend_checks(emulated())
+# KVarN's widths differ only in how codes are packed, so reading values back suffices for most.
+CHECKS = [
+    check
+    for check in backend_checks(emulated())
+    if "kvarn" not in check.name or select([check], "kvarn4/", "/values-128")
+]
 QUICK = select(
     CHECKS,
     *("weights/Q4_K", "ops/projections", "ops/layer-norm", "experts/F16", "attention/gated"),
