@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import bee_core
 from bee_core.contracts.backend import (
     CACHE_GROUPS,
+    PAGE_ACCESS,
     SHARED_PREFILL,
     TAPS,
     TREES,
@@ -57,7 +58,9 @@ CUDA = Backend(
     priority=100,
     ops=frozenset(OPS),
     weight_types=frozenset(FORMATS),
-    features=frozenset({CACHE_GROUPS, SHARED_PREFILL, TAPS, TREES, *NEEDS_OF_CONTRACT_2}),
+    features=frozenset(
+        {CACHE_GROUPS, PAGE_ACCESS, SHARED_PREFILL, TAPS, TREES, *NEEDS_OF_CONTRACT_2}
+    ),
     probe=cards.probe,
     size=_size,
     open=_open,

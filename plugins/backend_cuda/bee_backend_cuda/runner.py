@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from bee_core.contracts.arrays import Bytes
 from bee_core.contracts.backend import Snapshot
 from bee_core.contracts.batch import Batch, Output, Segment
 from bee_core.planning import PathTable, SlotSnapshot, kept_paths
 
-from . import memory
+from . import memory, snapshots
 from .launches import Fetch, HostStage, HostWork, Work
 from .lowering import attention, delta
 from .lowering.context import Resources
 from .rows import DeviceRows, Ranker
-from .snapshots import Snapshots
 from .splits import prompt_rows
 from .state import Region
 from .streaming import Streamer
@@ -45,7 +45,7 @@ class CudaRunner:
         self._allocation = memory.allocate(gpu, [*buffers, *resources.scratch.buffers])
         for buffer, values in resources.scratch.contents.items():
             gpu.upload(buffer.address, values)
-        self._snapshots = Snapshots(gpu, resources.snapshot_bytes)
+        self._saver = snapshots.Saver(gpu, resources.snapshot_bytes)
         self._streamer: Streamer | None = None
         self._stages = {key: list(self._prepare(work)) for key, work in lowered.items()}
         self._embeddings = {
@@ -93,13 +93,20 @@ class CudaRunner:
             self._gpu.run(launch)
 
     def save(self, slot: int, length: int) -> Snapshot:
-        self._gpu.enter()
-        return self._snapshots.save(self._regions(slot, length), length)
+        return self._saver.save(self._regions(slot, length), length)
 
     def restore(self, slot: int, snapshot: Snapshot) -> None:
         assert isinstance(snapshot, SlotSnapshot)
-        self._gpu.enter()
-        self._snapshots.restore(self._regions(slot, snapshot.length), snapshot)
+        snapshots.write(self._gpu, self._regions(slot, snapshot.length), snapshot.arrays)
+
+    def read_page(self, page: int) -> Bytes:
+        regions, data = self._page(page), np.empty(self.resources.program.page_bytes(), np.uint8)
+        snapshots.read(self._gpu, regions, snapshots.split(regions, data))
+        return data
+
+    def write_page(self, page: int, data: Bytes) -> None:
+        regions = self._page(page)
+        snapshots.write(self._gpu, regions, snapshots.split(regions, np.ascontiguousarray(data)))
 
     def close(self) -> None:
         if not self._allocation:
@@ -108,7 +115,7 @@ class CudaRunner:
         self._gpu.wait()
         while self._graphs:
             self._forget_oldest()
-        self._snapshots.close()
+        self._saver.close()
         if self._streamer:
             self._streamer.close()
         self._gpu.free(self._allocation)
@@ -210,3 +217,6 @@ class CudaRunner:
 
     def _regions(self, slot: int, length: int) -> list[Region]:
         return [region for state in self.resources.states for region in state.regions(slot, length)]
+
+    def _page(self, page: int) -> list[Region]:
+        return [cache.page(page) for cache in self.resources.caches if not cache.layout.ring]

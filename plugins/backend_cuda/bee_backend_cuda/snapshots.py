@@ -1,8 +1,4 @@
-"""Copying a slot's rolling state to the host and back.
-
-Fresh host memory is slow to fill, for each page faults. So the card writes to one pinned buffer,
-and a thread makes the snapshot's own copy while the next pass runs.
-"""
+"""Copying a slot's rolling state, or a page, to the host and back."""
 
 from __future__ import annotations
 
@@ -41,27 +37,46 @@ class _Snapshot(SlotSnapshot):
         return self.size
 
 
-class Snapshots:
+def split(regions: Sequence[Region], flat: Bytes) -> list[Bytes]:
+    """Views of `flat`, one after another, that can hold the regions."""
+    views = []
+    for region in regions:
+        views.append(flat[: region.lines * region.nbytes].reshape(region.lines, region.nbytes))
+        flat = flat[views[-1].size :]
+    return views
+
+
+def read(gpu: Gpu, regions: Sequence[Region], arrays: Sequence[Bytes]) -> None:
+    gpu.enter()
+    for (start, pitch, nbytes, lines), array in zip(regions, arrays, strict=True):
+        gpu.copy_lines((array.ctypes.data, nbytes), (start.address, pitch), nbytes, lines)
+    gpu.wait()
+
+
+def write(gpu: Gpu, regions: Sequence[Region], arrays: Sequence[Bytes]) -> None:
+    gpu.enter()
+    for (start, pitch, nbytes, lines), array in zip(regions, arrays, strict=True):
+        gpu.copy_lines((start.address, pitch), (array.ctypes.data, nbytes), nbytes, lines)
+    gpu.wait()
+
+
+class Saver:
+    """Fresh host memory is slow to fill, for each of its pages faults.
+
+    So the card writes to one pinned buffer, and a thread makes the snapshot's own copy while the
+    next pass runs.
+    """
+
     def __init__(self, gpu: Gpu, most_bytes: int) -> None:
         self._gpu, self._pinned = gpu, gpu.allocate_mapped(max(most_bytes, 1))
         self._copier = ThreadPoolExecutor(1, "bee-snapshots")
 
     def save(self, regions: Sequence[Region], length: int) -> SlotSnapshot:
         self._copier.submit(lambda: None).result()  # The last snapshot has left the pinned buffer.
-        views, used = [], 0
-        for start, pitch, nbytes, lines in regions:
-            view = self._pinned[used : used + lines * nbytes].reshape(lines, nbytes)
-            self._gpu.copy_lines((view.ctypes.data, nbytes), (start.address, pitch), nbytes, lines)
-            views.append(view)
-            used += view.nbytes
-        self._gpu.wait()
+        views = split(regions, self._pinned)
+        read(self._gpu, regions, views)
         copies = self._copier.submit(lambda: [view.copy() for view in views])
-        return _Snapshot(length, _Arriving(copies), used)
-
-    def restore(self, regions: Sequence[Region], snapshot: SlotSnapshot) -> None:
-        for (start, pitch, nbytes, lines), array in zip(regions, snapshot.arrays, strict=True):
-            self._gpu.copy_lines((start.address, pitch), (array.ctypes.data, nbytes), nbytes, lines)
-        self._gpu.wait()
+        return _Snapshot(length, _Arriving(copies), sum(view.nbytes for view in views))
 
     def close(self) -> None:
         self._copier.shutdown()

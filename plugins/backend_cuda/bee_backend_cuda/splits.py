@@ -16,7 +16,7 @@ WARP_QUERIES, MOST_QUERIES = 16, 128
 LEAST_WARPS = 4
 MOST_SPLITS = 128
 FEW_SPLITS = 16  # Short contexts launch only so many far splits.
-HEADER_ROOM = 2048  # Of shared memory, for the headers of staged pages.
+HEADER_ROOM = 2048  # Of shared memory, for the headers of staged pages. Large heads get twice.
 # The sums of a larger head are too many for one warp's registers. Two share them, and swap scores.
 LARGE_HEAD, SWAP_ROOM = 256, 8192
 
@@ -48,7 +48,9 @@ class Splitting:
         plain = 2 * PAGE_TOKENS * group.head_dim
         sides = [side.format.nbytes for side in (group.keys, group.values) if side]
         self._staged_bytes = sum(n * self.tile // PAGE_TOKENS for n in sides if n < plain)
-        room = card.shared_bytes - self._staged_bytes - HEADER_ROOM - self._large * SWAP_ROOM
+        room = card.shared_bytes - self._staged_bytes - HEADER_ROOM
+        if self._large:
+            room -= HEADER_ROOM + SWAP_ROOM
         lines = room // _line_bytes(round_up(group.head_dim, 64))
         most_queries = MOST_QUERIES // 2 if self._large else MOST_QUERIES
         self._tiles = 1 if self._large and lines < 2 * self.tile + most_queries else 2

@@ -78,10 +78,15 @@ class GroupCache:
             if count:
                 start = window.at(place * token_bytes)
                 yield Region(start, self._head_bytes, count * token_bytes, self.heads)
-        nbytes = layout.page_bytes // len(layout.layers)
-        for page in layout.snapshot_pages(slot, length).tolist():
-            start = self.pages_buffer.at(page * nbytes)
-            yield Region(start, layout.pages * nbytes, nbytes, len(layout.layers))
+        yield from map(self.page, layout.snapshot_pages(slot, length).tolist())
+
+    def page(self, page: int) -> Region:
+        """What lies behind one id, in all the group's layers."""
+        layers = len(self.layout.layers)
+        nbytes = self.layout.page_bytes // layers
+        return Region(
+            self.pages_buffer.at(page * nbytes), self.layout.pages * nbytes, nbytes, layers
+        )
 
 
 def _fragment(encoding: Encoding | None) -> str:

@@ -162,3 +162,28 @@ def test_prefill_streams_the_weights_of_the_hosts_stages(backend, monkeypatch):
             resident = driver.runner.resources.weights.nbytes
     assert results[0].std() > 0.01 and resident == 0
     np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.parametrize("backend", [ON_CARD], indirect=True)
+def test_pages_and_a_snapshot_carry_a_sequence_to_another_runner(backend):
+    graph, tokens = tiny_model("qwen35").graph, np.random.default_rng(0).integers(0, 256, 405)
+    with drive(backend, graph, keys="q8_0") as first, drive(backend, graph, keys="q8_0") as second:
+        first.prefill(tokens[:400])
+        checkpoint = first.save()
+        for page in checkpoint.sequence.pages:
+            second.runner.write_page(page, first.runner.read_page(page))
+        second.restore(checkpoint)
+        np.testing.assert_array_equal(second.decode(tokens[400:]), first.decode(tokens[400:]))
+
+
+@pytest.mark.parametrize("backend", [ON_CARD, EMULATED], indirect=True)
+@pytest.mark.parametrize("kind", ["PQ2_0", "PTQ1_0"])
+def test_ternary_weights_are_exact_with_usual_and_with_large_scales(backend, kind):
+    rng, graph = np.random.default_rng(0), GraphBuilder()
+    weights = [random_weight(kind, (32, 256), rng, deviation=size) for size in (0.02, 50)]
+    x = graph.input("x", 256)
+    out = graph.concatenate(*(graph.linear(x, Linear(weight)) for weight in weights))
+    columns = rng.permutation(256)[:16]
+    with drive(backend, graph.finish(out)) as driver:
+        got = driver.run(Feed([0] * 16), inputs={"x": np.eye(256)[columns]}).result
+    np.testing.assert_array_equal(got.T, np.vstack([w.floats() for w in weights])[:, columns])

@@ -5,7 +5,7 @@ from functools import partial
 import bee_core
 from bee_core.contracts.codec import Codec, CodecKernels
 
-from . import cpu
+from . import cpu, cuda
 from .format import kvarn_format
 
 BEE_CONTRACT = 2
@@ -31,4 +31,5 @@ def bee_kv_codecs() -> list[Codec]:
 
 @bee_core.hookimpl
 def bee_codec_kernels() -> list[CodecKernels]:
-    return [CodecKernels(f"kvarn{bits}", "cpu", cpu.load) for bits in BITS]
+    loaders = {"cpu": cpu.load, "cuda": cuda.fragment}
+    return [CodecKernels(f"kvarn{bits}", *loader) for bits in BITS for loader in loaders.items()]

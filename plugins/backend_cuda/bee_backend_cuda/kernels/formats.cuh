@@ -24,7 +24,7 @@ template <int WORDS_, int HEADER_ = 0, bool SPREAD_ = false, int PIECES_ = 8>
 struct Format {
     static constexpr int WORDS = WORDS_, HEADER = HEADER_, PIECES = PIECES_, GRID_WORDS = 0;
     static constexpr int SHARERS = 4;
-    static constexpr bool SPREAD = SPREAD_;
+    static constexpr bool SPREAD = SPREAD_, TERNARY = false;
     using Row = Strip<WORDS>;
 };
 

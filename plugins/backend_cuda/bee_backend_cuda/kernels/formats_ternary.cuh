@@ -3,9 +3,26 @@
 // Two lanes share a block of 128, and so a header. An even thread holds the first 64 values.
 #pragma once
 
+// (code - 1) * d in one instruction, for codes in bits 9 and 10, where a float16 reads them as
+// code / 2^15. It is exact unless d * 2^15 overflows, which it does in no trained model.
+struct Ternary {
+    static constexpr u32 CODES = 0x06000600;
+
+    static DEVICE bool is_usual(u32 header) { return !(header & 0x4000); }  // |d| < 2
+
+    template <bool USUAL>
+    static DEVICE Pair value(u32 codes, u32 header) {
+        constexpr Pair LARGE = 0x78007800, ONE = 0x3c003c00, SIGNS = 0x80008000;
+        const Pair d = low_twice(header);
+        if (USUAL) return fma2(codes, mul2(d, LARGE), d ^ SIGNS);
+        return mul2(fma2(codes, LARGE, ONE ^ SIGNS), d);
+    }
+};
+
 // Two bits a value.
 struct PQ2_0 : Format<4, 2> {
     static constexpr int SHARERS = 2;
+    static constexpr bool TERNARY = true;
     using Packed = Codes<2, 64>;
 
     static DEVICE void pack(const u8 *row, int column, int columns, Row &strip) {
@@ -15,9 +32,12 @@ struct PQ2_0 : Format<4, 2> {
         strip.header = read16(block);
     }
 
+    template <bool USUAL = false>
     static DEVICE void expand(const Row &strip, int piece, const u32 *, Pair *out) {
-        UNROLL for (int i = 0; i < 4; ++i)
-            out[i] = mul2(Packed::get(strip.words, 4 * piece + i, 1), low_twice(strip.header));
+        UNROLL for (int i = 0; i < 4; ++i) {
+            const u32 codes = Plane<2>::merge(strip.words, 4 * piece + i, 9 - i % 2 * 4, 0);
+            out[i] = Ternary::value<USUAL>(codes, strip.header);
+        }
     }
 };
 
@@ -26,6 +46,7 @@ struct PQ2_0 : Format<4, 2> {
 // byte for each lane's last four values.
 struct PTQ1_0 : Format<3, 4> {
     static constexpr int SHARERS = 2;
+    static constexpr bool TERNARY = true;
 
     static DEVICE u32 stored_code(const u8 *block, int i) {
         const int first = i < 80 ? 0 : i < 120 ? 80 : 120, bytes = i < 80 ? 16 : i < 120 ? 8 : 2;
@@ -58,17 +79,17 @@ struct PTQ1_0 : Format<3, 4> {
         }
     }
 
+    template <bool USUAL = false>
     static DEVICE void expand(const Row &strip, int piece, const u32 *, Pair *out) {
-        constexpr u32 BYTES = 0x00ff00ff;
+        constexpr u32 FRACTIONS = 0x01fe01fe;  // A bit higher, so that digits come out as CODES.
         UNROLL for (int i = 0; i < 4; ++i) {
             const int pair = 4 * piece + i;
+            const u32 word = strip.words[min(pair / 10, 2)];
+            u32 two = pair / 5 % 2 ? word >> 7 : word << 1;
             // Times 9, the last byte's copy starts at its third digit.
-            u32 two = pair < 30 ? strip.words[min(pair / 10, 2)] >> pair / 5 % 2 * 8
-                                : field(strip.header, 2 + threadIdx.x % 2, 8) * 0x90001;
-            UNROLL for (int digit = 0; digit <= pair % 5; ++digit) two = (two & BYTES) * 3;
-            // In a float16 of 4, bits 8 and 9 count whole numbers.
-            const Pair codes = sub2(mask_or(two, 0x03000300, 0x44004400), 0x45004500);
-            out[i] = mul2(codes, low_twice(strip.header));
+            if (pair >= 30) two = field(strip.header, 2 + threadIdx.x % 2, 8) * 0x90001 << 1;
+            UNROLL for (int digit = 0; digit <= pair % 5; ++digit) two = (two & FRACTIONS) * 3;
+            out[i] = Ternary::value<USUAL>(two & Ternary::CODES, strip.header);
         }
     }
 };

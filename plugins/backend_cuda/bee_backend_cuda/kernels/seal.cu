@@ -1,4 +1,5 @@
-// Encode pages from the window. A warp encodes one token of one head, by the codec's fragment.
+// Encode pages from the window. A warp encodes one token of one head, by the codec's fragment; or,
+// if that has `encode_page`, the first of a page's blocks encodes all of it.
 
 #include "codecs.cuh"
 
@@ -41,6 +42,12 @@ DEVICE void page_mean(const u16 *tokens, int skip, u16 *mean) {
 }
 
 template <class Codec>
+DEVICE auto encode_part(const u16 *tokens, int skip, u8 *page, u8 *)
+    -> decltype(Codec::encode_page(tokens, skip, page)) {
+    if (blockIdx.x % PARTS == 0) Codec::encode_page(tokens, skip, page);
+}
+
+template <class Codec, class = decltype(&Codec::encode)>
 DEVICE void encode_part(const u16 *tokens, int skip, u8 *page, u8 *scratch) {
     __shared__ u16 mean[HEAD_DIM];
     if (!Codec::PLAIN) page_mean(tokens, skip, mean);
