@@ -22,6 +22,7 @@ from .contracts.embedding import EmbedderType
 from .contracts.media import MediaType
 from .contracts.model import Architecture, Rewrite
 from .contracts.options import Option
+from .contracts.prompt_store import PromptStoreType
 from .contracts.replies import ChatHandlerType, ReplyFormat
 from .contracts.serving import ServerExtension
 from .contracts.steering import GuardType
@@ -140,6 +141,12 @@ def bee_embedders() -> Sequence[EmbedderType]:
 @hookspec
 def bee_model_stores() -> Sequence[ModelStore]:
     """Places where models are kept under names, which then serve wherever a path does."""
+    return ()
+
+
+@hookspec
+def bee_prompt_stores() -> Sequence[PromptStoreType]:
+    """Places where prefilled prompts outlive an engine. The first is used."""
     return ()
 
 

@@ -25,6 +25,7 @@ RUN = "run -m model.gguf --backend cpu -t 1 -p abab -n 9"
 FEATURES = {
     "backend_cuda": "plan -m model.gguf --backend cuda --memory 24G",
     "backend_metal": "plan -m model.gguf --backend metal --memory 16G",
+    "cache_disk": f"{RUN} --cache-disk 8",
     "completion": "completion bash",
     "control_adaptive": f"{RUN} -md model.gguf --spec-dm-controller fringe",
     "embeddings": "plan -m model.gguf --backend cpu --pooling last",

@@ -125,7 +125,6 @@ _REFUSED = (
     _refused("--kv-unified-per-slot", "Any request may use all of --ctx-size. Leave it out"),
     _refused("--grp-attn-n -gan", "Extend the context with --rope-scaling", unless="1"),
     _refused("--grp-attn-w -gaw", "Extend the context with --rope-scaling", unless="512"),
-    _refused("--slot-save-path", "Prompts are kept in memory. Size that with --cache-ram"),
     _refused("--prompt-cache", "Prompts are kept in memory. Size that with --cache-ram"),
     _refused("--prompt-cache-all --prompt-cache-ro", "Prompts are kept in memory", 0),
     # Files.

@@ -19,12 +19,14 @@ from ..contracts.options import Settings, integer
 from ..contracts.replies import ChatTraits, ReplyOptions
 from ..contracts.steering import Constraint, Guard, GuardContext, GuardType
 from ..contracts.strategy import Budget, Controller
+from ..files import expanded
 from ..loading.storage import MappedStorage, mapped_files
 from ..logs import get_logger
 from ..planning.assembly import Assembly
 from ..planning.memory_plan import MemoryPlan
-from ..plugins import negotiation
+from ..plugins import hints, negotiation
 from ..plugins.registry import Registry
+from .archive import Archive
 from .generation import Generation, longest_reply
 from .keywords import GenerateOptions, LoadOptions, Path
 from .prompt import Prompt
@@ -33,6 +35,7 @@ from .replies import Replies
 from .results import Result, Usage
 from .scheduler import Scheduler
 from .stream import AsyncStream, Stream
+from .target import Slot
 
 log = get_logger("engine")
 
@@ -309,10 +312,28 @@ class Engine:
             if (scheduler := self._open().scheduler) is None:
                 return False
             scheduler.step()
-            return bool(scheduler.requests)
+            return scheduler.busy
 
     def usage(self) -> Usage:
         return Usage(0, 0, 0, 0, 0, 0) if self.embedder else self._scheduler().usage()
+
+    def save_slot(self, slot: int, path: Path) -> int:
+        """Write the sequence that a slot last held to a file. Returns its number of tokens.
+
+        This and the next two wait until the slot is idle, and other requests wait for them.
+        """
+        with self._idle_slot(slot) as (scheduler, idle):
+            return _archive(scheduler).save_slot(idle, expanded(path))
+
+    def restore_slot(self, slot: int, path: Path) -> int:
+        """Read such a file, so that a prompt which continues it needs no new prefill."""
+        with self._idle_slot(slot) as (scheduler, idle):
+            return _archive(scheduler).restore_slot(idle, expanded(path))
+
+    def erase_slot(self, slot: int) -> int:
+        """Drop a slot's sequence and its checkpoints from memory."""
+        with self._idle_slot(slot) as (scheduler, idle):
+            return scheduler.cache.erase(idle)
 
     def check_files(self) -> None:
         """Raise ModelError if a mapped file has been overwritten, as every request then does."""
@@ -339,6 +360,18 @@ class Engine:
         if scheduler.closed:  # By another thread, since this call began.
             raise _closed()
         return generation
+
+    @contextlib.contextmanager
+    def _idle_slot(self, number: int) -> Iterator[tuple[Scheduler, Slot]]:
+        if number not in range(self.parallel):
+            raise RequestError(f"There is no slot {number!r:.40}. Use 0 to {self.parallel - 1}.")
+        while True:
+            with self._lock.take():
+                scheduler = self._scheduler()
+                if slot := scheduler.idle_slot(number):
+                    yield scheduler, slot
+                    return
+                scheduler.step()
 
     def _wait_for(self, generation: Generation) -> None:
         """Step, or let another thread step, until the generation has a piece or is done."""
@@ -425,6 +458,15 @@ def _chat_arguments(
         "add_generation_prompt": add_generation_prompt,
         "continue_final_message": continues,
     }
+
+
+def _archive(scheduler: Scheduler) -> Archive:
+    if scheduler.archive is None:
+        advice = hints.way_out("cache-disk", ())
+        raise RequestError(
+            f"Saving slots needs a prompt store, and a backend that suits it. {advice}"
+        )
+    return scheduler.archive
 
 
 def _closed() -> BeeError:

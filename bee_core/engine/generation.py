@@ -12,12 +12,13 @@ import numpy as np
 from ..contracts.arrays import Floats, Ints
 from ..contracts.errors import ContextOverflowError
 from ..contracts.model import Vocabulary
+from ..contracts.prompt_store import Keys
 from ..contracts.replies import Delta
 from ..contracts.steering import Constraint, Guard
 from ..contracts.strategy import Budget, Controller
 from ..logs import get_logger
 from ..text.reply_parser import ReplyParser
-from .prompt import Keys, Prompt
+from .prompt import Prompt
 from .results import Counters, Piece, Result, StopType, whole_calls
 from .sampler import Logits, SampledDraft, Sampler
 

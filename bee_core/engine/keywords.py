@@ -88,6 +88,7 @@ class LoadOptions(_PerRequest, total=False):
     kv_tail_tokens: int | None
     fit: bool | None
     cache_ram: int | None
+    cache_disk: int | None
     ctx_checkpoints: int | None
     spec_type: str | Sequence[str] | None
     spec_draft_model: Path | None

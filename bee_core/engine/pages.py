@@ -88,7 +88,10 @@ class PageTable:
 
     def settled(self, length: int) -> list[int]:
         """The pages that a copy of this sequence, at its present `length`, can share."""
-        return [int(page) for page in self.ids[: self._cache.paged(length - 1)]]
+        return [int(page) for page in self.ids[: self.settled_count(length)]]
+
+    def settled_count(self, length: int) -> int:
+        return self._cache.paged(length - 1) if self._layers else 0
 
     def reset(self, shared: list[int] | None = None) -> None:
         """Let go of every page, and begin again from sealed pages that another holds."""

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from ..contracts.arrays import Floats, Ints
 from ..contracts.batch import text_coordinates
 from ..contracts.media import Picture
-
-Keys = NDArray[np.int64]
+from ..contracts.prompt_store import Keys
 
 
 @attrs.define(eq=False)

@@ -6,15 +6,15 @@ rolling state, which shares its sealed pages.
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import attrs
 import numpy as np
 
 from ..contracts.arrays import Ints
-from ..contracts.backend import Snapshot
+from ..contracts.prompt_store import Keys, State
 from .drafting import Drafting
-from .prompt import Keys, Prompt, shared_length
+from .prompt import Prompt, shared_length
 from .target import Slot, Target
 
 WORTH_A_CHECKPOINT = 64  # Tokens that an optional checkpoint must save.
@@ -25,8 +25,7 @@ _NOTHING: Keys = np.empty(0, np.int64)
 class Checkpoint:
     keys: Keys
     pages: list[int]
-    target: Snapshot
-    strategies: list[Snapshot | None]
+    state: State
 
 
 class PromptCache:
@@ -38,6 +37,7 @@ class PromptCache:
         self._drafting = drafting
         self._capacity = capacity
         self._latest: dict[int, Checkpoint] = {}
+        self._loans: list[list[int]] = []  # Pages that are being filled from a store.
         # An idle slot keeps its last sequence, which the next turn often continues. Oldest first.
         self._idle: dict[Slot, Keys] = dict.fromkeys(target.slots, _NOTHING)
 
@@ -78,6 +78,7 @@ class PromptCache:
         try:
             if isinstance(source, Checkpoint):
                 self._restore(slot, source, prompt.tokens)
+                self._use(slot, source)
             elif source is None:
                 slot.clear()
         except BaseException:
@@ -94,31 +95,90 @@ class PromptCache:
 
     def reserve(self, slot: Slot, index: int, depth: int = 0) -> bool:
         """Take the pages for a pass, giving up whatever is merely cached if need be."""
-        while slot.pages.missing(index, depth) > self._target.pool.free:
-            stale = next((idle for idle in self._idle if len(idle.pages.ids)), None)
-            if stale is not None:
-                self.release(stale, None)
-            elif self.checkpoints:
-                self._evict()
-            else:
-                return False
-        slot.pages.reserve(index, depth)
-        return True
+        if enough := self._free_up(slot.pages.missing(index, depth)):
+            slot.pages.reserve(index, depth)
+        return enough
 
-    def save(self, slot: Slot, keys: Keys) -> None:
+    def save(self, slot: Slot, keys: Keys) -> Checkpoint:
         """Take a checkpoint of a slot, whose sequence is the beginning of `keys`."""
         keys = keys[: slot.length]
         known = (each for each in self.checkpoints if np.array_equal(each.keys, keys))
         checkpoint = next(known, None)
         if checkpoint is None:
             self._latest.pop(slot.number, None)
-            while len(self.checkpoints) >= self._capacity:
-                self._evict()  # Before the copy, so the plan holds at the peak.
-            state = self._target.runner.save(slot.number, slot.length)
-            pages = slot.pages.settled(slot.length)
-            checkpoint = Checkpoint(keys.copy(), pages, state, self._drafting.save(slot.number))
-            self._target.pool.share(pages)
+            self._make_room()  # Before the copy, so the plan holds at the peak.
+            checkpoint = self._copy(slot, keys)
+            self.add(checkpoint)
         self._use(slot, checkpoint)
+        return checkpoint
+
+    def add(self, checkpoint: Checkpoint) -> None:
+        self._target.pool.share(checkpoint.pages)
+        self._make_room()
+        self.checkpoints.append(checkpoint)
+
+    def borrow(self, length: int) -> list[int]:
+        """Pages for a checkpoint that `fits`. A request that needs them may take them back."""
+        count = self._target.settled_pages(length)
+        self._free_up(count)
+        self._loans.append([self._target.pool.take() for _ in range(count)])
+        return self._loans[-1]
+
+    def has_lent(self, pages: list[int]) -> bool:
+        return any(loan is pages for loan in self._loans)
+
+    def give_back(self, pages: list[int]) -> None:
+        if self.has_lent(pages):
+            self._loans = [loan for loan in self._loans if loan is not pages]
+            self._target.pool.release(pages)
+
+    def copy_of(self, slot: Slot) -> list[Checkpoint]:
+        """An idle slot's last checkpoint and its end, if it has them. They hold no pages."""
+        if not len(keys := self._idle[slot]):
+            return []
+        earlier = [each for each in self.checkpoints if continues(keys, each.keys)]
+        return [*sorted(earlier, key=lambda each: len(each.keys))[-1:], self._copy(slot, keys)]
+
+    def fill(self, slot: Slot, checkpoints: Sequence[Checkpoint]) -> None:
+        """Give an idle slot what `copy_of` gave."""
+        self.release(slot, None)
+        for earlier in checkpoints[:-1] if self.room else ():
+            self.add(earlier)
+        if checkpoints:
+            keys = checkpoints[-1].keys
+            self._restore(slot, checkpoints[-1], np.maximum(keys, -1).astype(np.int32))
+            self.release(slot, keys)
+
+    def erase(self, slot: Slot) -> int:
+        """Forget an idle slot's sequence and its checkpoints. Returns its length."""
+        keys = self._idle[slot]
+        for checkpoint in self.checkpoints.copy():
+            if shared_length(keys, checkpoint.keys) == len(checkpoint.keys):
+                self._drop(checkpoint)
+        self.release(slot, None)
+        return len(keys)
+
+    def _free_up(self, pages: int) -> bool:
+        while pages > self._target.pool.free:
+            stale = next((idle for idle in self._idle if len(idle.pages.ids)), None)
+            if stale is not None:
+                self.release(stale, None)
+            elif self.checkpoints:
+                self._evict()
+            elif self._loans:
+                self.give_back(self._loans[0])
+            else:
+                return False
+        return True
+
+    def _make_room(self) -> None:
+        while len(self.checkpoints) >= self._capacity:
+            self._evict()
+
+    def _copy(self, slot: Slot, keys: Keys) -> Checkpoint:
+        target = self._target.runner.save(slot.number, slot.length)
+        state = [target, *self._drafting.save(slot.number)]
+        return Checkpoint(keys.copy(), slot.pages.settled(slot.length), state)
 
     def _best(self, keys: Keys) -> Slot | Checkpoint | None:
         """The longest sequence from which `keys` goes on, with at least one token to run."""
@@ -138,20 +198,22 @@ class PromptCache:
     def _restore(self, slot: Slot, checkpoint: Checkpoint, tokens: Ints) -> None:
         slot.pages.reset(checkpoint.pages)
         slot.length = len(checkpoint.keys)
-        self._target.runner.restore(slot.number, checkpoint.target)
-        self._drafting.restore(slot.number, tokens[: slot.length], checkpoint.strategies)
-        self._use(slot, checkpoint)
+        target, *strategies = checkpoint.state
+        assert target is not None
+        self._target.runner.restore(slot.number, target)
+        self._drafting.restore(slot.number, tokens[: slot.length], strategies)
 
     def _evict(self) -> None:
         spare = (each for each in self.checkpoints if each not in self._latest.values())
-        checkpoint = next(spare, self.checkpoints[0])
+        self._drop(next(spare, self.checkpoints[0]))
+
+    def _drop(self, checkpoint: Checkpoint) -> None:
         self.checkpoints.remove(checkpoint)
         self._latest = {n: each for n, each in self._latest.items() if each is not checkpoint}
         self._target.pool.release(checkpoint.pages)
 
     def _use(self, slot: Slot, checkpoint: Checkpoint) -> None:
-        if checkpoint in self.checkpoints:
-            self.checkpoints.remove(checkpoint)
+        self.checkpoints.remove(checkpoint)
         self.checkpoints.append(checkpoint)
         self._latest[slot.number] = checkpoint
 

@@ -17,13 +17,14 @@ from ..loading.storage import mapped_files
 from ..logs import get_logger
 from ..planning.assembly import Assembly
 from . import step
+from .archive import Archive
 from .drafting import PLAIN, Drafting
 from .generation import Generation
 from .prompt import Prompt, shared_length
 from .prompt_cache import WORTH_A_CHECKPOINT, PromptCache, checkpoint_places
 from .results import Usage
 from .step import Job
-from .target import Chunk, Role, Target
+from .target import Chunk, Role, Slot, Target
 
 log = get_logger("engine")
 
@@ -49,6 +50,7 @@ class Scheduler:
             blueprint.strategies, assembly.strategies, width, assembly.runners
         )
         self.cache = PromptCache(self.target, self._drafting, plan.checkpoint_count)
+        self.archive = Archive.open(assembly, self.target, self.cache)
         self._candidates = Candidates(width)
         self._jobs: dict[Generation, Job] = {}
         self._refused: set[Generation] = set()  # Too large, until pages come free or are shared.
@@ -60,10 +62,19 @@ class Scheduler:
         self._cache_bytes = plan.kv_cache.total
         self._page_bytes = blueprint.program.page_bytes()
 
+    @property
+    def busy(self) -> bool:
+        return bool(self.requests) or self._transferring
+
+    @property
+    def _transferring(self) -> bool:
+        return self.archive is not None and self.archive.busy
+
     def step(self) -> None:
         """Prefill at most one chunk of a long prompt, then run all replies and short prompts."""
         self._retire()
-        if len(self.requests) > len(self._jobs):
+        # An idle engine first ends its saves, whose checkpoints a new request might evict.
+        if len(self.requests) > len(self._jobs) and (self._jobs or not self._transferring):
             self._admit()
         replies = self._make_room([job for job in self._running() if not job.unread])
         alone, sharing = self._plan_prefill(replies)
@@ -71,6 +82,13 @@ class Scheduler:
             self._run("prefill", [], alone)
         if replies or sharing:
             self._run("decode", replies, sharing)
+        if self.archive and self._transferring:
+            self.archive.work(idle=not self._jobs)
+
+    def idle_slot(self, number: int) -> Slot | None:
+        self._retire()
+        slot = self.target.slots[number]
+        return None if any(job.slot is slot for job in self._jobs.values()) else slot
 
     def usage(self) -> Usage:
         pool, slots, jobs = self.target.pool, self.target.slots, list(self._jobs.values())
@@ -90,6 +108,8 @@ class Scheduler:
         for generation in self.requests.copy():
             generation.cancel()
         self._retire()
+        if self.archive:
+            self.archive.close()
 
     def _check_files(self) -> None:
         for file in self._files:
@@ -128,10 +148,9 @@ class Scheduler:
         return {first: self._end_alone(first, bool(replies))} if first else {}, sharing
 
     def _can_share(self, job: Job) -> bool:
-        alone = job.generation.scores is not None or self.target.needs_own_pass(
-            job.slot, job.prompt
-        )
-        return self._shared_prefill and not alone
+        if not self._shared_prefill or job.generation.scores is not None:
+            return False
+        return not self.target.needs_own_pass(job.slot, job.prompt)
 
     def _end_alone(self, job: Job, replying: bool) -> int:
         start, rows = job.slot.length, self.target.limits.prefill_rows
@@ -193,7 +212,9 @@ class Scheduler:
         job.checkpoints = later
         self._refused.clear()
         try:
-            self.cache.save(job.slot, job.prompt.keys)
+            checkpoint = self.cache.save(job.slot, job.prompt.keys)
+            if self.archive:
+                self.archive.keep(checkpoint)
         except Exception as fault:
             job.generation.fail(fault)
 
@@ -207,7 +228,7 @@ class Scheduler:
                 continue
             try:
                 prompt = generation.to_prefill()
-                if self._follows_another(generation, prompt):
+                if self._awaits_a_checkpoint(generation, prompt):
                     free -= 1  # Its slot is kept for it.
                     continue
                 if generation is waiting[0]:
@@ -220,10 +241,12 @@ class Scheduler:
                 generation.fail(fault)
                 self._finish(generation)
 
-    def _follows_another(self, generation: Generation, prompt: Prompt) -> bool:
-        """Whether a prompt in prefill is about to leave a checkpoint that this one can use."""
+    def _awaits_a_checkpoint(self, generation: Generation, prompt: Prompt) -> bool:
+        """Whether one that it can use is coming, from the store or from a prompt in prefill."""
         if not generation.settings["cache_prompt"]:
             return False
+        if self.archive and self.archive.is_loading(generation, prompt.keys):
+            return True
         coming = 0
         for job in self._jobs.values():
             if job.checkpoints:

@@ -71,6 +71,10 @@ class Target:
             isinstance(op, Attention) and not op.causal for op in self._picture_ops
         )
 
+    def settled_pages(self, length: int) -> int:
+        """How many pages a checkpoint of so many tokens holds."""
+        return self.slots[0].pages.settled_count(length)
+
     def needs_own_pass(self, slot: Slot, prompt: Prompt) -> bool:
         """Whether the prompt's next rows are a picture's, and run through a graph of their own."""
         return bool(self._picture_ops) and bool(prompt.tokens[slot.length] < 0)

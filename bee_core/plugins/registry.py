@@ -22,6 +22,7 @@ from ..contracts.media import MediaType
 from ..contracts.model import Architecture, Rewrite
 from ..contracts.options import Option, Settings
 from ..contracts.program import Encoding
+from ..contracts.prompt_store import PromptStoreType
 from ..contracts.replies import ChatHandlerType, ReplyFormat
 from ..contracts.serving import ServerExtension
 from ..contracts.steering import GuardType
@@ -65,6 +66,7 @@ HOOKS: Mapping[str, tuple[str, type[Any]]] = {
     "bee_media_encoders": ("media", MediaType),
     "bee_embedders": ("embedders", EmbedderType),
     "bee_model_stores": ("stores", ModelStore),
+    "bee_prompt_stores": ("prompt_stores", PromptStoreType),
     "bee_server_extensions": ("extensions", ServerExtension),
 }
 
@@ -101,6 +103,7 @@ class Registry:
     chat_handlers: dict[str, ChatHandlerType] = attrs.field(factory=dict, kw_only=True)
     embedders: dict[str, EmbedderType] = attrs.field(factory=dict, kw_only=True)
     stores: dict[str, ModelStore] = attrs.field(factory=dict, kw_only=True)
+    prompt_stores: dict[str, PromptStoreType] = attrs.field(factory=dict, kw_only=True)
     extensions: dict[str, ServerExtension] = attrs.field(factory=dict, kw_only=True)
 
     @classmethod

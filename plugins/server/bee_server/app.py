@@ -25,6 +25,7 @@ from .api import (
     infill,
     native,
     responses,
+    slot_files,
     status,
 )
 from .chat_page import page_routes
@@ -77,7 +78,6 @@ NOT_OFFERED = {
     "/audio/transcriptions /v1/audio/transcriptions": "audio",
     "/lora-adapters": "LoRA adapters",
     "/props": "changing its properties",
-    "/slots/{slot}": "saving, restoring or erasing slots",
     "/models/load /models/unload": "changing its model",
 }
 
@@ -113,6 +113,7 @@ class App:
             *((paths, ["POST"], self._posted(each)) for paths, each in POSTED.items()),
             *((paths, ["GET"], self._fetched(each, public=True)) for paths, each in PUBLIC.items()),
             *((paths, ["GET"], self._fetched(each)) for paths, each in FETCHED.items()),
+            ("/slots/{slot}", ["POST"], self._slot_action()),
             *(
                 (paths, ["GET", "POST"], _refusal(501, f"This server does not support {what}."))
                 for paths, what in NOT_OFFERED.items()
@@ -181,6 +182,17 @@ class App:
             body.clear()
             sending = answer.send(request, send, self._workers, self._settings["timeout"])
             await while_connected(request.receive, sending)
+
+        return Endpoint(handle)
+
+    def _slot_action(self) -> Endpoint:
+        async def handle(request: Request, send: Send) -> None:
+            service = self._enter(request)
+            address = Fields({**request.query_params, **request.path_params})
+            async with self._bodies.of(request) as body:
+                act = partial(slot_files.act, service, address=address)
+                answer = await self._read(request, service, body or bytearray(b"{}"), act)
+            await JsonResponse(answer)(request.scope, request.receive, send)
 
         return Endpoint(handle)
 

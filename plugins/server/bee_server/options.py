@@ -30,6 +30,7 @@ OPTIONS = (
            variables=("LLAMA_ARG_ENDPOINT_METRICS",)),
     Option(("--slots",), switch, True, "offer /slots", negations=("--no-slots",),
            variables=("LLAMA_ARG_ENDPOINT_SLOTS",)),
+    Option(("--slot-save-path",), text, None, "a folder in which /slots may save and restore"),
     Option(("--webui", "--ui"), switch, True, "offer the chat page",
            negations=("--no-webui", "--no-ui")),
     Option(("--prefill-assistant",), switch, True, "continue a last message by the assistant",
