@@ -15,44 +15,46 @@ enum { SUMS = STRIP / LANES, MOST_PASSES = 2, TOGETHER = 16, CACHE_LINE = 64 };
 typedef struct {
     uint32_t quads[MOST_PASSES][LARGEST_HEAD / 4];
     float steps[MOST_PASSES];
-    int32_t starts[MOST_PASSES];  // They take the midpoint off unsigned codes.
     float offset;
 } factors;
 
 INLINE int pass_count(const tile *t) { return t->bits > 5 ? 2 : 1; }
-INLINE int midpoint(const tile *t) { return 1 << (t->bits - 1); }
+INLINE float midpoint(const tile *t) { return ((1 << t->bits) - 1) / 2.0f; }
 
 // Rounds `values`, and leaves what was lost in their place.
-INLINE void round_factors(const tile *t, float *values, int pass, factors *out) {
+INLINE void round_factors(const tile *t, float *values, int pass, bool weights, factors *out) {
     const float peak = t->bits == 8 ? 31 : 127;  // As dot8 allows.
     const float largest = largest_magnitude(values, t->rows);
     const float step = largest / peak, inverse = largest > 1e-30f ? peak / largest : 0;
-    floats total = {0};
+    floats total = {0}, exact = {0};
     for (int k = 0; k < t->rows / 4; k += LANES) {
         words quads = {0};
         UNROLLED for (int byte = 0; byte < 4; byte++) {
             float *at = values + byte * t->rows / 4 + k;
             const ints rounded = nearest(AT(floats, at) * inverse);
             quads |= ((words)rounded & 0xFF) << 8 * byte;
-            total += as_floats(rounded);
+            total += as_floats(rounded), exact += AT(floats, at);
             AT(floats, at) -= as_floats(rounded) * step;
         }
         AT(words, out->quads[pass] + k) = quads;
     }
-    out->steps[pass] = step;
-    out->starts[pass] = SIGNED_CODES ? 0 : -midpoint(t) * (int32_t)sum_of_lanes(total);
+    const float sum = sum_of_lanes(total);
+    // Weights keep their total, so that what all of a page's values share comes out right.
+    const bool fitted = weights && pass_count(t) == 1 && sum > 0;
+    out->steps[pass] = fitted ? sum_of_lanes(exact) / sum : step;
+    out->offset -= (SIGNED_CODES ? -0.5f : midpoint(t)) * sum * out->steps[pass];
 }
 
-INLINE void fold_scales(const tile *t, const float *x, factors *out) {
+INLINE void fold_scales(const tile *t, const float *x, bool weights, factors *out) {
     float scaled[LARGEST_HEAD];
     floats offset = {0};
     for (int r = 0; r < t->rows; r += LANES) {
         const floats scale = load_halves(t->scale + r), given = AT(floats, x + r);
         AT(floats, scaled + r) = given * scale;
-        offset += given * (scale * (float)midpoint(t) + load_halves(t->zero + r));
+        offset += given * (scale * midpoint(t) + load_halves(t->zero + r));
     }
     out->offset = sum_of_lanes(offset);
-    for (int pass = 0; pass < pass_count(t); pass++) round_factors(t, scaled, pass, out);
+    for (int pass = 0; pass < pass_count(t); pass++) round_factors(t, scaled, pass, weights, out);
 }
 
 // Meanwhile the same bytes of the next page come into the second-level cache.
@@ -81,8 +83,7 @@ static void open_strip(const tile *t, int column, ptrdiff_t ahead, uint32_t *out
 
 INLINE void multiply_strip(const tile *t, const uint32_t *strip, const factors *f, int pass,
                            floats totals[SUMS]) {
-    ints sums[SUMS];
-    UNROLLED for (int i = 0; i < SUMS; i++) sums[i] = (ints){0} + f->starts[pass];
+    ints sums[SUMS] = {0};
     _Pragma("GCC unroll 1") for (int k = 0; k < t->rows / 4; k += 2) {
         const words first = (words){0} + f->quads[pass][k];
         const words second = (words){0} + f->quads[pass][k + 1];
@@ -94,12 +95,13 @@ INLINE void multiply_strip(const tile *t, const uint32_t *strip, const factors *
     UNROLLED for (int i = 0; i < SUMS; i++) totals[i] += as_floats(sums[i]) * f->steps[pass];
 }
 
-// At most TOGETHER vectors. They are added to `out`, or written there.
-static void multiply_some(const tile *t, ptrdiff_t ahead, const float *x, int count, bool add,
+// At most TOGETHER vectors. The products of `weights` are added to `out`; those of queries are
+// written there.
+static void multiply_some(const tile *t, ptrdiff_t ahead, const float *x, int count, bool weights,
                           float *out) {
     factors folded[TOGETHER];
     uint32_t strip[LARGEST_HEAD / 4 * STRIP] __attribute__((aligned(64)));
-    for (int n = 0; n < count; n++) fold_scales(t, x + n * t->rows, folded + n);
+    for (int n = 0; n < count; n++) fold_scales(t, x + n * t->rows, weights, folded + n);
     for (int column = 0; column < t->columns; column += STRIP) {
         open_strip(t, column, ahead, strip);
         for (int n = 0; n < count; n++) {
@@ -111,13 +113,13 @@ static void multiply_some(const tile *t, ptrdiff_t ahead, const float *x, int co
             UNROLLED for (int i = 0; i < SUMS; i++) {
                 float *at = out + n * t->columns + column + i * LANES;
                 const floats product = totals[i] * load_halves(t->other + column + i * LANES);
-                AT(floats, at) = add ? AT(floats, at) + product : product;
+                AT(floats, at) = weights ? AT(floats, at) + product : product;
             }
         }
     }
 }
 
-static void multiply(tile t, const uint8_t *next_page, const float *x, int count, bool add,
+static void multiply(tile t, const uint8_t *next_page, const float *x, int count, bool weights,
                      float *out) {
     const ptrdiff_t ahead = (intptr_t)next_page - (intptr_t)t.codes;
     for (const uint16_t *at = t.scale; at < t.other + t.columns; at += CACHE_LINE / 2) {
@@ -125,7 +127,7 @@ static void multiply(tile t, const uint8_t *next_page, const float *x, int count
     }
     for (int n = 0; n < count; n += TOGETHER) {
         const int some = count - n < TOGETHER ? count - n : TOGETHER;
-        multiply_some(&t, ahead, x + n * t.rows, some, add, out + n * t.columns);
+        multiply_some(&t, ahead, x + n * t.rows, some, weights, out + n * t.columns);
     }
 }
 
