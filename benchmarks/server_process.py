@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import re
 import subprocess
 import sys
@@ -57,3 +58,8 @@ def sampled(measure: Callable[[], float], pause: float) -> Iterator[list[float]]
     finally:
         done.set()
         thread.join()
+
+
+def planned_mib(*flags: object) -> float:
+    command = [sys.executable, "-m", "bee_core", "plan", "--serve", "--json", *map(str, flags)]
+    return float(json.loads(subprocess.check_output(command))["total"]) / 2**20

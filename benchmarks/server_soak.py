@@ -13,7 +13,6 @@ import contextlib
 import http.client
 import json
 import random
-import subprocess
 import sys
 import tempfile
 import time
@@ -22,7 +21,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from server_process import sampled, serving
+from server_process import planned_mib, sampled, serving
 
 from bee_core.testing.tiny_models import write_tiny_model
 
@@ -112,11 +111,6 @@ def most_overtakers(visits: list[Visit]) -> int:
         sum(other.began > each.began and other.ended < each.ended for other in served)
         for each in served
     )
-
-
-def planned_mib(*flags: object) -> float:
-    command = [sys.executable, "-m", "bee_core", "plan", "--json", *map(str, flags)]
-    return float(json.loads(subprocess.check_output(command))["total"]) / 2**20
 
 
 def fetch(port: int, path: str) -> str:

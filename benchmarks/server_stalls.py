@@ -3,7 +3,8 @@
     python benchmarks/server_stalls.py MODEL.gguf [--only WORD] [-- SERVER FLAGS]
 
 It fails if a request at the limits pauses either for over 250 ms, or if one past them takes over
-0.5 s or 100 MiB to refuse. The bodies are ready beforehand, so the client's own work is not timed.
+0.5 s or 100 MiB to refuse, or if memory passes the plan.
+The bodies are ready beforehand, so the client's own work is not timed.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from pathlib import Path
 from typing import Any
 
 import markdown_tables
-from server_process import Served, sampled, serving
+from server_process import Served, planned_mib, sampled, serving
 
 CONTEXT, CHARACTERS, BODY_BYTES = 8192, 2**20 - 1000, 31 << 20
 MOST_PAUSE, MOST_REFUSAL_SECONDS, MOST_REFUSAL_MIB = 0.25, 0.5, 100
@@ -167,11 +168,14 @@ def main() -> None:
     parser.add_argument("--only", default="", help="the cases with this in their names")
     parser.add_argument("flags", nargs="*", help="for the server")
     args = parser.parse_intermixed_args()
-    with serving("-m", args.model, "-c", CONTEXT, *args.flags) as served:
+    flags = ("-m", args.model, "-c", CONTEXT, *args.flags)
+    with serving(*flags) as served, sampled(served.mib, 0.02) as memory:
         refusals = measure_refusals(served, args.only)
         print()
         pauses = measure_pauses(served.port, args.only)
-    sys.exit(not (refusals and pauses))
+    plan = planned_mib(*flags)
+    print(f"\npeak: {max(memory):.0f} MiB, against a plan of {plan:.0f}")
+    sys.exit(not (refusals and pauses and max(memory) <= plan))
 
 
 if __name__ == "__main__":

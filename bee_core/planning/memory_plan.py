@@ -16,6 +16,8 @@ MIB = 1 << 20
 # The interpreter with its libraries, and the tokenizer's tables, as measured on Linux.
 PROCESS_BYTES = 52 * MIB
 BYTES_PER_VOCABULARY_ENTRY = 200
+# A server's libraries and the requests that it is reading, and its grammars' index of the tokens.
+SERVER_BYTES, SERVER_BYTES_PER_VOCABULARY_ENTRY = 128 * MIB, 500
 # A request's tokens, keys and coordinates, and the strategies' indexes over them.
 BYTES_PER_CONTEXT_TOKEN = 64
 # Weights read in place need not all be resident, but with less than this share they thrash.
@@ -79,6 +81,8 @@ class MemoryPlan:
         sources, limits, settings = blueprint.sources, blueprint.limits, blueprint.settings
         overhead = PROCESS_BYTES + BYTES_PER_VOCABULARY_ENTRY * len(sources.vocabulary)
         overhead += BYTES_PER_CONTEXT_TOKEN * limits.context * limits.slots
+        if settings.get("serve"):
+            overhead += SERVER_BYTES + SERVER_BYTES_PER_VOCABULARY_ENTRY * len(sources.vocabulary)
         pixels = Memory(sources.media.host_bytes if sources.media else 0)
         most = settings["ctx_checkpoints"] * limits.slots
         least = cls(

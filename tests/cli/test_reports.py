@@ -82,7 +82,8 @@ def test_plan_recommends_the_best_cache_that_holds_the_context(bee, cramped, mor
 
 def test_a_flag_of_the_server_plans_its_four_slots(cramped):
     served = cramped(4096, "--port", 8080, "--api-key", "k")
-    assert served["total"] == cramped(4096, "-np", 4)["total"] > cramped(4096)["total"]
+    assert served["total"] == cramped(4096, "--serve", "-np", 4)["total"]
+    assert served["total"] - (128 << 20) > cramped(4096, "-np", 4)["total"] > cramped(4096)["total"]
 
 
 def test_plan_says_what_no_context_would_mend(cramped):

@@ -70,6 +70,7 @@ class Server:
     """It takes its port at once, so that a clash or a bad flag shows before the model loads."""
 
     def __init__(self, settings: Settings, registry: Registry) -> None:
+        settings = settings.replace(serve=True)  # As `bee plan --serve`, for the memory plan.
         if settings["parallel"] == -1:
             settings = settings.replace(parallel=DEFAULT_PARALLEL)
         access = Access(settings)

@@ -48,6 +48,9 @@ class Service:
         self._logged_fault = ""
         if engine.embedder is None:
             engine.submit([0]).cancel()  # Settings that no request could use are refused now.
+            # The first grammar indexes the vocabulary, which would hold up every other thread.
+            with contextlib.suppress(RequestError):
+                engine.submit([0], json_schema={"type": "object"}).cancel()
             engine.step()
 
     def run(self, until: threading.Event) -> None:

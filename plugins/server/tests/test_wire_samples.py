@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+from unittest.mock import Mock
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -143,7 +144,7 @@ def test_health_while_loading_and_a_wrong_key(samples, start):
     class SlowToLoad:
         @hookimpl
         def bee_strategies(self):
-            plan = StrategyPlan(lambda runner: loaded.wait(), Budget(0))
+            plan = StrategyPlan(lambda runner: loaded.wait() and Mock(), Budget(0))
             return [StrategyType("slow", "", lambda context: plan)]
 
     client = start("--spec-type", "slow", "--api-key", "k", plugins=[SlowToLoad()], wait=False)
