@@ -5,7 +5,7 @@ from functools import partial
 import bee_core
 from bee_core.contracts.codec import Codec, CodecKernels
 
-from . import cpu, cuda
+from . import cpu, cuda, metal
 from .format import kvarn_format
 
 BEE_CONTRACT = 2
@@ -31,5 +31,5 @@ def bee_kv_codecs() -> list[Codec]:
 
 @bee_core.hookimpl
 def bee_codec_kernels() -> list[CodecKernels]:
-    loaders = {"cpu": cpu.load, "cuda": cuda.fragment}
+    loaders = {"cpu": cpu.load, "cuda": cuda.fragment, "metal": metal.load}
     return [CodecKernels(f"kvarn{bits}", *loader) for bits in BITS for loader in loaders.items()]
