@@ -1,8 +1,9 @@
 """Microseconds that the host spends choosing one token, for each kind of sampling setting.
 
     python benchmarks/sampling.py
+    python benchmarks/sampling.py --model model.gguf   Decoding rates instead, as shares of greedy
 
-It needs no model. A row of logits follows Zipf's law, as a trained model's does, or is normal, as
+Without a model, a row of logits follows Zipf's law, as a trained model's does, or is normal, as
 random weights give. "shortlist" is the search for the largest logits, which a GPU does itself.
 """
 
@@ -15,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from bee_core import Engine
 from bee_core._sampling import Candidates
 from bee_core.engine.sampler import Logits, Sampler
 from bee_core.host_rows import HostRows
@@ -62,11 +64,38 @@ def microseconds(row: np.ndarray, options: dict[str, Any], repetitions: int) -> 
     return [1e6 * statistics.median(column) for column in zip(*times, strict=True)]
 
 
+def rates(engine: Engine, rounds: int) -> dict[str, float]:
+    """Tokens a second. The settings take turns, so that all meet the same load."""
+    ask = [{"role": "user", "content": "Write a long story, and file it."}]
+    story = {"type": "string", "minLength": 400}  # So that each reply runs to its limit.
+    schema = {"type": "object", "properties": {"story": story}, "required": ["story"]}
+    tool = {"type": "function", "function": {"name": "file", "parameters": schema}}
+    settings = SETTINGS | {
+        "JSON schema": {"json_schema": schema},
+        "tool call": {"tools": [tool], "tool_choice": "required"},
+    }
+    found: dict[str, list[float]] = {name: [] for name in settings}
+    for seed in range(rounds):
+        for name, options in settings.items():
+            result = engine.generate(ask, max_tokens=32, seed=seed, ignore_eos=True, **options)
+            found[name].append(result.timings["predicted_per_second"])
+    return {name: statistics.median(each) for name, each in found.items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vocabulary", type=int, default=151_936)
     parser.add_argument("--repetitions", type=int, default=200)
+    parser.add_argument("--model")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=-1)
     arguments = parser.parse_args()
+    if arguments.model:
+        with Engine.load(arguments.model, ctx_size=1024, threads=arguments.threads) as engine:
+            found = rates(engine, arguments.rounds)
+        for name, rate in found.items():
+            print(f"{name:26}{rate:8.1f} tokens/s {rate / found['greedy']:5.0%}")
+        return
     chance = np.random.default_rng(0)
     zipf = -1.5 * np.log(chance.permutation(arguments.vocabulary) + 1)
     rows = [row.astype(np.float32) for row in (zipf, chance.normal(size=arguments.vocabulary))]

@@ -220,6 +220,7 @@ class Benchmarks:
     def _strategy(self) -> dict[str, Any]:
         names = self._arguments.spec_type
         strategy = {"spec_type": names, "spec_dm_adaptive": not self._arguments.fixed}
+        strategy["spec_draft_n_max"] = self._arguments.depth
         return strategy | ({"spec_draft_model": DRAFTER} if "dflash" in names else {})
 
     def _load(self, model: Path, **options: Any) -> Engine:
@@ -252,6 +253,7 @@ def main() -> None:
     parser.add_argument("--large", help=f"a GGUF file in place of {LARGE}")
     parser.add_argument("--spec-type", default="copyspec", help="such as dflash,ddtree")
     parser.add_argument("--fixed", action="store_true", help="always draft the whole budget")
+    parser.add_argument("--depth", type=int, default=16, help="the longest draft")
     parser.add_argument("--only", action="append", help="a category to keep")
     parser.add_argument("--each", type=int, default=0, help="prompts of each category (0: all)")
     parser.add_argument("--tokens", type=int, default=256, help="the longest reply")

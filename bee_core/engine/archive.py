@@ -34,6 +34,7 @@ Transfer = Generator[Future[Any], None, None]
 
 class Archive:
     def __init__(self, store: PromptStore, target: Target, cache: PromptCache) -> None:
+        self.automatic = store.automatic
         self._store = store
         self._target = target
         self._pages = cast(PageAccess, target.runner)
@@ -76,12 +77,12 @@ class Archive:
     def keep(self, checkpoint: Checkpoint) -> None:
         # One that the cache has dropped must not live on in this queue.
         self._unsaved = deque(each for each in self._unsaved if each in self._cache.checkpoints)
-        if self._store.automatic and len(checkpoint.keys) >= WORTH_A_CHECKPOINT:
+        if self.automatic and len(checkpoint.keys) >= WORTH_A_CHECKPOINT:
             self._unsaved.append(checkpoint)
 
     def is_loading(self, generation: Generation, keys: Keys) -> bool:
         """Whether a request should wait for a longer prefix from the store. It is asked once."""
-        if self._store.automatic and generation not in self._looked_up:
+        if self.automatic and generation not in self._looked_up:
             self._looked_up.add(generation)
             if self._gains(kept := keys[: self._store.longest(keys[:-1])], keys):
                 self._loads[generation] = kept

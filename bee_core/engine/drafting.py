@@ -40,20 +40,20 @@ class Cost(NamedTuple):
     unusual: bool  # The backend prepared a shape, or prompts shared the pass.
 
 
+@attrs.define(eq=False)
 class Draft:
     """One reply's drafts in one step."""
 
-    def __init__(self, generation: Generation, slot: int, budget: Budget) -> None:
-        self.generation = generation
-        self.slot = slot
-        self.budget = budget
-        self.tree = TokenTree(generation.tokens[-1], 1 + budget.depth + budget.branches)
-        self.main_path = 0  # Nodes 1 to this are the first proposal's chain, and what extends it.
-        self.sampled: dict[int, SampledDraft] = {}  # By the node that they follow.
-        self.fault: Exception | None = None
-        # By strategy: its own budget, if they are judged apart; and what it proposed.
-        self.shares: Mapping[str, Budget] = {}
-        self.proposals: dict[str, Proposal] = {}
+    generation: Generation
+    slot: int
+    budget: Budget
+    tree: TokenTree
+    main_path: int = 0  # Nodes 1 to this are the first proposal's chain, and what extends it.
+    sampled: dict[int, SampledDraft] = attrs.field(factory=dict)  # By the node that they follow.
+    fault: Exception | None = None
+    # By strategy: its own budget, if they are judged apart; and what it proposed.
+    shares: Mapping[str, Budget] = attrs.field(factory=dict)
+    proposals: dict[str, Proposal] = attrs.field(factory=dict)
 
 
 @attrs.define(eq=False)

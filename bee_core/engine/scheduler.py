@@ -68,7 +68,7 @@ class Scheduler:
 
     @property
     def _transferring(self) -> bool:
-        return self.archive is not None and self.archive.busy
+        return self.archive is not None and self.archive.automatic and self.archive.busy
 
     def step(self) -> None:
         """Prefill at most one chunk of a long prompt, then run all replies and short prompts."""

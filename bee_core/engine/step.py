@@ -10,6 +10,7 @@ import attrs
 from .._sampling import Candidates
 from ..contracts.batch import Rows
 from ..contracts.strategy import Budget, Committed
+from ._tree import TokenTree
 from .drafting import PLAIN, Cost, Draft, Drafting
 from .generation import Generation
 from .prompt import Prompt
@@ -49,9 +50,11 @@ def run(
     scratch: Candidates,
 ) -> None:
     """Give each reply at least one more token. A fault in a plugin fails its own job alone."""
-    began, preparations = time.perf_counter(), drafting.preparations
-    drafts = [Draft(job.generation, job.slot.number, job.budget) for job in replies]
-    drafting.propose(drafts)
+    began, speculating = time.perf_counter(), bool(drafting.names and replies)
+    preparations = drafting.preparations if speculating else 0
+    drafts = [_anchored(job) for job in replies]
+    if speculating:
+        drafting.propose(drafts)
     drafted = time.perf_counter()
 
     trees = [
@@ -69,14 +72,20 @@ def run(
     target.commit(trees, paths)
     verified = time.perf_counter()
 
-    if drafting.names and replies:
+    if speculating:
         _observe(replies, trees, drafting, None if taps is None else taps.take(kept_rows))
     seconds = (drafted - began, verified - drafted, time.perf_counter() - verified)
-    unusual = bool(prompts) or drafting.preparations != preparations
+    unusual = bool(prompts) or (speculating and drafting.preparations != preparations)
     cost = Cost(len(replies), rows, seconds, unusual)
     for draft, path, tree in zip(drafts, paths, trees, strict=True):
         _report(draft, path, tree.start, cost, drafting)
     _finish_chunks(prompts, drafting, logits, taps, rows)
+
+
+def _anchored(job: Job) -> Draft:
+    """A tree of the reply's last token, with room for its budget."""
+    tree = TokenTree(job.generation.tokens[-1], 1 + sum(job.budget))
+    return Draft(job.generation, job.slot.number, job.budget, tree)
 
 
 def _accept(draft: Draft, names: list[str], logits: Logits, row: int) -> list[int]:
