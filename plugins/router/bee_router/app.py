@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import importlib.metadata
 import json
 import tempfile
 import time
@@ -140,6 +141,7 @@ class Router:
             "models_autoload": self._settings["models_autoload"],
             "model_alias": "bee",
             "model_path": "none",
+            "build_info": f"bee-{importlib.metadata.version('bee-core')}",
             "default_generation_settings": {"params": {}, "n_ctx": 0},
         }
 

@@ -27,7 +27,8 @@ def test_vectors_in_every_shape(serve):
     np.testing.assert_allclose([each.embedding for each in reply.data], expected, atol=1e-6)
     tokens = [client.engine.tokenize(text) for text in TEXTS]
     assert reply.usage.prompt_tokens == sum(map(len, tokens))
-    for given in (TEXTS[0], tokens[0], [tokens[0]]):
+    parts = {"content": [{"type": "text", "text": text} for text in ("one", " bee")]}
+    for given in (TEXTS[0], tokens[0], [tokens[0]], [tokens[0][0], "e bee"], parts):
         [one] = client.ask("/embedding", content=given)
         np.testing.assert_allclose(one["embedding"], expected[:1], atol=1e-6)
     for body, wanted in (
@@ -37,7 +38,7 @@ def test_vectors_in_every_shape(serve):
     ):
         [one] = client.ask("/v1/embeddings", input=TEXTS[0], **body)["data"]
         np.testing.assert_allclose(one["embedding"], wanted, atol=1e-6)
-    for bad in ("", [], [""], None, 5, [["a"]], [-1], "ab" * 3000):
+    for bad in ("", [], [""], None, 5, [[1.5]], {"content": "a"}, [-1], "ab" * 3000):
         client.refusal("/v1/embeddings", input=bad)
     assert "--reranking" in client.refusal("/rerank", 501, query="a", documents=["b"])
     assert "embeds" in client.refusal("/v1/chat/completions", messages=[{"role": "user"}])

@@ -11,7 +11,7 @@ import numpy as np
 
 from bee_core import RequestError
 from bee_core.contracts.arrays import Floats
-from bee_core.contracts.embedding import Embedder
+from bee_core.contracts.embedding import Embedder, Text
 
 from ..fields import Fields, Json
 from ..service import Service
@@ -25,7 +25,7 @@ _LARGEST_INT16 = 32760  # llama.cpp's scale for `embd_normalize: 0`.
 
 def native(service: Service, body: Fields) -> list[Json]:
     embedder = _embedder(service, reranks=False)
-    texts = _texts(embedder, body)
+    texts = _texts(service, embedder, body)
     if embedder.pooling == "none":
         rows = [service.engine.embed([text], normalize=False) for text in texts]
     else:
@@ -38,7 +38,7 @@ def openai(service: Service, body: Fields) -> Json:
     if embedder.pooling == "none":
         raise RequestError("This route needs one vector for a text. Serve with --pooling.")
     encoding = body.word("encoding_format", ("float", "base64"), "float")
-    texts = _texts(embedder, body)
+    texts = _texts(service, embedder, body)
     data = [
         {"object": "embedding", "index": index, "embedding": vector.tolist()}
         if encoding == "float"
@@ -58,7 +58,7 @@ def rerank(service: Service, body: Fields) -> Json | list[Json]:
     name = "texts" if "texts" in body else "documents"
     query, truncate = body.need("query", str), body.get("truncate", False)
     given: list[Any] = body.need(name, list)
-    documents = [each.get("text") if isinstance(each, dict) else each for each in given]
+    documents: list[Any] = [each.get("text") if isinstance(each, dict) else each for each in given]
     if not 0 < len(documents) <= MOST_TEXTS or not all(type(each) is str for each in documents):
         raise body.fault(name, f"an array of 1 to {MOST_TEXTS} strings")
     count = body.count("top_n", 0)
@@ -86,18 +86,32 @@ def _embedder(service: Service, *, reranks: bool) -> Embedder:
     return embedder
 
 
-def _texts(embedder: Embedder, body: Fields) -> list[list[int]]:
-    """A string, token ids, or an array of those."""
+def _texts(service: Service, embedder: Embedder, body: Fields) -> list[list[int]]:
+    """One input, or an array of them."""
     name = "content" if "content" in body and "input" not in body else "input"
     given = body.raw(name)
     several = isinstance(given, list) and not any(type(each) is int for each in given)
-    texts = given if several else [given]
-    if not 0 < len(texts) <= MOST_TEXTS or not all(
-        each and type(each) in (str, list) for each in texts
-    ):
-        raise body.fault(name, f"a text, token ids, or up to {MOST_TEXTS} of those, none empty")
+    texts = [_text(service, each) for each in (given if several else [given])]
+    if not 0 < len(texts) <= MOST_TEXTS or None in texts:
+        raise body.fault(name, f"a text, token ids, or from 1 to {MOST_TEXTS} of those")
     truncate = body.get("truncate", False)
-    return [embedder.tokens(text, truncate) for text in texts]
+    return [embedder.tokens(text, truncate) for text in texts if text is not None]
+
+
+def _text(service: Service, given: object) -> Text | None:
+    """A string, ids with strings among them, or an object with `prompt_string` or text parts."""
+    if isinstance(given, dict):
+        fields = Fields(given, "input")
+        if "prompt_string" in fields:
+            return fields.need("prompt_string", str)
+        return "".join(part.need("text", str) for part in fields.children("content", required=True))
+    if not isinstance(given, list):
+        return given if isinstance(given, str) else None
+    tokens: list[int] = []
+    for part in given:
+        is_text = isinstance(part, str)
+        tokens += service.engine.tokenize(part, add_special=not tokens) if is_text else [part]
+    return tokens
 
 
 def _vectors(service: Service, texts: list[list[int]], body: Fields) -> Floats:
