@@ -70,7 +70,7 @@ def rates(engine: Engine, rounds: int) -> dict[str, float]:
     story = {"type": "string", "minLength": 400}  # So that each reply runs to its limit.
     schema = {"type": "object", "properties": {"story": story}, "required": ["story"]}
     tool = {"type": "function", "function": {"name": "file", "parameters": schema}}
-    settings = SETTINGS | {
+    settings: dict[str, dict[str, Any]] = SETTINGS | {
         "JSON schema": {"json_schema": schema},
         "tool call": {"tools": [tool], "tool_choice": "required"},
     }
