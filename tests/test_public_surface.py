@@ -52,7 +52,7 @@ SINGLE_NAMES = {
 # Callers are handed these and never make them. Their other members are the engine's.
 PARTLY_PUBLIC = {
     "ChatTemplate": "from_file render",
-    "Generation": "cancel counters done error pieces result seed slot",
+    "Generation": "cancel counters done error max_tokens pieces prompt result seed settings slot",
     "Prompt": "__len__ tokens",
     "Registry": "discover settings " + " ".join(table for table, _ in HOOKS.values()),
     "Stream": "__iter__ __next__ close result",

@@ -76,7 +76,7 @@ class Scheduler:
         # An idle engine first ends its saves, whose checkpoints a new request might evict.
         if len(self.requests) > len(self._jobs) and (self._jobs or not self._transferring):
             self._admit()
-        replies = self._make_room([job for job in self._running() if not job.unread])
+        replies = self._make_room([job for job in self._running() if not job.remaining])
         alone, sharing = self._plan_prefill(replies)
         if alone:
             self._run("prefill", [], alone)
@@ -121,16 +121,16 @@ class Scheduler:
 
     def _plan_prefill(self, replies: Sequence[Job]) -> tuple[dict[Job, int], dict[Job, int]]:
         """Where prompts stop: one in a pass of its own, and those that share the replies' pass."""
-        jobs, limits = [job for job in self._running() if job.unread], self.target.limits
+        jobs, limits = [job for job in self._running() if job.remaining], self.target.limits
         if not jobs:
             return {}, {}
         # The shortest and the oldest go first by turns, so that neither holds up the other.
         self._oldest_first = not self._oldest_first
         if not self._oldest_first:
-            jobs.sort(key=lambda job: job.unread)
+            jobs.sort(key=lambda job: job.remaining)
         if self._exact_prefill:
             room = INTERLEAVED_TOKENS
-            crowded = bool(replies) or (len(jobs) > 1 and jobs[0].unread < room)
+            crowded = bool(replies) or (len(jobs) > 1 and jobs[0].remaining < room)
             may_share = jobs if crowded else []
         else:  # The load on the engine must not choose a prompt's kernels.
             room = SHARED_PROMPT_ROWS

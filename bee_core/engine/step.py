@@ -31,7 +31,7 @@ class Job:
     encoding: Iterator[bool] | None = None  # The work left on the next chunk's pictures.
 
     @property
-    def unread(self) -> int:
+    def remaining(self) -> int:
         """Tokens still to prefill."""
         return max(0, len(self.prompt.tokens) - self.slot.length)
 

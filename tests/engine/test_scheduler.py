@@ -1,8 +1,14 @@
 """Every request makes progress, no slot idles, and requests share what they can."""
 
+from types import SimpleNamespace
+
+import attrs
 import pytest
 
+from bee_core import hookimpl
+from bee_core.contracts.backend import EXACT_PREFILL
 from bee_core.engine.target import Target
+from bee_core.testing.reference import REFERENCE
 
 SMALL = {"layers": 1, "width": 32, "hidden": 32, "heads": 1, "kv_heads": 1, "head_dim": 32}
 
@@ -111,3 +117,27 @@ def test_scoring_does_not_stall_a_stream(small, prompt):
     engine.step()
     assert (engine.logits(prompt(640), first=600) == small().logits(prompt(640))[600:]).all()
     assert streaming.counters.predicted > 10
+
+
+def test_load_never_chooses_a_prompts_kernels(small, prompt, together, monkeypatch):
+    """Where prefill has its own arithmetic, as on a GPU, that would change the text."""
+    inexact = attrs.evolve(REFERENCE, name="inexact", features=REFERENCE.features - {EXACT_PREFILL})
+    plugin = SimpleNamespace(bee_backends=hookimpl(lambda: [inexact]))
+    forward, alone = Target.forward, []
+
+    def noting(target, role, chunks):
+        if role == "prefill":
+            alone.append((chunks[0].start, *chunks[0].tokens))
+        return forward(target, role, chunks)
+
+    monkeypatch.setattr(Target, "forward", noting)
+    prompts = [prompt(length, length) for length in (40, 1100, 500, 700)]
+    found = []
+    for parallel in (1, 4):
+        options = {"parallel": parallel, "ubatch_size": 300, "ctx_size": 4096}
+        engine = small(plugins=[plugin], backend="inexact", **options)
+        together(engine, prompts, max_tokens=3)
+        found.append(sorted(alone))
+        alone.clear()
+    assert found[0] == found[1]
+    assert sorted(each[0] for each in found[0]) == [0, 0, 300, 300, 600]
