@@ -7,7 +7,8 @@ BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 PIP := $(BIN)/python $(INSTALL)
 # With core in the same command, pip resolves `bee-core` to this checkout and never to an index.
-EDITABLE := $(PIP) --no-build-isolation
+# The filter drops a notice that setuptools would print for every package.
+EDITABLE := PYTHONWARNINGS='ignore:Editable installation' $(PIP) --no-build-isolation
 
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 PACKAGES := $(patsubst %/py.typed,%,$(wildcard plugins/*/bee_*/py.typed))

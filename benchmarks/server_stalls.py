@@ -38,7 +38,7 @@ def words(characters: int) -> str:
     return ("".join(letters) * (characters // 2**20 + 1))[:characters]
 
 
-def chat(text: str = "Hi", **fields: Any) -> Case:
+def chat(text: str = "Hi", /, **fields: Any) -> Case:
     return CHAT, {"messages": [{"role": "user", "content": text}], "max_tokens": 16, **fields}
 
 

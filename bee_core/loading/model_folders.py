@@ -18,12 +18,16 @@ def models_in(folder: Path, source: str) -> list[StoredModel]:
     projector = next((file for file in files if "mmproj" in file.name.lower()), None)
     firsts = [file for file in files if is_gguf_model(file.name)]
     drafters = [file for file in firsts if file.name.lower().startswith(_DRAFTERS)]
-    companions = {"projector": projector, "drafter": next(iter(drafters), None)}
+    drafter = next(iter(drafters), None)
     models = []
     for first in (file for file in firsts if file not in drafters):
         parts = tuple(folder / name for name in part_names(first.name))
         name = first.stem.removesuffix(f"-00001-of-{len(parts):05}")
         with contextlib.suppress(OSError):  # A part is missing, or a link leads nowhere.
             nbytes = sum(part.stat().st_size for part in parts)
-            models.append(StoredModel(name, first, nbytes, source, parts=parts, **companions))
+            models.append(
+                StoredModel(
+                    name, first, nbytes, source, parts=parts, projector=projector, drafter=drafter
+                )
+            )
     return models

@@ -1,6 +1,9 @@
 import io
 import itertools
 import random
+import sys
+import threading
+import time
 from pathlib import Path
 
 import gguf
@@ -17,9 +20,11 @@ from bee_core.contracts.vocabulary import Markers, Pretokenizer, TokenizerModel
 from bee_core.contracts.weights import ModelFile
 from bee_core.loading.convert_vocabulary import write_vocabulary
 from bee_core.loading.gguf_file import open_gguf
+from bee_core.loading.gguf_header import StringArray
 from bee_core.loading.hub import fetch_checkpoint, fetch_model
 from bee_core.plugins.registry import Registry
 from bee_core.testing.tiny_models import tiny_file
+from bee_core.text._merges import ListedMerger, StringTable
 from bee_core.text.pretokenizers import PRETOKENIZERS
 from bee_core.text.tokenizer import Tokenizer
 
@@ -223,3 +228,25 @@ def test_smollm2_equals_the_tokenizers_library():
     code = Path(random.__file__).read_text()
     for text in [code, *mixed_texts(5000, extra=["<|im_start|>", "<|im_end|>", "<|im_"])]:
         assert ours.encode(text) == library.encode(text).ids, text
+
+
+def test_other_threads_run_while_a_huge_word_is_merged():
+    merger, steps = ListedMerger(StringTable(StringArray.of(["a a"]).packed, 1)), []
+    began, usual = threading.Event(), sys.getswitchinterval()
+
+    def merge():
+        began.set()
+        while not steps and time.monotonic() < deadline:
+            next(merger.merge(b"a" * 100_000))
+        steps.append("merged")
+
+    sys.setswitchinterval(100)  # The interpreter changes hands only where it is given up.
+    try:
+        deadline = time.monotonic() + 20
+        (thread := threading.Thread(target=merge)).start()
+        began.wait()
+        steps.append("other")
+        thread.join()
+    finally:
+        sys.setswitchinterval(usual)
+    assert steps == ["other", "merged"]
