@@ -79,6 +79,15 @@ def _context_size(value: Any) -> int:
     return int(integer(0, 2**26)(int(match[1]) * 1024 if match else value))
 
 
+def _tail_tokens(value: Any) -> int:
+    """A count or `auto`, or BeeLlama's lists for full and sliding layers: `N,N`, `full=N,swa=N`."""
+    words = re.sub(r"\b(full|swa)=", "", value).split(",") if isinstance(value, str) else [value]
+    counts = {1024 if word == "auto" else int(integer(0, 65536)(word)) for word in words}
+    if len(counts) > 1:
+        log.warning(f"All layers have one exact tail, so --kv-tail-tokens is {max(counts)}.")
+    return max(counts)
+
+
 def memory_size(value: Any) -> int:
     match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)\s*([MGT])(?:I?B)?", str(value).strip().upper())
     if not match or not float(match[1]):
@@ -133,9 +142,14 @@ _cache = partial(Option, group="cache")
 CACHE = (
     _cache(("--ctx-size", "-c"), _context_size, 0,
            "tokens of context, as in 32k; 0 is the trained length, or as much of it as fits"),
-    _cache(("--cache-type-k", "-ctk"), text, "f16", "how keys are stored; see `bee plugins`"),
+    _cache(("--cache-type-k", "-ctk"), text, "f16",
+           "how keys are stored: auto, or a type from `bee plugins`"),
     _cache(("--cache-type-v", "-ctv"), text, "f16", "how values are stored"),
-    _cache(("--kv-tail-tokens",), integer(0, 65536), 128, "recent tokens that stay exact"),
+    _cache(("--cache-type-k-swa",), text, None, "and keys in sliding layers, if not as -ctk"),
+    _cache(("--cache-type-v-swa",), text, None, "and values in sliding layers, if not as -ctv"),
+    _cache(("--cache-bits",), real(2, 16), None,
+           "mean bits a value for the type auto; by default the most that fit"),
+    _cache(("--kv-tail-tokens",), _tail_tokens, 128, "recent tokens that stay exact; auto is 1024"),
     _cache(("--fit", "-fit"), switch, True, "shrink unstated sizes to fit, refuse stated ones",
            negations=("--no-fit",)),
     _cache(("--max-memory",), memory_size, None, "plan within so much of the host's, as in 8G"),

@@ -82,13 +82,13 @@ def _prepare(
     from ..files import read_text
     from ..planning.blueprint import Blueprint
     from ..planning.sources import Sources
-    from ..plugins.negotiation import choose_backend
+    from ..plugins.negotiation import AUTO, choose_backend
     from .divergence import split_text
 
     if not settings["file"]:
         raise ConfigError("Name a text to measure on: bee eval -m MODEL -f TEXT -ctk TYPE.")
     corpus, count = read_text(settings["file"]), settings["chunks"]
-    for name in (name for pair in pairs for name in pair):
+    for name in (name for pair in pairs for name in pair if name != AUTO):
         registry.find(registry.codecs, name, "cache type")
     sources = Sources.open(registry, _with_cache(settings, pairs[0]))
     size = settings["ctx_size"] or min(CHUNK_TOKENS, sources.model.trained_context)
@@ -125,7 +125,8 @@ def _measure(
     others = [pair for pair in dict.fromkeys(pairs) if pair != exact]
     passes = len(chunks) * (1 + len(others))
     with temporary_store() as store, progress.bar("Scoring chunks", passes) as advance:
-        with Engine(_with_cache(settings, exact), registry) as engine:
+        all_exact = settings.replace(cache_type_k_swa=None, cache_type_v_swa=None)
+        with Engine(_with_cache(all_exact, exact), registry) as engine:
             baseline = Baseline(engine, chunks, store, advance)
             rows = {exact: row(engine, baseline.itself)}
         for pair in others:

@@ -84,6 +84,7 @@ def _as_json(fitter: Fitter, fitted: Fitted) -> dict[str, Any]:
         "pageable": plan.pageable,
         "backend": fitted.blueprint.backend.name,
         "ctx_size": fitted.blueprint.limits.context,
+        "cache_bits": fitted.blueprint.settings["cache_bits"],
         "notes": _notes(fitted),
         "remedies": [] if plan.fits else list(fitter.remedies(fitted)),
         "refusal": _refusal(fitter, fitted),
@@ -114,6 +115,8 @@ def _print(fitted: Fitted, refusal: str) -> None:
     ]
     terminal.print_table(["", "host", "device"][:columns], cells, numbers=columns - 1)
     print()
+    if fitted.mixture_note:
+        print(fitted.mixture_note)
     if plan.shared and plan.total.device:
         print("The device shares the host's memory, so both columns count against the host's.")
     if plan.pageable:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 
 import attrs
 
+from ..contracts.arrays import Floats
 from ..contracts.backend import Backend, Device, Runner
 from ..contracts.errors import DeviceError
 from ..contracts.media import MediaEncoder
@@ -16,13 +18,14 @@ from ..contracts.strategy import Strategy
 from ..logs import get_logger
 from ..plugins import negotiation
 from ..plugins.registry import Registry
-from . import staged_runner
+from . import mixture, staged_runner
 from .auto_drafting import with_automatic_drafting
 from .blueprint import Blueprint, cache_maker
 from .fitting import Fitted, Fitter
 from .grouping import with_key_scales
 from .key_scales import measure_key_scales
 from .memory_plan import Room, size_text
+from .sensitivity import measure_sensitivity
 from .sources import Sources
 
 log = get_logger("engine")
@@ -57,11 +60,12 @@ class Assembly:
         asked = Blueprint.draw(sources, settings, backend, rows)
         room = Room.here(backend, settings)
         fitted = Fitter(with_automatic_drafting(asked, room), room).fit_or_refuse()
-        blueprint = fitted.blueprint
-        _warn_of_risks(blueprint)
+        _warn_of_risks(fitted.blueprint)
         with contextlib.ExitStack() as resources:
-            loader = _Loader(blueprint, resources)
-            runner = loader.target()
+            loader = _Loader(fitted.blueprint, resources)
+            blueprint = loader.ranked()
+            fitted = attrs.evolve(fitted, blueprint=blueprint)
+            runner = loader.target(blueprint)
             others = {
                 (p.role, p.strategy): loader.load(p.backend, p.program)
                 for p in blueprint.parts
@@ -94,12 +98,22 @@ class _Loader:
         self.runners.append(runner)
         return runner
 
-    def target(self) -> Runner:
-        blueprint, sources = self._blueprint, self._blueprint.sources
+    def ranked(self) -> Blueprint:
+        """The blueprint, with a mixture's best types in the layers that need them most."""
+        plan, sources, settings = self._blueprint, self._blueprint.sources, self._blueprint.settings
+        if not mixture.is_mixed(settings) or len(plan.program.cache_groups()) < 2:
+            return plan
+        model, vocabulary = sources.model, sources.vocabulary
+        harm = measure_sensitivity(self._load_exact, model, vocabulary, self._key_scales)
+        types = mixture.ranked_types(sources, settings, plan.cache_types, plan.stages, harm)
+        return Blueprint.draw(sources, settings, plan.backend, plan.rows, types)
+
+    def target(self, blueprint: Blueprint) -> Runner:
+        sources = blueprint.sources
         programs = [stage.program for stage in blueprint.stages]
         codecs = [sources.registry.codecs[g.keys.codec] for g in blueprint.program.cache_groups()]
         if any(codec.balance_keys for codec in codecs):
-            scales = measure_key_scales(self._load_exact, sources.model, sources.vocabulary)
+            scales = self._key_scales
             programs = [
                 with_key_scales(stage.program, [scales[layer] for layer in stage.layers])
                 for stage in blueprint.stages
@@ -107,11 +121,16 @@ class _Loader:
         runners = map(self.load, (stage.backend for stage in blueprint.stages), programs)
         return staged_runner.join(blueprint.stages, list(runners))
 
+    @functools.cached_property
+    def _key_scales(self) -> list[Floats]:
+        sources = self._blueprint.sources
+        return measure_key_scales(self._load_exact, sources.model, sources.vocabulary)
+
     def _load_exact(self, graph: Graph, limits: Limits) -> Runner:
-        """A short-lived runner with an f16 cache, placed as the model is."""
+        """A short-lived runner whose cache is all tail, placed as the model is."""
         blueprint = self._blueprint
-        exact = blueprint.settings.replace(cache_type_k="f16", cache_type_v="f16")
-        cache = cache_maker(blueprint.sources, exact, limits)
+        exact = dict.fromkeys(blueprint.cache_types, "f16")
+        cache = cache_maker(blueprint.sources, exact, limits.context, limits)
         stages = blueprint.placement.stages(graph, limits, cache)
         runners = [self._device(stage.backend).load(stage.program) for stage in stages]
         return staged_runner.join(stages, runners)
@@ -146,3 +165,5 @@ def _announce(fitted: Fitted, devices: str) -> None:
         f"Context {blueprint.limits.context}, cache {settings['cache_type_k']}/"
         f"{settings['cache_type_v']} of up to {size_text(fitted.plan.kv_cache.total)}{drafts}"
     )
+    if fitted.mixture_note:
+        log.info(fitted.mixture_note)

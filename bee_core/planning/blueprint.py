@@ -18,6 +18,7 @@ from ..contracts.strategy import Budget, StrategyContext, StrategyPlan
 from ..contracts.weights import ModelFile
 from ..plugins import hints, negotiation
 from .grouping import paged_cache
+from .mixture import KEYS, VALUES, Types, planned_types
 from .pictures import with_picture_graph
 from .placement import CacheMaker, Placement, Stage
 from .sources import Sources
@@ -49,10 +50,16 @@ class Blueprint:
     stages: tuple[Stage, ...]  # Of the target.
     parts: tuple[Part, ...]  # Every program: the stages', and then the others.
     rows: int  # As given to `draw`.
+    cache_types: Types
 
     @classmethod
     def draw(
-        cls, sources: Sources, settings: Settings, backend: Backend, rows: int = 1
+        cls,
+        sources: Sources,
+        settings: Settings,
+        backend: Backend,
+        rows: int = 1,
+        cache_types: Types | None = None,
     ) -> Blueprint:
         """Negotiate a run with these settings. A decode segment may have at least `rows` rows."""
         registry, model = sources.registry, sources.model
@@ -71,7 +78,8 @@ class Blueprint:
 
         host = registry.backends.get(negotiation.HOST, backend)
         placement = Placement.choose(model, settings, backend, host)
-        cache = cache_maker(sources, settings, limits)
+        cache_types = cache_types or planned_types(sources, settings, backend)
+        cache = cache_maker(sources, cache_types, settings["kv_tail_tokens"], limits)
         (whole,) = Placement(backend, host).stages(graph, limits, cache)
         stages = tuple(placement.stages(graph, limits, cache))
         if media and media.picture_graph:
@@ -99,6 +107,7 @@ class Blueprint:
             stages,
             tuple(parts),
             rows,
+            cache_types,
         )
 
     def redraw(self, **changes: Any) -> Blueprint:
@@ -139,9 +148,7 @@ def _with_taps(graph: Graph, values: Sequence[Value]) -> Graph:
     return Graph(tuple(ops), graph.result)
 
 
-def cache_maker(sources: Sources, settings: Settings, limits: Limits) -> CacheMaker:
-    types, tail = (settings["cache_type_k"], settings["cache_type_v"]), settings["kv_tail_tokens"]
-
+def cache_maker(sources: Sources, types: Types, tail: int, limits: Limits) -> CacheMaker:
     def make(
         ops: Sequence[Op], backend: Backend, layers: Sequence[int]
     ) -> PagedCache | RecentCache:
@@ -151,11 +158,16 @@ def cache_maker(sources: Sources, settings: Settings, limits: Limits) -> CacheMa
         def encoding(codec: str, head_dim: int, values: bool) -> Encoding:
             return sources.registry.encoding(codec, head_dim, backend.name, values)
 
+        def codecs(own: int) -> tuple[str, str]:
+            if not layers:
+                return "f16", "f16"
+            return types[layers[own], KEYS], types[layers[own], VALUES]
+
         return paged_cache(
             ops,
             backend,
             limits,
-            codecs=lambda layer: types,
+            codecs=codecs,
             encoding=encoding,
             pages=max(0, (limits.context - 1 - tail) // PAGE_TOKENS),  # What the last token reads.
             tail=tail,

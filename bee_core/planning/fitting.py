@@ -13,6 +13,7 @@ from ..contracts.ops import Experts
 from ..contracts.program import PagedCache
 from ..logs import get_logger
 from ..plugins import hints
+from . import mixture
 from .blueprint import Blueprint
 from .memory_plan import MIB, MemoryPlan, Room, size_text
 from .sources import Sources
@@ -39,6 +40,14 @@ class Fitted:
     def notes(self) -> tuple[str, ...]:
         return self.shrunk + self.plan.notes
 
+    @property
+    def mixture_note(self) -> str:
+        """A sentence on what `auto` took, if it was asked for."""
+        settings, types = self.blueprint.settings, self.blueprint.cache_types
+        if not mixture.is_mixed(settings) or not self.blueprint.program.cache_groups():
+            return ""
+        return f"Layers at --cache-bits {settings['cache_bits']:g}: {mixture.summary(types)}."
+
 
 class Fitter:
     def __init__(self, asked: Blueprint, room: Room) -> None:
@@ -47,7 +56,27 @@ class Fitter:
         self._room = room
 
     def fit(self) -> Fitted:
-        """The run as asked for, with its unstated context, batch and placement made to fit."""
+        """The run as asked for, with unstated context, batch, placement and bits made to fit."""
+        settings = self._asked.settings
+        if not mixture.is_mixed(settings) or settings["cache_bits"]:
+            return self._fit_sizes()
+        least = mixture.least_bits(settings)
+        fitted = self.varied(cache_bits=least)._fit_sizes()
+        sized, spare = Fitter(fitted.blueprint, self._room), settings["fit_target"] * MIB
+
+        def affordable(index: int) -> bool:
+            """Beyond ample bits, more are not worth the last free memory, or paging weights."""
+            bits = mixture.BUDGETS[index]
+            plan = sized._try(cache_bits=bits).plan
+            if bits <= mixture.AMPLE_BITS:
+                return plan.fits
+            roomy = plan.leaves(spare) and plan.host_bytes + spare <= self._room.host
+            return roomy and bool(settings["ctx_size"] or sized._modest(cache_bits=bits))
+
+        most = mixture.BUDGETS[_last(range(len(mixture.BUDGETS)), affordable) or 0]
+        return attrs.evolve(sized._try(cache_bits=max(least, most)), shrunk=fitted.shrunk)
+
+    def _fit_sizes(self) -> Fitted:
         settings = self._asked.settings
         asked = self._try()
         if not settings["fit"] or (asked.plan.fits and settings["ctx_size"]) or self._modest():

@@ -19,8 +19,17 @@ from .cache_layout import ring_pages
 ANY_HEAD_SIZE = 128  # For a graph without cache layers, whose codecs are never used.
 
 
+def reaches(ops: Iterable[Op]) -> dict[int, int]:
+    """The longest window of each cache layer that only sliding attention reads."""
+    furthest = defaultdict[int, float](float)
+    for op in ops:
+        if isinstance(op, Attention):
+            furthest[op.layer] = max(furthest[op.layer], op.window or math.inf)
+    return {layer: int(window) for layer, window in furthest.items() if window < math.inf}
+
+
 def paged_cache(
-    ops: Iterable[Op],
+    ops: Sequence[Op],
     backend: Backend,
     limits: Limits,
     *,
@@ -32,18 +41,14 @@ def paged_cache(
     """`codecs` names a layer's cache types, and `encoding` resolves one, for a head size and for
     keys or values."""
     encoding = functools.cache(encoding)
-    shapes, furthest = {}, defaultdict[int, float](float)
-    for op in ops:
-        if isinstance(op, StoreKeys):
-            shapes[op.layer] = op.kv_heads, op.head_dim
-        if isinstance(op, Attention):
-            furthest[op.layer] = max(furthest[op.layer], op.window or math.inf)
+    shapes = {op.layer: (op.kv_heads, op.head_dim) for op in ops if isinstance(op, StoreKeys)}
+    windows = reaches(ops)
 
     def sliding(layer: int) -> int | None:
         """Where rings are smaller than the pool, as they are not in a short context."""
-        if CACHE_GROUPS not in backend.features or furthest[layer] in (0, math.inf):
+        if CACHE_GROUPS not in backend.features or layer not in windows:
             return None
-        window = int(furthest[layer])
+        window = windows[layer]
         return window if limits.slots * ring_pages(window, limits) < pages else None
 
     alike = defaultdict(list)

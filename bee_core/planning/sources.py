@@ -22,6 +22,8 @@ from ..text.chat_format import ChatFormat
 from ..text.tokenizer import Tokenizer
 from .file_sampling import with_file_sampling
 
+CACHE_TYPE_OPTIONS = ("cache_type_k", "cache_type_v", "cache_type_k_swa", "cache_type_v_swa")
+
 
 @attrs.frozen(eq=False)
 class Sources:
@@ -70,8 +72,11 @@ def _described(registry: Registry, file: ModelFile, settings: Settings) -> Model
 
 def _check_names(registry: Registry, settings: Settings) -> None:
     """Catch a mistyped name before a download, not after it."""
-    for side in "kv":
-        registry.find(registry.codecs, settings[f"cache_type_{side}"], "cache type")
+    for name in CACHE_TYPE_OPTIONS:
+        if settings[name] not in (None, negotiation.AUTO):
+            registry.find(registry.codecs, settings[name], "cache type")
+    if settings["cache_bits"] and not settings.stated.intersection(CACHE_TYPE_OPTIONS):
+        raise ConfigError("--cache-bits is the budget of a mixture. Add -ctk auto -ctv auto.")
     negotiation.named_strategies(registry, settings)
     negotiation.choose_controller(registry, settings)
     for guard in registry.guards.values():

@@ -10,6 +10,12 @@ _NGRAM_STRATEGIES = ("ngram-", "suffix", "recycle")  # llama.cpp's and BeeLlama'
 
 # The cache types that the manual recommends, best first. Of each row, the first that runs counts.
 RECOMMENDED_CACHES = (("f16",), ("q8_0",), ("turbo4", "q4_0"), ("turbo3_tcq", "turbo3"))
+# What `auto` mixes, each with its squared error on Gaussian vectors.
+MIXED_CACHES = {
+    "turbo2_tcq": 0.0712, "turbo3_tcq": 0.019, "turbo4": 0.008,
+    "kvarn2": 0.25, "kvarn3": 0.045, "kvarn4": 0.0098, "kvarn5": 0.0023, "kvarn6": 0.00055,
+    "q4_0": 0.0073, "q5_0": 0.0018, "q8_0": 0.00003, "f16": 0.0,
+}  # fmt: skip
 
 # A name that begins with the key comes from the plugin in that folder of Bee's repository.
 PLUGIN_FOLDERS = {
