@@ -5,6 +5,7 @@
     python benchmarks/cache_quality.py passkey MODEL.gguf TEXT    retrieval from 7,000 tokens
 
 `planted` needs a model of the llama architecture. Each type serves for both keys and values.
+`auto:3.4` is the mixture with a budget of 3.4 bits.
 """
 
 import argparse
@@ -52,7 +53,8 @@ class Bench:
         self._architecture = self.registry.architectures[self.file.architecture]
 
     def engine(self, cache_type: str, **options: object) -> Engine:
-        types = {"cache_type_k": cache_type, "cache_type_v": cache_type}
+        name, _, bits = cache_type.partition(":")
+        types = {"cache_type_k": name, "cache_type_v": name, "cache_bits": float(bits or 0)}
         return Engine(self.settings.replace(**types, **options), self.registry)
 
     def divergences(self, tails: list[int]) -> Iterator[tuple[str, int, Divergence]]:

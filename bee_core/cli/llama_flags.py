@@ -77,7 +77,6 @@ _NO_EFFECT = (
     _idle("--cache-idle-slots --no-cache-idle-slots", "idle prompts stay until room is needed", 0),
     _idle("--swa-full", "checkpoints let sliding layers reuse a prompt", 0),
     _idle("--kv-tail-type", "the exact tail is f16"),
-    _idle("--cache-type-k-swa --cache-type-v-swa", "sliding layers use -ctk and -ctv too"),
     _idle(_each("-- --spec-draft-", "kvarn-window-chunk"), "attention reads pages as they are"),
     # Drafters.
     _idle("--spec-draft-p-split --draft-p-split", "trees grow best first"),

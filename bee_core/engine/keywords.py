@@ -85,7 +85,10 @@ class LoadOptions(_PerRequest, total=False):
     ctx_size: int | str | None
     cache_type_k: str | None
     cache_type_v: str | None
-    kv_tail_tokens: int | None
+    cache_type_k_swa: str | None
+    cache_type_v_swa: str | None
+    cache_bits: float | None
+    kv_tail_tokens: int | str | None
     fit: bool | None
     cache_ram: int | None
     cache_disk: int | None

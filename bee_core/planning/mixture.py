@@ -29,8 +29,7 @@ from .sources import CACHE_TYPE_OPTIONS, Sources
 KEYS, VALUES = 0, 1
 BUDGETS = tuple(quarters / 4 for quarters in range(8, 65))  # In bits a value: what fitting tries.
 AMPLE_BITS = 4.5  # Fewer are taken only for a context that was asked for.
-# Typical sensitivities, in octaves: their deviation among layers, and by how much keys lead.
-SPREAD, KEYS_LEAD = 1.5, 1.0
+SPREAD = 2.0  # The usual deviation of sensitivities among layers, in octaves.
 
 Types = Mapping[tuple[int, int], str]  # By the model's cache layer, and side.
 
@@ -59,9 +58,7 @@ def planned_types(sources: Sources, settings: Settings, backend: Backend) -> Typ
         side, heads, head_dim = kind[:3]
         rungs = ladder(head_dim, side)
         for rank, place in enumerate(places):
-            octaves = NormalDist(KEYS_LEAD * (side == KEYS), SPREAD).inv_cdf(
-                1 - (rank + 0.5) / len(places)
-            )
+            octaves = NormalDist(0, SPREAD).inv_cdf(1 - (rank + 0.5) / len(places))
             types[place] = rungs[0].codec
             spare += heads * head_dim * PAGE_TOKENS * least_bits(settings) / 8
             spare -= heads * rungs[0].nbytes

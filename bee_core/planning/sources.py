@@ -75,7 +75,8 @@ def _check_names(registry: Registry, settings: Settings) -> None:
     for name in CACHE_TYPE_OPTIONS:
         if settings[name] not in (None, negotiation.AUTO):
             registry.find(registry.codecs, settings[name], "cache type")
-    if settings["cache_bits"] and not settings.stated.intersection(CACHE_TYPE_OPTIONS):
+    stated = settings.stated
+    if "cache_bits" in stated and settings["cache_bits"] and stated.isdisjoint(CACHE_TYPE_OPTIONS):
         raise ConfigError("--cache-bits is the budget of a mixture. Add -ctk auto -ctv auto.")
     negotiation.named_strategies(registry, settings)
     negotiation.choose_controller(registry, settings)

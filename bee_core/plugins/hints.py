@@ -7,6 +7,7 @@ from collections.abc import Iterable
 SAFETENSORS_DRAFTER = "safetensors-drafter"
 NO_NGRAMS = "Bee has no n-gram strategies. Use --spec-type copyspec"
 _NGRAM_STRATEGIES = ("ngram-", "suffix", "recycle")  # llama.cpp's and BeeLlama's.
+_BEELLAMA_CACHES = ("q6_1", "q6_0", "q3_1", "q3_0", "q2_1", "q2_0")
 
 # The cache types that the manual recommends, best first. Of each row, the first that runs counts.
 RECOMMENDED_CACHES = (("f16",), ("q8_0",), ("turbo4", "q4_0"), ("turbo3_tcq", "turbo3"))
@@ -84,5 +85,7 @@ def way_out(name: str, known: Iterable[str], installed: Iterable[str] = ()) -> s
             )
     if word.startswith(_NGRAM_STRATEGIES):
         return f"{NO_NGRAMS}."
+    if name in _BEELLAMA_CACHES:
+        return f"That is a cache type of BeeLlama's. Bee's of that width is kvarn{name[1]}."
     close = difflib.get_close_matches(name, list(known), n=1, cutoff=0.7)
     return f"Did you mean {close[0]}?" if close else ""

@@ -1,8 +1,10 @@
+import attrs
 import numpy as np
 import pytest
 
 from bee_core import Engine
 from bee_core.contracts.errors import ConfigError
+from bee_core.contracts.ops import Attention, Graph
 from bee_core.planning import assembly
 from bee_core.planning.blueprint import Blueprint
 from bee_core.planning.fitting import Fitter
@@ -121,5 +123,38 @@ def test_beellamas_tails(model, value, tail):
 
 @pytest.mark.parametrize("value", ["", "full=", "other=3", "1,-1", 1.5])
 def test_a_bad_tail_is_refused(value):
-    with pytest.raises(ConfigError, match="kv.tail.tokens"):
+    with pytest.raises(ConfigError, match=r"kv.tail.tokens"):
         installed().settings(kv_tail_tokens=value)
+
+
+@pytest.fixture
+def first_layer_slides(monkeypatch):
+    llama = installed().architectures["llama"]
+
+    def describe(file, settings):
+        model = llama.describe(file, settings)
+        ops = [
+            attrs.evolve(op, window=200) if isinstance(op, Attention) and op.layer == 0 else op
+            for op in model.graph.ops
+        ]
+        return attrs.evolve(model, graph=Graph(tuple(ops), model.graph.result))
+
+    monkeypatch.setitem(installed().architectures, "llama", attrs.evolve(llama, describe=describe))
+
+
+def test_sliding_layers_take_their_own_types(model, first_layer_slides):
+    groups = draw(model, cache_type_k="q8_0", cache_type_v_swa="q4_0").program.cache_groups()
+    found = {group.layers: (group.keys.codec, group.values.codec) for group in groups}
+    assert found == {(0,): ("q8_0", "q4_0"), (1,): ("q8_0", "f16")}
+
+
+def test_sliding_layers_are_not_exchanged_with_full_ones(model, first_layer_slides):
+    options = {"cache_bits": 5, "ctx_size": 8192}
+    assert loaded(model, **options).blueprint.cache_types == (
+        draw(model, **AUTO, **options).cache_types
+    )
+
+
+def test_beellamas_own_types_name_their_stand_in(model):
+    with pytest.raises(ConfigError, match="width is kvarn6"):
+        draw(model, cache_type_k_swa="q6_1")

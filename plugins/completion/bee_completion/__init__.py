@@ -47,8 +47,10 @@ def _values(registry: Registry, option: str) -> Iterable[str]:
         names = (model.name for model in stored_models(registry.stores.values()))
         return [*(name for name in names if name.isprintable() and " " not in name), FILES]
     known: dict[str, Iterable[str]] = {
-        "cache_type_k": registry.codecs,
-        "cache_type_v": registry.codecs,
+        **{
+            f"cache_type_{layers}": ["auto", *registry.codecs]
+            for layers in ("k", "v", "k_swa", "v_swa")
+        },
         "backend": ["auto", *registry.backends],
         "spec_type": ["auto", "none", *registry.strategies],
         "spec_dm_controller": registry.controllers,
