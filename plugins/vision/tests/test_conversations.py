@@ -4,6 +4,7 @@ import io
 
 import numpy as np
 import pytest
+from bee_vision import tower
 from bee_vision.tower import Tower
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -171,3 +172,11 @@ def test_replies_advance_while_images_are_encoded(load, ask, noise):
         while engine.step():
             pass
     assert [each.result.tokens for each in seeing] == expected
+
+
+def test_the_whole_tower_of_a_card_equals_its_parts(load, embed, noise, monkeypatch):
+    with load() as engine:
+        in_parts = embed(engine, noise(96, 64))
+    monkeypatch.setattr(tower, "HostRows", type("RowsOfNoBackend", (tower.HostRows,), {}))
+    with load() as engine:
+        assert np.array_equal(embed(engine, noise(96, 64)), in_parts)
