@@ -93,7 +93,7 @@ class _Reader:
     def _share(self, rows: Mapping[Value, Floats], output_power: np.ndarray) -> np.ndarray:
         """For each row, the share of the stream that a unit of error in the output becomes."""
         if self._stream is None:
-            return 1 / output_power
+            return np.asarray(1 / output_power)
         before, after = (rows[value] for value in self._stream)
         return np.asarray(_power(after - before).sum() / output_power.sum() / _power(after))
 

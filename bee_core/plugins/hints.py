@@ -23,6 +23,7 @@ PLUGIN_FOLDERS = {
     "prism.hadamard": "model_bonsai",
     "turbo": "kvquant_turbo",
     "kvarn": "kvquant_kvarn",
+    "cache-disk": "cache_disk",
     "copyspec": "spec_copyspec",
     "dflash": "spec_dflash",
     "draft-dflash": "spec_dflash",
