@@ -11,6 +11,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Generator
 
+import attrs
 import numpy as np
 
 from bee_core.contracts.arrays import Floats
@@ -42,12 +43,18 @@ def _parts(tower: Graph) -> dict[str, Graph]:
     """Cut before each norm at which the residual stream is all that is still needed."""
     last_read = {value: place for place, op in enumerate(tower.ops) for value in op.reads()}
     parts, part, written = [], list[Op](), list[Value]()
+    # One value for every part's input, since a backend may keep a buffer for each.
+    assert tower.result is not None
+    stream, cut = Value(tower.result.width), None
     for place, op in enumerate(tower.ops):
         written = [value for value in written if last_read.get(value, -1) >= place]
         if isinstance(op, Norm) and written == [op.x]:
             parts.append(Graph(tuple(part), op.x))
-            part = [Input(name="stream", out=op.x)]
-        part.append(op)
+            part, cut = [Input(name="stream", out=stream)], op.x
+        fields = attrs.asdict(op, recurse=False).items()
+        part.append(
+            attrs.evolve(op, **{name: stream for name, each in fields if cut and each is cut})
+        )
         written += op.writes()
     parts.append(Graph(tuple(part), tower.result))
     return {f"part {number}": graph for number, graph in enumerate(parts)}

@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from bee_core.loading.gguf_file import open_gguf
+from bee_core.planning.sources import Sources
+from bee_core.plugins.registry import Registry
 from bee_core.testing.tiny_models import describe
 
 GREEDY = {"temperature": 0, "max_tokens": 6}
@@ -180,3 +182,15 @@ def test_the_whole_tower_of_a_card_equals_its_parts(load, embed, noise, monkeypa
     monkeypatch.setattr(tower, "HostRows", type("RowsOfNoBackend", (tower.HostRows,), {}))
     with load() as engine:
         assert np.array_equal(embed(engine, noise(96, 64)), in_parts)
+
+
+def test_a_card_keeps_one_input_for_all_of_the_towers_parts(target, projector, monkeypatch):
+    pytest.importorskip("bee_backend_cuda")
+    registry = Registry.discover()
+    settings = registry.settings(model=target(), mmproj=projector())
+    in_parts = Sources.open(registry, settings).media.program
+    monkeypatch.setattr(tower, "_parts", lambda graph: {})
+    whole = Sources.open(registry, settings).media.program
+    more, less = (registry.backends["cuda"].size([each], settings)[0] for each in (in_parts, whole))
+    stream = 4 * whole.limits.prefill_rows * whole.graphs["tower"].result.width
+    assert more.total.device - less.total.device < 2 * stream
