@@ -296,3 +296,31 @@ def test_a_multimodal_checkpoint_gives_its_language_model(checkpoint, output, pr
     safetensors.numpy.save_file(nested, folder / "model.safetensors")
     convert(folder, output)
     assert output.read_bytes() == alone
+
+
+def test_a_decoder_saved_by_sentence_transformers_keeps_its_pooling(checkpoint, tmp_path):
+    folder, tensors = checkpoint("qwen3")
+    bare = {name[6:]: each for name, each in tensors.items() if name.startswith("model.")}
+    safetensors.numpy.save_file(
+        {name: each.astype("f4") for name, each in bare.items()}, folder / "model.safetensors"
+    )
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    text, end = {"Sequence": {"id": "A"}}, {"SpecialToken": {"id": "<|endoftext|>"}}
+    tokenizer["post_processor"] = {"type": "TemplateProcessing", "single": [text, end]}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "1_Pooling").mkdir()
+    pooling = {"pooling_mode_mean_tokens": False, "pooling_mode_lasttoken": True}
+    (folder / "1_Pooling/config.json").write_text(json.dumps(pooling | {"include_prompt": True}))
+
+    def converted(*modules):
+        kinds = [{"type": f"sentence_transformers.models.{name}"} for name in modules]
+        (folder / "modules.json").write_text(json.dumps(kinds))
+        convert(folder, tmp_path / "embedder.gguf", "F32")
+        return open_gguf(tmp_path / "embedder.gguf")
+
+    file = converted("Transformer", "Pooling", "Normalize")
+    keys = ("qwen3.pooling_type", "tokenizer.ggml.add_eos_token", "tokenizer.ggml.eos_token_id")
+    assert [file.metadata[key] for key in keys] == [gguf.PoolingType.LAST, True, 265]
+    np.testing.assert_array_equal(file.weight("output_norm.weight").floats(), bare["norm.weight"])
+    with pytest.raises(ModelError, match="Dense"):
+        converted("Transformer", "Pooling", "Dense")

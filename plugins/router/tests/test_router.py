@@ -171,6 +171,22 @@ def test_presets_start_a_model_which_ends_with_a_killed_router(folder, expected,
         until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
 
 
+@pytest.mark.slow
+def test_a_library_model_is_announced_as_it_sleeps_and_can_be_deleted(folder, expected, tmp_path):
+    pytest.importorskip("bee_library")
+    (stored := tmp_path / "models/o--r/r-F16.gguf").parent.mkdir(parents=True)
+    stored.write_bytes((folder / "a.gguf").read_bytes())
+    with serving(tmp_path) as client:
+        with client.stream("GET", "/models/sse") as reply:
+            assert client.say("o/r", keep_alive=0) == expected["a"]
+            events = (json.loads(line[6:]) for line in reply.iter_lines() if line[:5] == "data:")
+            states = [next(events)["data"]["status"] for _ in range(3)]
+        assert states == ["loading", "loaded", "sleeping"]
+        assert client.get("/props?model=o/r").json()["is_sleeping"]
+        assert client.delete("/models?model=o/r:F16").json() == {"success": True}
+        assert (client.models(), stored.exists()) == ({}, False)
+
+
 def settings_by_model(*words, **environment):
     registry = Registry.discover()
 
