@@ -131,7 +131,7 @@ def anthropic_turn(url: str, messages: list[Any]) -> list[Call]:
 
 def is_expected(call: Call, expected: Call) -> bool:
     """An argument that the task leaves open may have its obvious default, or a unit."""
-    harmless = {"offset": [0], "done": [False], "tags": [[]], "unit": ["C", "F"]}
+    harmless: Json = {"offset": [0], "done": [False], "tags": [[]], "unit": ["C", "F"]}
     arguments = {
         name: value.strip() if isinstance(value, str) else value
         for name, value in call[1].items()

@@ -72,7 +72,7 @@ class Replies:
             steering = handler.steer(options, parser, prompt.is_chat)
             parser.calls = steering.calls
             return parser, steering
-        advice = self._registry.way_out("serve", ())  # That package brings one.
+        advice = self._registry.way_out("replies", ())
         if constrained or options.tool_choice not in (None, "auto", "none"):
             raise RequestError(f"Schemas, grammars and tool_choice need a chat handler. {advice}")
         if options.tools:

@@ -5,7 +5,7 @@ import itertools
 import random
 
 import pytest
-from bee_replies.grammar import gbnf
+from bee_replies.grammar import constraint, gbnf
 from bee_replies.grammar.lark import Lark
 from bee_replies.grammar.matchers import Matchers
 
@@ -120,6 +120,17 @@ def test_random_grammars_match_exactly_the_texts_that_they_derive(seed):
 def test_a_fault_is_named(grammar, cause):
     with pytest.raises(RequestError, match=cause):
         lark_of(grammar)
+
+
+@pytest.mark.parametrize("rules", ['l ::= "a" ("," l)?', 'l ::= "a" "," l | "a"'])
+def test_a_list_written_by_recursion_may_be_long(rules):
+    assert matches(f"root ::= l\n{rules}", ",".join("a" * 2500).encode())
+
+
+def test_a_grammar_that_is_too_slow_ends_its_own_reply(embedded, monkeypatch):
+    monkeypatch.setattr(constraint.time, "thread_time", itertools.count(step=0.3).__next__)
+    with pytest.raises(RequestError, match="too long for each token"):
+        embedded("json").generate("a", grammar="root ::= [a-z]{99}")
 
 
 def test_no_grammar_fails_once_its_reply_has_begun(embedded):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Collection, Sequence
 
 import llguidance
@@ -18,6 +19,10 @@ from .matchers import Matchers, one_line
 from .replies import Grammars
 
 _BLANKS_AFTER_THOUGHT = 2  # Tokens.
+# Processor time, for which other replies wait. A token has its share, and a reserve covers the
+# first masks of a state. Most grammars take a hundredth of the share.
+_SECONDS_FOR_TOKEN, _SECONDS_IN_RESERVE = 0.04, 1.0
+_TOO_SLOW = "it takes too long for each token. Rewrite it so that a text has only one parse"
 
 
 class GrammarConstraint:
@@ -49,6 +54,7 @@ class GrammarConstraint:
         self._thinking = bool(reply and reply.inside)
         self._opener: list[int] = []  # What is left of it.
         self._blanks = 0
+        self._seconds_left = _SECONDS_IN_RESERVE
         if self._answer and not self._thinking:
             self._opener = matchers.vocabulary.encode(opener, add_special=False)
             self._begin(self._answer, "")
@@ -60,8 +66,10 @@ class GrammarConstraint:
     def mask(self) -> NDArray[np.uint32] | None:
         beside = self._beside()
         if self._matcher is not None:
+            began = time.thread_time()
             bits = np.frombuffer(bytearray(self._matcher.compute_bitmask()), np.uint32)
-            if self._matcher.is_error():
+            self._seconds_left -= time.thread_time() - began
+            if self._matcher.is_error() or self._seconds_left < 0:
                 self._fail()
                 return None
         elif beside:
@@ -115,12 +123,12 @@ class GrammarConstraint:
 
     def _follow(self, token: int) -> None:
         beside = token in self._beside()
-        fits = self._matcher is not None and self._matcher.validate_tokens([token])
-        if self._blanks and beside and not fits:
+        unfit = beside and not (self._matcher and self._matcher.validate_tokens([token]))
+        if self._blanks and unfit:
             self._blanks -= 1
             return
         self._opener, self._blanks = self._opener[1:] if beside else [], 0
-        if beside and not fits:
+        if unfit:
             self._matcher = None  # Only a thought is left.
         else:
             self._consume([token])
@@ -132,12 +140,15 @@ class GrammarConstraint:
             self._consume(self._matchers.spell(written.encode()))
 
     def _consume(self, tokens: list[int]) -> None:
+        self._seconds_left = min(self._seconds_left + _SECONDS_FOR_TOKEN, _SECONDS_IN_RESERVE)
+        began = time.thread_time()
         if self._matcher is not None and not self._matcher.consume_tokens(tokens):
             self._fail()
+        self._seconds_left -= time.thread_time() - began
 
     def _fail(self) -> None:
         assert self._matcher is not None
-        reason = one_line(self._matcher.get_error())
+        reason = one_line(self._matcher.get_error() or _TOO_SLOW)
         if self._in_answer:
             raise RequestError(f"The reply could not be held to its grammar: {reason}")
         self._warn(f"A tool call went on without its grammar: {reason}")

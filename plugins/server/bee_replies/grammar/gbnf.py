@@ -61,18 +61,18 @@ def to_lark(text: str, lark: Lark, vocabulary: Vocabulary) -> str:
 def _without_operators(name: str, rule: Node) -> Node:
     """`e ::= e "+" e | "-" e | e "!" | x` as repetitions, which match the same texts.
 
-    As written it has a parse for every way to bracket a text, and so costs cubic time.
+    As written it has a parse for every way to bracket a text, and so costs cubic time. Recursion
+    at the end of a rule, which is how GBNF writes a list, would cost quadratic time.
     """
     own = Name(name)
     infix: list[Node] = []
     prefix: list[Node] = []
     suffix: list[Node] = []
     operands: list[Node] = []
-    for option in rule.parts if isinstance(rule, Choice) else (rule,):
-        items = option.parts if isinstance(option, Sequence) else ()
-        left, right = items[:1] == (own,), items[-1:] == (own,)
+    for items in _options(rule, own):
+        left, right = (len(items) > 1 and items[end] == own for end in (0, -1))
         kind = infix if left and right else suffix if left else prefix if right else operands
-        kind.append(Sequence(items[left : len(items) - right]) if left or right else option)
+        kind.append(Sequence(items[left : len(items) - right]))
     if not operands or not (infix or prefix or suffix):
         return rule
 
@@ -81,3 +81,17 @@ def _without_operators(name: str, rule: Node) -> Node:
 
     term = Sequence((*any_number(prefix), Choice(tuple(operands)), *any_number(suffix)))
     return Sequence((term, *any_number(infix, term)))
+
+
+def _options(node: Node, own: Name) -> list[tuple[Node, ...]]:
+    """Its alternatives, with a last part spelled out if it may recur: `a (b own)?` has two."""
+    match node:
+        case Choice(parts):
+            return [option for part in parts for option in _options(part, own)]
+        case Repeat(part, 0, 1):
+            return [*_options(part, own), ()]
+        case Sequence((*head, last)) if own in gbnf_syntax.walk(last):
+            return [(*head, *tail) for tail in _options(last, own)]
+        case Sequence(parts):
+            return [parts]
+    return [(node,)]

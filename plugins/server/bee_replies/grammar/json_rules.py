@@ -29,8 +29,8 @@ def usable(schema: Json, strict: bool, owner: str, warn: Callable[[str], None]) 
     """The schema to enforce. Unless it is strict, limits that cannot be enforced are dropped."""
     try:
         text = json.dumps(schema, allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as fault:
-        raise RequestError(f"{owner} is not JSON: {fault}.") from None
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"{owner} is not JSON: {error}.") from None
     if len(text) > LONGEST_SCHEMA or schemas.size(schema) > MOST_SCHEMA_VALUES:
         raise RequestError(
             f"{owner} is too large. Keep to {MOST_SCHEMA_VALUES} values in {LONGEST_SCHEMA} "

@@ -12,9 +12,9 @@ from bee_core import RequestError
 from bee_core.contracts.model import Vocabulary
 
 GRAMMARS_KEPT = 8
-# These bound the work for one token, and so how long one reply can keep the others waiting. A row
-# of the parser has an item for each way to go on, of which a large grammar has more.
-_ITEMS_IN_ROW, _ITEMS_FOR_MASK = 600, 400_000
+# A row of the parser has an item for each way to go on, of which a large grammar has more, and one
+# for each rule that is still open. The constraint bounds the time that they take.
+_ITEMS_IN_ROW, _ITEMS_FOR_MASK = 20_000, 400_000
 
 
 class Matchers:
