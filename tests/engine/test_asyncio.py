@@ -69,7 +69,7 @@ def test_the_typed_options_are_the_real_ones():
     keywords = set(inspect.signature(Engine.submit).parameters) - {"self", "prompt", "options"}
     per_request = {option.name for option in options if option.per_request}
     assert GenerateOptions.__optional_keys__ == keywords | per_request
-    assert LoadOptions.__optional_keys__ <= {option.name for option in options}
+    assert LoadOptions.__optional_keys__ <= Registry.discover().options.keys()
 
 
 def test_core_alone_splits_thoughts_and_says_what_tools_need(tiny):

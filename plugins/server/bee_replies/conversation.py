@@ -28,24 +28,15 @@ _FILLER: Json = {"role": "assistant", "content": "…"}
 def fit(template: Template, conversation: Conversation) -> Conversation:
     reply_format, tools = template.format, conversation.tools
     variables = _variables(template, conversation.variables)
-    calls = [call for each in conversation.messages for call in each.get("tool_calls") or ()]
-    if ((tools or calls) and template.left_alone(conversation.tool_choice)) or not all(
-        map(_function, calls)
-    ):
-        return attrs.evolve(conversation, variables=variables)
-    messages = [_with_object_arguments(dict(message)) for message in conversation.messages]
-    if reply_format.name == GENERIC.name:
-        messages = [*map(_result_as_text, messages)]
-    if write := reply_format.write:
-        messages = [_calls_as_text(message, write) for message in messages]
-    if (
-        any(len(each.get("tool_calls", ())) > 1 for each in messages)
-        and not template.parallel_calls
-    ):
-        messages = list(_one_call_each(messages))
-    if tools and (reply_format.name == GENERIC.name or not template.lists_tools):
-        listing = "\n".join(dump(tool.get("function", tool)) for tool in tools)
-        messages, tools = _with_system(messages, _TOOL_GUIDE.format(tools=listing)), None
+    messages = [dict(message) for message in conversation.messages]
+    calls = [call for each in messages for call in each.get("tool_calls") or ()]
+    if not all(map(_function, calls)) or not all(isinstance(t, Mapping) for t in tools or ()):
+        return attrs.evolve(conversation, variables=variables)  # Only its template knows the shape.
+    if not template.left_alone(tools, conversation.tool_choice):
+        messages = _with_calls_shown(template, messages)
+        if tools and (reply_format.name == GENERIC.name or not template.lists_tools):
+            listing = "\n".join(dump(tool.get("function", tool)) for tool in tools)
+            messages, tools = _with_system(messages, _TOOL_GUIDE.format(tools=listing)), None
     messages = _place_system(template, messages)
     if len(messages) > 1 and template.alternates:
         messages = _alternating(messages)
@@ -54,6 +45,16 @@ def fit(template: Template, conversation: Conversation) -> Conversation:
     if not tools and template.needs_tool_list:
         tools = []
     return Conversation([*map(reply_format.adapt, messages)], tools, variables)
+
+
+def _with_calls_shown(template: Template, messages: list[Json]) -> list[Json]:
+    messages = [*map(_with_object_arguments, messages)]
+    if template.format.name == GENERIC.name:
+        messages = [*map(_result_as_text, messages)]
+    if write := template.format.write:
+        return [_calls_as_text(message, write) for message in messages]
+    several = any(len(each.get("tool_calls", ())) > 1 for each in messages)
+    return list(_one_call_each(messages)) if several and not template.parallel_calls else messages
 
 
 def _variables(template: Template, given: Mapping[str, Any]) -> Json:
@@ -71,7 +72,7 @@ def _variables(template: Template, given: Mapping[str, Any]) -> Json:
 
 
 def _function(call: object) -> Json | None:
-    """A call's name and arguments. None if it has a shape that only its template knows."""
+    """A call's name and arguments. None if it has neither of the usual shapes."""
     match call:
         case {"function": {"name": str(name), **rest}} | {"name": str(name), **rest}:
             return {"name": name, "arguments": arguments_object(rest.get("arguments"))}

@@ -91,7 +91,7 @@ class Handler:
             return Steering()
         form = self.format if is_chat else GENERIC
         if tools and form.name == GENERIC.name:
-            warn(_UNREAD if self._template.left_alone(options.tool_choice) else _FALLBACK)
+            warn(_UNREAD if self._template.left_alone(tools, options.tool_choice) else _FALLBACK)
         several = options.parallel_tool_calls
         if several is None:
             several = not required or (

@@ -59,9 +59,10 @@ class Template:
     def lists_tools(self) -> bool:
         return "@tool" in self._render(_USER, tools=_TOOLS)
 
-    def left_alone(self, tool_choice: object) -> bool:
+    def left_alone(self, tools: object, tool_choice: object) -> bool:
         """A program may read a form that no format here knows, unless it asks Bee to choose."""
-        return tool_choice is None and self.format.name == GENERIC.name and self.lists_tools
+        unknown = tool_choice is None and self.format.name == GENERIC.name
+        return unknown and (not tools or self.lists_tools)
 
     @functools.cached_property
     def parallel_calls(self) -> bool:

@@ -285,6 +285,13 @@ def test_a_format_that_cannot_read_the_templates_call_is_not_trusted(embedded):
     assert "Qwen's form" in result.warnings[0]
 
 
+def test_shapes_that_only_a_template_knows_reach_it_as_they_are(embedded):
+    engine = embedded("{{ tools }}{% for m in messages %}|{{ m.role }}:{{ m.content }}{% endfor %}")
+    assert engine.render([*HI, {"role": "tool", "content": "A"}]) == "None|user:Hi|tool:A"
+    assert engine.render(HI, tools=["def f()"]) == "['def f()']|user:Hi"
+    assert "stay text" in engine.generate(HI, tools=["def f()"], max_tokens=1).warnings[0]
+
+
 def calling(*calls):
     records = [
         {
