@@ -29,7 +29,8 @@ from .sources import CACHE_TYPE_OPTIONS, Sources
 KEYS, VALUES = 0, 1
 BUDGETS = tuple(quarters / 4 for quarters in range(8, 65))  # In bits a value: what fitting tries.
 AMPLE_BITS = 4.5  # Fewer are taken only for a context that was asked for.
-SPREAD = 2.0  # The usual deviation of sensitivities among layers, in octaves.
+# Of sensitivities among layers, in octaves. Less than is measured, as the ranking is not exact.
+SPREAD = 1.0
 
 Types = Mapping[tuple[int, int], str]  # By the model's cache layer, and side.
 
