@@ -122,7 +122,7 @@ class Fitter:
             experts = options[-1] if options else {}
             options += [experts | {"gpu_layers": count} for count in range(layers - 1, 0, -1)]
         context = {"ctx_size": settings["ctx_size"] or self._at_most(PLACED_CONTEXT)}
-        limit = self._room.device - settings["fit_target"] * MIB
+        limit: float = self._room.device - settings["fit_target"] * MIB
 
         def card_holds(option: dict[str, Any]) -> bool:
             return self._try(**context, **option).plan.total.device <= limit

@@ -10,7 +10,12 @@ _NGRAM_STRATEGIES = ("ngram-", "suffix", "recycle")  # llama.cpp's and BeeLlama'
 _BEELLAMA_CACHES = ("q6_1", "q6_0", "q3_1", "q3_0", "q2_1", "q2_0")
 
 # The cache types that the manual recommends, best first. Of each row, the first that runs counts.
-RECOMMENDED_CACHES = (("f16",), ("q8_0",), ("turbo4", "q4_0"), ("turbo3_tcq", "turbo3"))
+RECOMMENDED_CACHES = (
+    ("f16",),
+    ("q8_0",),
+    ("turbo4", "kvarn4", "q4_0"),
+    ("turbo3_tcq", "turbo3", "kvarn3"),
+)
 # What `auto` mixes, each with its squared error on Gaussian vectors.
 MIXED_CACHES = {
     "turbo2_tcq": 0.0712, "turbo3_tcq": 0.019, "turbo4": 0.008,
