@@ -6,6 +6,7 @@ recognise patterns. Every value is float32 [rows, width] and is written by exact
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
@@ -42,14 +43,23 @@ class Op:
 
     def reads(self) -> list[Value]:
         written = self.writes()
-        return [value for value in _parts(self, Value) if value not in written]
+        return [value for value in self._values if value not in written]
 
     def writes(self) -> list[Value]:
         out = getattr(self, "out", ())
         return [out] if isinstance(out, Value) else list(out)
 
     def weights(self) -> list[Weight]:
-        return list(_parts(self, Weight))
+        return list(self._weights)
+
+    # Fitting a model to memory asks for these many times.
+    @functools.cached_property
+    def _values(self) -> tuple[Value, ...]:
+        return tuple(_parts(self, Value))
+
+    @functools.cached_property
+    def _weights(self) -> tuple[Weight, ...]:
+        return tuple(_parts(self, Weight))
 
     def needs(self) -> set[str]:
         """What this op uses beyond contract 1, by the names that `Backend.features` must hold.
