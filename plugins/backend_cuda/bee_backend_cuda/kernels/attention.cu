@@ -140,8 +140,8 @@ DEVICE void run_share(const Job &job, const Share &share, Sums &sums) {
         const u32 pitch = KV_HEADS * (job.pages.key_bytes + job.pages.value_bytes);
         const u64 sinks = u64(ring) * HEAD_DIM;
         const PageFeed<keys::Codec, KEYS> keys{lines, pages, pitch, key_window + sinks};
-        const PageFeed<values::Codec, VALUES> values{lines + VALUE_LINES, pages + job.pages.key_bytes,
-                                                     pitch, value_window + sinks};
+        const PageFeed<values::Codec, VALUES> values{
+            lines + VALUE_LINES, pages + job.pages.key_bytes, pitch, value_window + sinks};
         const int *ids = job.lists + row.pages + job.cache_group * row.page_count;
         run_tiles(job, share, keys, values, ids, sums);
     } else {

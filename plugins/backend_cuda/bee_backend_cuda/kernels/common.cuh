@@ -83,7 +83,8 @@ DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + fast_exp2(-LOG2_E
 DEVICE float silu(float x) { return x * sigmoid(x); }
 
 enum Function {
-    COPY, ADD, MULTIPLY, MINIMUM, MAXIMUM, SOFT_CAP, SILU, GELU, GELU_TANH, CLAMPED_SWIGLU, FUNCTIONS
+    COPY, ADD, MULTIPLY, MINIMUM, MAXIMUM, SOFT_CAP,
+    SILU, GELU, GELU_TANH, CLAMPED_SWIGLU, FUNCTIONS
 };
 
 // An activation acts on x, and is multiplied by y.

@@ -27,7 +27,9 @@ struct Folding {
     Operand out;
 
     // These two take x * guess.
-    static DEVICE float operand(float guessed, float gain) { return guessed * gain * (1 / HEADROOM); }
+    static DEVICE float operand(float guessed, float gain) {
+        return guessed * gain * (1 / HEADROOM);
+    }
     static DEVICE u64 square(float guessed) {
         return u64(fminf(fmaf(guessed * guessed, SQUARE_UNITS, 0.5f), 1e18f));
     }

@@ -74,7 +74,9 @@ struct PTQ1_0 : Format<3, 4> {
         }
         strip.header = read16(block + 26);
         for (int lane = 0; lane < 2; ++lane) {
-            const auto place = [&](int digit) { return 64 * lane + 60 + digit % 2 * 2 + digit / 2; };
+            const auto place = [&](int digit) {
+                return 64 * lane + 60 + digit % 2 * 2 + digit / 2;
+            };
             strip.header |= fraction(block, 4, place) << (16 + 8 * lane);
         }
     }

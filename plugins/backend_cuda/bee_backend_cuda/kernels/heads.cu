@@ -41,7 +41,8 @@ struct Head {
     DEVICE const float *shared() const {
         __shared__ float heads[TEAMS][TEAM * PER_THREAD];
         sync_team();
-        UNROLL for (int i = 0; i < PER_THREAD; ++i) heads[threadIdx.x / TEAM][channel(i)] = values[i];
+        UNROLL for (int i = 0; i < PER_THREAD; ++i)
+            heads[threadIdx.x / TEAM][channel(i)] = values[i];
         sync_team();
         return heads[threadIdx.x / TEAM];
     }
@@ -154,7 +155,8 @@ KERNEL void __launch_bounds__(TEAM * TEAMS)
     const int kv_head = is_query ? number / (in.heads / KV_HEADS) : stored % KV_HEADS;
     const int slot = row.slot, position = row.start + index - row.first_row;
     const float *norm = is_query ? in.query_norm : is_value ? nullptr : in.key_norm;
-    Head gains(norm, 1.0f), scales(in.key_scales ? in.key_scales + kv_head * HEAD_DIM : nullptr, 1.0f);
+    Head gains(norm, 1.0f),
+        scales(in.key_scales ? in.key_scales + kv_head * HEAD_DIM : nullptr, 1.0f);
     float factor = 1.0f;
     if (in.position_interval)
         factor += in.position_strength * log1pf(row.coordinates[0] / in.position_interval);
@@ -164,7 +166,8 @@ KERNEL void __launch_bounds__(TEAM * TEAMS)
     const float *source =
         is_query ? in.q + query * in.query_pitch
                  : (is_value ? in.v : in.k) + (u64(index) * KV_HEADS + kv_head) * HEAD_DIM;
-    u16 *target = is_query ? queries + query * HEAD_DIM : window.head(slot, layer, is_value, kv_head);
+    u16 *target =
+        is_query ? queries + query * HEAD_DIM : window.head(slot, layer, is_value, kv_head);
     await_earlier_kernels();
 
     Head head(source);
@@ -200,7 +203,8 @@ KERNEL void __launch_bounds__(TEAM * TEAMS) join_splits(Joining job, Lookahead a
     const Partials &partials = job.partials;
     const int number = head_number(), row = partials.first_row + blockIdx.x;
     if (number >= job.heads) return await_earlier_kernels();
-    float largest = job.sinks ? job.sinks[number] * LOG2_E : NO_SCORE, sum = job.sinks ? 1.0f : 0.0f;
+    float largest = job.sinks ? job.sinks[number] * LOG2_E : NO_SCORE,
+          sum = job.sinks ? 1.0f : 0.0f;
     Rotation rotation(job.inverse_basis);
     await_earlier_kernels();
 
@@ -224,7 +228,8 @@ KERNEL void __launch_bounds__(TEAM * TEAMS) join_splits(Joining job, Lookahead a
             if (found[n].sum == 0.0f) continue;
             const float weight = fast_exp2(found[n].largest - largest);
             sum = fmaf(weight, found[n].sum, sum);
-            UNROLL for (int i = 0; i < PER_THREAD; ++i) head[i] = fmaf(weight, values[n][i], head[i]);
+            UNROLL for (int i = 0; i < PER_THREAD; ++i)
+                head[i] = fmaf(weight, values[n][i], head[i]);
         }
     }
     UNROLL for (float &value : head.values) value *= 1.0f / sum;

@@ -70,7 +70,8 @@ DEVICE void multiply(const Job &job, const Share &share, Sums &sums) {
     await_earlier_kernels();
     if (warp_id() == WARPS - 1) {  // No warp has fewer steps.
         const int row = share.input_row(job, lane_id());
-        if (lane_id() < share.rows) RowFactors::find(job, lane_id(), row, !ROUTED && blockIdx.y == 0);
+        if (lane_id() < share.rows)
+            RowFactors::find(job, lane_id(), row, !ROUTED && blockIdx.y == 0);
     }
 
     UNROLL_BY(1) for (int step = warp_id(); step < steps; step += WARPS) {

@@ -139,6 +139,7 @@ struct RowFactors {
 
     // An output's value, from its sums and biases.
     DEVICE float value(float sum, float bias, float up_sum, float up_bias) const {
-        return combine(FUNCTION, fmaf(sum, scale, bias), GATED ? fmaf(up_sum, scale, up_bias) : 1.0f);
+        return combine(FUNCTION, fmaf(sum, scale, bias),
+                       GATED ? fmaf(up_sum, scale, up_bias) : 1.0f);
     }
 };

@@ -81,16 +81,19 @@ DEVICE void finish(const Job &job, const Part *parts, int block, const Sums &tot
                 shared[8 * r + lane_id() % 4 * 2 + i % 2]
                       [32 * warp_id() + 16 * t + i / 2 * 8 + lane_id() / 4] = totals[t][r][i];
 
-    constexpr int ROW_THREADS = BLOCK_WARPS * WARP_OUTPUTS / 8, TURNS = ROWS * ROW_THREADS / THREADS;
+    constexpr int ROW_THREADS = BLOCK_WARPS * WARP_OUTPUTS / 8,
+                  TURNS = ROWS * ROW_THREADS / THREADS;
     const Part part = *parts;
     const int own = threadIdx.x % ROW_THREADS * 8, output = block * 8 * ROW_THREADS + own;
     const int column = own / WARP_OUTPUTS * 32 + own % WARP_OUTPUTS, width = part.outputs;
     const auto row_of = [](int turn) { return (turn * THREADS + int(threadIdx.x)) / ROW_THREADS; };
     const bool folds = !GATED && job.folding.norms;
-    Eight biases(part.bias, output, width), up_biases(GATED ? parts[1].bias : nullptr, output, width);
+    Eight biases(part.bias, output, width),
+        up_biases(GATED ? parts[1].bias : nullptr, output, width);
     Eight gains(folds ? job.folding.weight : nullptr, output, width), residuals[TURNS];
     UNROLL for (int turn = 0; turn < TURNS; ++turn)
-        if (const int row = blockIdx.x * ROWS + row_of(turn); !GATED && job.residual && row < job.rows)
+        if (const int row = blockIdx.x * ROWS + row_of(turn);
+            !GATED && job.residual && row < job.rows)
             residuals[turn] = {job.residual + u64(row) * width, output, width};
     __syncthreads();
 
@@ -98,9 +101,11 @@ DEVICE void finish(const Job &job, const Part *parts, int block, const Sums &tot
         const int i = row_of(turn), row = blockIdx.x * ROWS + i;
         if (row >= job.rows) return;
         const RowFactors factors = RowFactors::of(i);
-        Eight values(shared[i], column, SUM_PITCH), ups(GATED ? shared[i] : nullptr, column + 16, SUM_PITCH);
+        Eight values(shared[i], column, SUM_PITCH),
+            ups(GATED ? shared[i] : nullptr, column + 16, SUM_PITCH);
         UNROLL for (int n = 0; n < 8; ++n)
-            values[n] = factors.value(values[n], biases[n], ups[n], up_biases[n]) + residuals[turn][n];
+            values[n] =
+                factors.value(values[n], biases[n], ups[n], up_biases[n]) + residuals[turn][n];
         part.out.store(row, output, width, values);
         if (!folds) continue;
         u64 squares = 0;

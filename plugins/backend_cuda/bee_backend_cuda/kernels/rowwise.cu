@@ -39,7 +39,10 @@ struct Job {
 };
 
 DEVICE constexpr int kind_of(int stage) {
-    return stage == 0 ? int(STAGE_0) : stage == 1 ? int(STAGE_1) : stage == 2 ? int(STAGE_2) : STAGE_3;
+    return stage == 0   ? int(STAGE_0)
+           : stage == 1 ? int(STAGE_1)
+           : stage == 2 ? int(STAGE_2)
+                        : STAGE_3;
 }
 
 DEVICE int first_column() { return 8 * (blockIdx.y * blockDim.x + threadIdx.x); }
@@ -69,7 +72,8 @@ DEVICE Eight read_source(const Source &source, int width) {
             outputs[n] = {source.x + choice * width, column, width};
         }
         UNROLL for (int n = 0; n < AT_ONCE && first + n < CHOICES; ++n)
-            UNROLL for (int i = 0; i < 8; ++i) values[i] = fmaf(weights[n], outputs[n][i], values[i]);
+            UNROLL for (int i = 0; i < 8; ++i)
+                values[i] = fmaf(weights[n], outputs[n][i], values[i]);
     }
     return values;
 }
@@ -109,7 +113,8 @@ DEVICE void hadamard(Eight &values, int size) {
         __syncthreads();
         UNROLL for (int i = 0; i < 8; ++i) exchange[i][threadIdx.x] = values[i];
         __syncthreads();
-        UNROLL for (int i = 0; i < 8; ++i) butterfly(i, distance, exchange[i][threadIdx.x ^ distance]);
+        UNROLL for (int i = 0; i < 8; ++i)
+            butterfly(i, distance, exchange[i][threadIdx.x ^ distance]);
     }
 }
 

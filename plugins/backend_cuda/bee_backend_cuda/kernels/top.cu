@@ -51,8 +51,9 @@ DEVICE u64 find_threshold(const u64 (&entries)[PER_THREAD], u64 best, u32 k) {
 }
 
 // `totals`, if given, gets each slice's log(sum(exp(value))).
-KERNEL void __launch_bounds__(THREADS, 2) top(const float *values, const int *ids, float *top_values,
-                                              int *top_ids, float *totals, int width, int k) {
+KERNEL void __launch_bounds__(THREADS, 2)
+    top(const float *values, const int *ids, float *top_values, int *top_ids, float *totals,
+        int width, int k) {
     __shared__ u64 winners[LARGEST_K], sorted[LARGEST_K];
     __shared__ int found;
     for (int i = threadIdx.x; i < k; i += THREADS) sorted[i] = 0;

@@ -6,7 +6,7 @@ from typing import Any
 from bee_core.contracts import ops
 from bee_core.contracts.weights import Weight
 
-from ..launches import Fetch, HostWork, Launch, Pointer, Work
+from ..launches import Fetch, HostWork, Launch, Place, Pointer, Work
 from ..weights import repacking
 from . import attention, delta, experts, matmul, rowwise
 from .chains import Chain, fuse
@@ -50,7 +50,8 @@ def _lower_ops(step: Pass, running: Iterable[ops.Op]) -> Iterator[Lowering]:
 
 def _stream(step: Pass, stage: list[ops.Op]) -> Iterator[Lowering]:
     """All stages share two buffers: the next one's weights arrive while this one's multiply."""
-    step.passing = passing = {}
+    passing: dict[Weight, Place] = {}
+    step.passing = passing
     work = list(_lower_ops(step, stage))
     step.passing = None
     places: list[tuple[Weight, Pointer]] = []

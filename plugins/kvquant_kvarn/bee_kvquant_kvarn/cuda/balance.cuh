@@ -14,7 +14,9 @@ DEVICE void each_line(int first, int count, Work work) {
     __syncthreads();
 }
 
-DEVICE float clamp(float value, float least, float most) { return fminf(fmaxf(value, least), most); }
+DEVICE float clamp(float value, float least, float most) {
+    return fminf(fmaxf(value, least), most);
+}
 
 // Of an array in shared memory. Every warp gets it.
 DEVICE float largest(const float *values, int count, float sign = 1.0f) {
@@ -61,7 +63,8 @@ struct Balance {
             value -= origin;
             sum += value, squares = fmaf(value, value, squares);
         });
-        deviations[line] = sqrtf(fmaxf(squares - sum * sum / count, 0.0f) / (count - 1)) * factors[line];
+        deviations[line] =
+            sqrtf(fmaxf(squares - sum * sum / count, 0.0f) / (count - 1)) * factors[line];
     }
 
     DEVICE void rescale(int line) {
@@ -107,7 +110,8 @@ struct Balance {
         float least = infinity();
         for (int round = 0;; ++round) {
             const float imbalance = spread(0, PAGE_TOKENS) + spread(PAGE_TOKENS, HEAD_DIM);
-            each_line(0, imbalance <= least ? LINES : 0, [&](int line) { best[line] = factors[line]; });
+            each_line(0, imbalance <= least ? LINES : 0,
+                      [&](int line) { best[line] = factors[line]; });
             least = fminf(least, imbalance);
             if (round == ROUNDS) break;
             each_line(FIRST_COLUMN, COLUMN_COUNT, [&](int line) { rescale(line); });

@@ -22,7 +22,8 @@ struct Codec {
     static DEVICE void decode(const u8 *header, const u8 *strip, u32 token, u32 channel,
                               Pair (&out)[16]) {
         u32 words[BITS];
-        UNROLL for (int i = 0; i < BITS; ++i) words[i] = read<u32>(strip + word_at(token, channel, i));
+        UNROLL for (int i = 0; i < BITS; ++i)
+            words[i] = read<u32>(strip + word_at(token, channel, i));
         read_pairs(header + 2 * channel, out);
         if (OF_KEYS) {
             Pair zeros[16];
@@ -33,7 +34,8 @@ struct Codec {
         } else {
             const Pair both = read<u32>(strip + 4 * token);
             UNROLL for (int i = 0; i < 16; ++i)
-                out[i] = mul2(fma2(Packed::get(words, i, 0), low_twice(both), high_twice(both)), out[i]);
+                out[i] =
+                    mul2(fma2(Packed::get(words, i, 0), low_twice(both), high_twice(both)), out[i]);
         }
     }
 
@@ -65,7 +67,8 @@ struct Codec {
         float *scales = balance.best, *zeros = balance.logs, *smallest = balance.deviations;
         each_line(FIRST_ROW, ROW_COUNT, [&](int row) {
             float low = infinity(), high = -infinity();
-            balance.along(row, [&](float value) { low = fminf(low, value), high = fmaxf(high, value); });
+            balance.along(row,
+                          [&](float value) { low = fminf(low, value), high = fmaxf(high, value); });
             low = clamp(low, -FINITE, FINITE), high = clamp(high, -FINITE, FINITE);
             scales[row] = store(page, row, 0, (high - low) / HIGHEST);
             zeros[row] = store(page, row, 1, low);
@@ -74,7 +77,8 @@ struct Codec {
         // So every row has a level that is finite in every column.
         const float most_other = FINITE / fmaxf(largest(smallest + FIRST_ROW, ROW_COUNT), 1e-20f);
         each_line(FIRST_COLUMN, COLUMN_COUNT, [&](int column) {
-            scales[column] = store(page, column, 0, fminf(1.0f / balance.factors[column], most_other));
+            scales[column] =
+                store(page, column, 0, fminf(1.0f / balance.factors[column], most_other));
         });
 
         for (int i = threadIdx.x; i < PAGE_TOKENS * HEAD_DIM / 32; i += blockDim.x) {

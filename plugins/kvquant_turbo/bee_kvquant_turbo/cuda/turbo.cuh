@@ -53,8 +53,8 @@ struct Codec {
             }
             u32 nibbles = BITS == 2 ? words[eight / 2] >> eight % 2 * 2 & 0x33333333
                                     : words[eight] & 0x77777777;
-            if (BITS == 3 && eight == 3)
-                UNROLL for (int bit = 0; bit < 3; ++bit) nibbles = take(words[bit], 3, bit, nibbles);
+            if (BITS == 3 && eight == 3) UNROLL for (int bit = 0; bit < 3; ++bit)
+                    nibbles = take(words[bit], 3, bit, nibbles);
             UNROLL for (int i = 0; i < 4; ++i)
                 out[4 * eight + i] = byte_pair(levels.of_eight(nibbles >> i / 2 * 16), i % 2, 128);
         }
@@ -86,7 +86,8 @@ struct Codec {
     static DEVICE void decode(const u8 *header, const u8 *strip, u32 token, u32 channel,
                               Pair (&out)[16]) {
         u32 words[4] = {};
-        UNROLL for (int i = 0; i < BITS; ++i) words[i] = read<u32>(strip + word_at(token, channel, i));
+        UNROLL for (int i = 0; i < BITS; ++i)
+            words[i] = read<u32>(strip + word_at(token, channel, i));
         const Pair scale = low_twice(read<u16>(strip + scale_at(token, channel)));
         read_pairs(header + 2 * channel, out);
         Pair levels[16];
