@@ -53,7 +53,8 @@ struct Codec {
             }
             u32 nibbles = BITS == 2 ? words[eight / 2] >> eight % 2 * 2 & 0x33333333
                                     : words[eight] & 0x77777777;
-            if (BITS == 3 && eight == 3) UNROLL for (int bit = 0; bit < 3; ++bit)
+            if (BITS == 3 && eight == 3)
+                UNROLL for (int bit = 0; bit < 3; ++bit)
                     nibbles = take(words[bit], 3, bit, nibbles);
             UNROLL for (int i = 0; i < 4; ++i)
                 out[4 * eight + i] = byte_pair(levels.of_eight(nibbles >> i / 2 * 16), i % 2, 128);
