@@ -36,6 +36,8 @@ PATTERNS = (
     "experts/biased-MXFP4",
     "groups/heads-of-512",
     "groups/ring",
+    "kvarn4/attention-128",
+    "invariance/prompts-qwen35moe",
 )
 
 

@@ -12,7 +12,7 @@ from bee_core.contracts.ops import Linear, Mlp
 from bee_core.contracts.weights import Weight
 from bee_core.models.builder import GraphBuilder
 from bee_core.testing.driver import Feed, drive
-from bee_core.testing.random_weights import random_weight
+from bee_core.testing.random_weights import decoded, random_weight
 from bee_core.testing.reference import REFERENCE
 from bee_core.testing.tiny_models import tiny_model
 
@@ -186,4 +186,4 @@ def test_ternary_weights_are_exact_with_usual_and_with_large_scales(backend, kin
     columns = rng.permutation(256)[:16]
     with drive(backend, graph.finish(out)) as driver:
         got = driver.run(Feed([0] * 16), inputs={"x": np.eye(256)[columns]}).result
-    np.testing.assert_array_equal(got.T, np.vstack([w.floats() for w in weights])[:, columns])
+    np.testing.assert_array_equal(got.T, np.vstack([decoded(w) for w in weights])[:, columns])

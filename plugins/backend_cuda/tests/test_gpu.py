@@ -13,7 +13,14 @@ from bee_backend_cuda.gpu import Gpu
 from bee_core import ConfigError
 from bee_core.host_rows import HostRows
 from bee_core.models.builder import GraphBuilder
-from bee_core.testing.conformance import as_test, backend_checks, golden_checks, select
+from bee_core.testing.conformance import (
+    as_test,
+    backend_checks,
+    golden_checks,
+    kernel_checks,
+    select,
+)
+from bee_core.testing.conformance.subject import Subject
 from bee_core.testing.driver import Driver, Feed, drive, installed, make_program
 from bee_core.testing.tiny_models import tiny_model
 
@@ -22,6 +29,15 @@ pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("card")]
 test_conformance = as_test(
     backend_checks(CUDA), may_skip=("pages/reference-codec", "invariance/prefill")
 )
+
+
+@pytest.fixture
+def rtx_3090(nvrtc, monkeypatch):
+    """As PTX, which any card runs: no early starts, and 99 KiB of shared memory."""
+    monkeypatch.setattr(nvrtc, "getSupportedArchs", lambda: (80,))
+    limits = {"multiprocessors": 82, "shared_bytes": 101376, "l2_bytes": 6 * 2**20}
+    card = attrs.evolve(cards.choose(None), architecture=86, **limits)
+    return attrs.evolve(CUDA, open=lambda settings: CudaDevice(Gpu(card)))
 
 
 def test_golden_models_and_blocks(shared):
@@ -41,17 +57,24 @@ def test_golden_models_and_blocks(shared):
         "groups/heads-of-512",
         "groups/mixed-tail-0",
         "invariance/trees-qwen35moe",
+        "invariance/prompts-qwen35moe",
     ],
 )
-def test_the_code_and_the_limits_of_an_rtx_3090(name, nvrtc, monkeypatch):
-    """As PTX, which any card runs: no early starts, and 99 KiB of shared memory."""
-    monkeypatch.setattr(nvrtc, "getSupportedArchs", lambda: (80,))
-    card = attrs.evolve(
-        cards.choose(None), architecture=86, multiprocessors=82, shared_bytes=101376
-    )
-    older = attrs.evolve(CUDA, open=lambda settings: CudaDevice(Gpu(card)))
-    (check,) = select(backend_checks(older), f"/{name}")
+def test_the_code_and_the_limits_of_an_rtx_3090(name, rtx_3090):
+    (check,) = select(backend_checks(rtx_3090), f"/{name}")
     check.run()
+
+
+@pytest.mark.parametrize("older", [False, True])
+@pytest.mark.parametrize("codec", ["q8_0", "turbo4", "turbo3_tcq", "kvarn4", "kvarn8"])
+def test_compressed_heads_of_512(request, codec, older):
+    """On the older card, keys and values take turns in shared memory."""
+    if codec not in installed().codecs:
+        pytest.skip("its cache type is not installed")
+    backend = request.getfixturevalue("rtx_3090") if older else CUDA
+    kernel_checks.attention(
+        Subject(backend, installed(), installed().settings()), codec, codec, 512
+    )
 
 
 @pytest.mark.parametrize("keys", ["f16", "q4_0"])
