@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -54,6 +55,7 @@ class CudaRunner:
         }
         # A shape that has come once has no graphs yet. Those of a second visit are recorded.
         self._graphs: OrderedDict[Shape, list[Graph]] = OrderedDict()
+        self._sizes = functools.lru_cache(KEPT_SHAPES)(Resolved)
         self._segments: Sequence[Segment] = ()
         self.preparations = 0
 
@@ -163,7 +165,7 @@ class CudaRunner:
                 self._gpu.upload(address, values)
 
     def _run(self, batch: Batch, shape: Shape) -> None:
-        stages, sizes = self._stages[shape.graph, shape.prefill], Resolved(shape)
+        stages, sizes = self._stages[shape.graph, shape.prefill], self._sizes(shape)
         # A prompt's shape seldom comes again, and its kernels outlast their launches.
         recurs = not shape.prefill and not batch.segments[-1].prompt
         graphs = self._recorded(shape, stages, sizes) if recurs else []
