@@ -23,7 +23,7 @@ STEPS = 64
 def step_milliseconds(model: str, depth: int, **options: Any) -> float:
     with Engine.load(model, backend="cuda", **options) as engine:
         prompt = np.random.default_rng(0).integers(300, 100_000, depth).tolist()
-        runs = [engine.generate(prompt, max_tokens=STEPS, temperature=0).timings for _ in range(3)]
+        runs = [engine.generate(prompt, max_tokens=STEPS, temperature=0).timings for _ in range(5)]
         free, total = runtime.memGetInfo()
     print(
         f"prefill {runs[0]['prompt_per_second']:.0f} tokens/s, {runs[-1].get('draft_n', 0)} drafts "

@@ -8,6 +8,9 @@
 #include "matmul_job.cuh"
 #ifdef EXPERTS
 #include "routing.cuh"
+constexpr bool ROUTES = true;
+#else
+constexpr bool ROUTES = false;
 #endif
 
 constexpr int THREADS = 32 * WARPS;
@@ -26,7 +29,8 @@ struct Share {
 #else
             // Volatile, as it may be read before the kernel waits.
             const volatile int *group = job.routing.router.groups + blockIdx.x * (2 + ROWS);
-            expert = group[0], rows = group[1], choice = group[2 + lane_id() % ROWS];
+            expert = group[0], rows = group[1];
+            choice = group[2 + min(lane_id(), rows - 1)];  // As few addresses as may be.
 #endif
             part = job.parts;
             if (expert == job.routing.experts) expert = 0, part += 1 + GATED;
@@ -134,8 +138,10 @@ DEVICE void finish(const Job &job, const Share &share, const Sums &sums) {
 KERNEL void __launch_bounds__(THREADS, RESIDENT) matmul(const __grid_constant__ Job job) {
     start_grid_copies(job);
     if (ROUTED && !job.routing.settled) await_earlier_kernels();
+    // Admitting the next kernel only once the groups are written is what settles them for it.
+    if (!ROUTES) admit_next_kernel();
     const Share share(job);
-    admit_next_kernel();  // Only now, which settles the groups for it.
+    if (ROUTES) admit_next_kernel();
     if (ROUTED && share.rows == 0) return await_copies(), await_earlier_kernels();
     Sums sums = {};
     with_format(*share.part, [&](auto format) { multiply<decltype(format)>(job, share, sums); });
