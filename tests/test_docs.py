@@ -35,6 +35,7 @@ def blocks(page, language=r"\w+"):
 
 def commands(page):
     lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    lines = [line.partition(" > ")[0] for line in lines]  # The rest is the shell's business.
     return [words for line in lines if (words := shlex.split(line, comments=True))]
 
 

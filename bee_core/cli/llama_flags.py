@@ -54,7 +54,6 @@ _NO_EFFECT = (
     _idle("--no-host", "Bee places its own host buffers", 0),
     _idle("--kv-offload -kvo", "a layer's cache is always on that layer's device", 0),
     _idle("--op-offload --no-op-offload", "an op always runs where its weights are", 0),
-    _idle("--repack --no-repack -nr", "each backend lays its weights out for itself", 0),
     _idle("--direct-io -dio --no-direct-io", "files are mapped, or read with --no-mmap", 0),
     _idle("--lazy-mode -lzm", "files are mapped, or read with --no-mmap"),
     _idle("--check-tensors", "headers are checked at load, and results for NaN", 0),

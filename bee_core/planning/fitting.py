@@ -23,7 +23,7 @@ log = get_logger("memory")
 CONTEXT_STEP = 256
 SHORTEST_CONTEXT = 2048  # Shrinking stops here: less would fail most conversations.
 SMALL_BATCH = 256
-PLACED_CONTEXT = 16384  # For a model that spills onto the host, where context displaces weights.
+USEFUL_CONTEXT = 16384  # Worth giving up slots for, or moving weights to the host.
 # The shares of a machine's memory that an unstated context's pages may take: where a GPU wires
 # them, used or not, and where they would push out weights that page from disk.
 WIRED_SHARE, SHARE_BESIDE_PAGING = 1 / 8, 1 / 32
@@ -56,7 +56,25 @@ class Fitter:
         self._room = room
 
     def fit(self) -> Fitted:
-        """The run as asked for, with unstated context, batch, placement and bits made to fit."""
+        """The run as asked for, with what was left unstated made to fit."""
+        settings, slots = self._asked.settings, self._asked.limits.slots
+        context = settings["ctx_size"] or self._at_most(USEFUL_CONTEXT)
+
+        def useful(fitted: Fitted) -> bool:
+            return fitted.plan.fits and fitted.blueprint.limits.context >= context
+
+        fitted = self._fit_bits()
+        if useful(fitted) or not settings["fit"] or "parallel" in settings.stated:
+            return fitted
+        # Each slot has its own sliding window and recurrent state, which can outweigh the pages.
+        while slots := slots // 2:
+            fewer = self.varied(parallel=slots)._fit_bits()
+            if useful(fewer):
+                note = f"Requests run {slots} at a time, to leave memory for context (--parallel)."
+                return attrs.evolve(fewer, shrunk=(note, *fewer.shrunk))
+        return fitted
+
+    def _fit_bits(self) -> Fitted:
         settings = self._asked.settings
         if not mixture.is_mixed(settings) or settings["cache_bits"]:
             return self._fit_sizes()
@@ -121,7 +139,7 @@ class Fitter:
         if not settings["ctx_size"]:  # Whoever states a context would rather hear of smaller types.
             experts = options[-1] if options else {}
             options += [experts | {"gpu_layers": count} for count in range(layers - 1, 0, -1)]
-        context = {"ctx_size": settings["ctx_size"] or self._at_most(PLACED_CONTEXT)}
+        context = {"ctx_size": settings["ctx_size"] or self._at_most(USEFUL_CONTEXT)}
         limit: float = self._room.device - settings["fit_target"] * MIB
 
         def card_holds(option: dict[str, Any]) -> bool:

@@ -84,6 +84,24 @@ def test_shared_memory_gives_an_unstated_context_a_modest_share(tiny, paged_weig
     assert plan.kv_cache.total == pytest.approx(512 * MIB / share, rel=0.02)
 
 
+@pytest.mark.parametrize(
+    ("stated", "slots", "context"), [({}, 2, 2**15), ({"parallel": 4}, 4, 8192)]
+)
+def test_a_server_s_unstated_slots_give_way_to_context(tiny, stated, slots, context):
+    def size(programs, settings):
+        limits = programs[0].limits
+        cache = Memory(device=limits.slots * 100 * MIB + limits.context * 1024)
+        return [Footprint(Memory(), cache, Memory(), Memory(), 1)]
+
+    registry = Registry.discover([card(408 * MIB, size=size)], installed=False)
+    settings = registry.settings(model=tiny(context=2**15), fit_target=0, **stated)
+    settings, backend = settings.replace(parallel=4), registry.backends["card"]
+    asked = Blueprint.draw(Sources.open(registry, settings), settings, backend)
+    room = attrs.evolve(Room.elsewhere(backend, 1024 * MIB), device=408 * MIB)
+    limits = Fitter(asked, room).fit().blueprint.limits
+    assert (limits.slots, limits.context) == (slots, context)
+
+
 def test_a_context_that_fits_once_the_batch_has_shrunk_stays_whole(load, tiny, caplog):
     def size(programs, settings):
         scratch = [Memory(device=program.limits.prefill_rows * MIB) for program in programs]

@@ -86,7 +86,7 @@ def outlier_scales(tokens: Doubles) -> Doubles:
     peaks = np.abs(tokens).max(axis=1, keepdims=True)
     usual = np.sort(peaks, axis=None)[len(peaks) // 2]
     if not usual:
-        return np.ones_like(peaks)
+        return np.ones(peaks.shape, peaks.dtype)
     return np.where(peaks > OUTLIER * usual, np.minimum(peaks / usual, MOST_EXCESS), 1)
 
 
