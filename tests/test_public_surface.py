@@ -57,6 +57,7 @@ PARTLY_PUBLIC = {
     "Registry": "discover settings " + " ".join(table for table, _ in HOOKS.values()),
     "Stream": "__iter__ __next__ close result",
 }
+KEYED_BY_WHAT_IS_INSTALLED = {"backends", "contexts", "matrix", "offers", "reports"}
 SPECIAL_METHODS = {"__add__", "__enter__", "__exit__", "__len__"}
 
 
@@ -148,10 +149,9 @@ def flags(owner, options):
 
 def plugin_surface():
     """What core and the plugins of this repository offer. Others may be installed too."""
-    projects = Path(__file__).parent.parent.glob("plugins/*/pyproject.toml")
+    packages = Path(__file__).parent.parent.glob("plugins/*/bee_*/__init__.py")
     registry = Registry.discover(
-        [importlib.import_module(f"bee_{each.parent.name}") for each in projects],
-        installed=False,
+        [importlib.import_module(each.parent.name) for each in packages], installed=False
     )
     yield from flags("engine", registry.options.values())
     yield from flags("logging", terminal.OPTIONS)
@@ -191,7 +191,7 @@ def key_paths(value, prefix=""):
         yield from key_paths(value[0], f"{prefix}[].")
     for key, inner in value.items() if isinstance(value, dict) else ():
         yield prefix + key
-        if key not in ("backends", "matrix", "offers", "reports"):  # Keyed by what is installed.
+        if key not in KEYED_BY_WHAT_IS_INSTALLED:
             yield from key_paths(inner, prefix + key + "." * isinstance(inner, dict))
 
 
@@ -207,15 +207,15 @@ def surface(model):
     return {*python_surface(model), *plugin_surface(), *json_surface(model), *route_surface()}
 
 
-def by_name(lines):
-    return {name: bracket + rest for name, bracket, rest in (line.partition("(") for line in lines)}
+def with_signatures(lines):
+    return [(name, bracket + rest) for name, bracket, rest in (x.partition("(") for x in lines)]
 
 
 def broken(pinned, present):
-    now = by_name(present)
+    now = dict(with_signatures(present))
     return [
         name + then
-        for name, then in by_name(pinned).items()
+        for name, then in with_signatures(pinned)
         if name not in now or (then and not (now[name] and accepts(now[name], then)))
     ]
 
@@ -251,4 +251,4 @@ if __name__ == "__main__":
     pinned = PINNED.read_text().splitlines()
     if lost := broken(pinned, present):
         raise SystemExit("\n".join(["These were released, and must keep working:", *lost]))
-    PINNED.write_text("".join(f"{line}\n" for line in sorted(present)))
+    PINNED.write_text("".join(f"{line}\n" for line in sorted({*pinned, *present})))

@@ -21,6 +21,7 @@ from ..plugins.registry import Registry
 from . import reply_flags, terminal
 from .chat import Chat, system_messages, user_message
 from .run_input import read_prompt, read_system_prompt
+from .usage import COMMON
 
 log = get_logger("run")
 
@@ -115,4 +116,9 @@ COMMAND = Command(
         terminal.JSON,
     ),
     loads_engine=True,
+    common=(
+        *COMMON,
+        *("--prompt", "--file", "--system-prompt", "--single-turn", "--raw", "--image"),
+        *("--tools", "--json-schema", "--reasoning-budget", "--json"),
+    ),
 )

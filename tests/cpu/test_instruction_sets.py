@@ -21,7 +21,8 @@ def test_conformance(isa):
     checks = select(backend_checks("cpu", threads=1, cpu_isa=isa), *GROUPS)
     outcomes = [check.outcome() for check in checks]
     assert len(outcomes) > 30
-    assert [each for each in outcomes if each.status != "passed"] == []
+    others = [(each.name, each.status) for each in outcomes if each.status != "passed"]
+    assert others == [("cpu/ops/offload", "skipped")]  # The CPU is the host.
 
 
 def test_a_missing_instruction_set_is_refused(load):

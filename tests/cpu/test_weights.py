@@ -15,7 +15,7 @@ import bee_core.builtin.cpu
 from bee_core.builtin.cpu import _weights
 from bee_core.loading.gguf_file import open_gguf
 from bee_core.loading.weight_types import WEIGHT_TYPES
-from bee_core.testing import random_weights
+from bee_core.testing import random_weights, ternary
 from bee_core.testing.emulation import EMULATORS
 
 NATIVE = Path(bee_core.builtin.cpu.__file__).parent / "native"
@@ -89,6 +89,9 @@ def random_matrix(kind, rows, columns, rng):
 
 def dequantise(kind, stored):
     """By gguf, or by the definition for the types that are too new for it."""
+    if kind in ternary.SCALE_OFFSETS:
+        blocks = stored.reshape(-1, WEIGHT_TYPES[kind].block_bytes)
+        return ternary.decode(kind, blocks).reshape(len(stored), -1)
     if kind in random_weights.WEIGHT_TYPES:
         return gguf.dequantize(stored, gguf.GGMLQuantizationType[kind])
     if kind == "F8_E4M3":
@@ -106,6 +109,8 @@ def rounded_inputs(kind, inputs):
     if kind in FLOAT_TYPES:
         return inputs.astype(np.float64)
     block = 16 if kind == "NVFP4" else 256 if WEIGHT_TYPES[kind].block_values == 256 else 32
+    if kind in ternary.SCALE_OFFSETS:  # llama.cpp lacks these, whose inputs share their blocks.
+        block = 128
     blocks = inputs.reshape(-1, block)
     peaks = np.abs(blocks).max(axis=1, keepdims=True)
     codes = np.rint(blocks * (np.float32(127) / peaks)).astype(np.float64)
@@ -154,7 +159,7 @@ def test_weights_and_products_match_the_reference(run, kind):
             assert_product(run.isa, kind, product, expected, inputs)
 
 
-@pytest.mark.parametrize("kind", sorted(set(TYPES) - {"F32", "F16"}))
+@pytest.mark.parametrize("kind", sorted(set(TYPES) - {"F32", "F16", *ternary.SCALE_OFFSETS}))
 def test_weights_match_libggml(run, shared, kind):
     file = "quant-blocks" if kind in random_weights.WEIGHT_TYPES else "quant-blocks-new"
     stored = open_gguf(shared / f"fixtures/{file}.gguf").weights[kind].bytes()
@@ -196,7 +201,7 @@ def with_scales_of(ordinary, extreme, kind):
     """`extreme`, but with the bytes of `ordinary` wherever a float scale may lie."""
     size = WEIGHT_TYPES[kind].block_bytes
     places = {"Q2_K": (80, 84), "IQ1_M": (48, 56), "MXFP4": (0, 1)}
-    places |= dict.fromkeys(["Q3_K", "Q6_K", "TQ1_0", "TQ2_0"], (size - 2, size))
+    places |= dict.fromkeys(["Q3_K", "Q6_K", "TQ1_0", "TQ2_0", "PTQ1_0"], (size - 2, size))
     places |= dict.fromkeys(["Q4_1", "Q5_1", "Q4_K", "Q5_K", "NVFP4"], (0, 4))
     scales = slice(*places.get(kind, (0, 2)))
     blocks = extreme.reshape(-1, size).copy()

@@ -114,7 +114,7 @@ BACKEND_FAULTS = [
     ("ops/rows", faulty(runner=TiesGoUp)),
     ("experts/Q4_K", with_ops(ops.Experts, lambda op: {"top_k": op.top_k + 1})),
     ("experts/IQ3_XXS", with_ops(ops.Experts, lambda op: {"shared_gate": None})),
-    ("attention/sliding-into", with_ops(ops.Attention, lambda op: {"window": op.window + 1})),
+    ("attention/sliding-into", with_ops(ops.Attention, lambda op: {"window": op.window - 1})),
     ("attention/head-norms", with_ops(ops.StoreKeys, lambda op: {"epsilon": 1e-6})),
     ("attention/2-heads", faulty(runner=CommitsTheFirstRows)),
     ("rope/yarn", with_rope(magnitude=1.0)),
@@ -197,9 +197,13 @@ def test_a_head_size_must_be_refused_with_a_config_error():
 
 
 def with_kernel(side, **damage):
-    def change(cache):
-        encoding = getattr(cache, side)
+    def damaged(owner):
+        encoding = getattr(owner, side)
         return {side: attrs.evolve(encoding, format=Damaged(encoding.format, **damage))}
+
+    def change(cache):
+        groups = tuple(attrs.evolve(group, **damaged(group)) for group in cache.groups)
+        return {**damaged(cache), "groups": groups}
 
     return with_cache(PagedCache, change)
 

@@ -5,7 +5,7 @@ import pytest
 
 from bee_core.loading.gguf_file import open_gguf
 from bee_core.testing.driver import drive
-from bee_core.testing.random_weights import WEIGHT_TYPES, random_weight
+from bee_core.testing.random_weights import WEIGHT_TYPES, decoded, random_weight
 from bee_core.testing.reference import REFERENCE
 from bee_core.testing.tiny_models import ARCHITECTURES, describe, tiny_model, write_tiny_model
 from bee_core.text.tokenizer import Tokenizer
@@ -37,5 +37,5 @@ def test_the_vocabulary_has_bytes_and_markers(tmp_path):
 @pytest.mark.parametrize("weight_type", WEIGHT_TYPES)
 def test_random_weights_have_the_deviation_asked_for(weight_type):
     weight = random_weight(weight_type, (2, 16, 512), np.random.default_rng(0), deviation=0.05)
-    assert weight.floats().shape == (2, 16, 512)
-    assert 0.04 < weight.floats().std() < 0.06
+    assert decoded(weight).shape == (2, 16, 512)
+    assert 0.04 < decoded(weight).std() < 0.06

@@ -174,7 +174,7 @@ def test_ids_outside_the_vocabulary_are_refused(tokenizer, token):
     ("keys", "cause"),
     [
         ({"pre": "novel"}, "pre-tokenizer 'novel'"),
-        ({"model": "bert"}, "'bert'"),
+        ({"model": "rwkv"}, "'rwkv'"),
         ({"merges": None}, "merges"),
         ({"tokens": "abc"}, "tokens"),
         ({"token_type": np.ones(3)}, "token_type"),

@@ -138,9 +138,8 @@ def values(subject: Subject, codec: str, head_dim: int) -> None:
 def window_rule(subject: Subject, codec: str) -> None:
     """A page is read from the very row that the rule names, in either role."""
     memory, tokens = _Memory(380, 128), np.tile(np.array([127, 128, 255], np.int32), (8, 1))
-    reference = memory.reference_loss(
-        subject.registry.codecs[codec].format_for(128, values=True), 1
-    )[[0, -1]]
+    page_format = subject.registry.codecs[codec].format_for(128, values=True)
+    reference = memory.reference_loss(page_format, 1)[[0, -1]]
     for role in ("decode", "prefill"):
         with subject.drive(_probing(128), keys=codec, values=codec, spread=True) as driver:
             memory.write(driver, 380)
@@ -154,14 +153,8 @@ def window_rule(subject: Subject, codec: str) -> None:
 def wild_tokens(subject: Subject, codec: str) -> None:
     """Zero, huge and non-finite tokens harm no other token of their page."""
     memory = _Memory(2 * PAGE_TOKENS, 128)
-    usual = float(
-        rms(
-            memory.reference_loss(subject.registry.codecs[codec].format_for(128, values=True), 0)[
-                4:
-            ],
-            None,
-        )
-    )
+    page_format = subject.registry.codecs[codec].format_for(128, values=True)
+    usual = float(rms(memory.reference_loss(page_format, 0)[4:], None))
     for heads in (memory.keys, memory.values):
         heads[5], heads[6], heads[7], heads[8, :, 3] = 0, np.nan, heads[7] * 1e30, np.inf
         heads[9], heads[10, :, 77], heads[11] = heads[9] * 2e4, -np.inf, heads[11] * 1e-30
