@@ -18,6 +18,9 @@ NATIVE := $(shell find bee_core plugins -name build -prune -o \
 	\( -name '*.pyx' -o -name '*.pxi' -o -name '*.c' -o -name '*.h' \) -print)
 # GPU libraries come only where a driver answers, in the version that it supports.
 EXTRAS_plugins/backend_cuda = $(shell $(PYTHON) plugins/backend_cuda/driver_extra.py)
+# A worker for each core, which a pool of BLAS threads in each would only slow.
+IN_PARALLEL := --numprocesses auto --dist worksteal
+test test-slow test-dist: export OPENBLAS_NUM_THREADS = 1
 
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_DRAFTER := plugins/spec_dflash/drafters/smollm2-135m-instruct.gguf
@@ -42,10 +45,10 @@ dist: | python  ## An sdist of core and of each plugin, and from it a wheel for 
 	done
 
 test: .venv/developing  ## Every test that needs no download, emulator or GPU.
-	$(BIN)/pytest -m "not slow and not cuda"
+	$(BIN)/pytest $(IN_PARALLEL) -m "not slow and not cuda"
 
 test-slow: .venv/developing  ## Real models, emulated instruction sets, a browser, sanitizers.
-	$(BIN)/pytest -m "slow and not cuda"
+	$(BIN)/pytest $(IN_PARALLEL) -m "slow and not cuda"
 
 test-cuda: .venv/developing  ## The conformance suite and the models, on an NVIDIA card.
 	$(BIN)/pytest -m cuda
@@ -60,7 +63,7 @@ test-dist: dist  ## Every way to install, and `make test` on the wheels, under P
 	$(PYTHON) -m venv --clear build/tester
 	build/tester/bin/python $(INSTALL) dist/*.whl --requirement requirements-dev.txt
 	BEE_DIST=dist build/tester/bin/pytest tests/test_packaging.py
-	PYTHONSAFEPATH=1 build/tester/bin/pytest -m "not slow and not cuda"
+	PYTHONSAFEPATH=1 build/tester/bin/pytest $(IN_PARALLEL) -m "not slow and not cuda"
 
 bench: .venv/developing  ## The CPU's tables beside llama.cpp; rewrites the docs' figures and plots.
 	$(BIN)/python benchmarks/suite.py $(BENCH_FLAGS)

@@ -127,7 +127,8 @@ def images(**settings):
 def test_by_default_an_image_must_be_in_the_request(client, tmp_path):
     (file := tmp_path / "a.png").write_bytes(b"pixels")
     data = "data:image/png;base64," + base64.b64encode(b"pixels").decode()
-    assert images().part(data) == {"type": "image", "image": b"pixels"}
+    part = images().part(data)
+    assert (part["type"], part["image"]()) == ("image", b"pixels")
     for url, way_out in (
         (data, "--mmproj"),
         ("data:image/png;base64,#", "base64"),
@@ -172,7 +173,7 @@ def test_a_media_folder_gives_its_own_files_only(tmp_path):
     (tmp_path / "private").write_bytes(b"secret")
     (folder / "link").symlink_to(tmp_path / "private")
     source = images(media_path=str(folder))
-    assert source.part("file://a%20b.png")["image"] == b"pixels"
+    assert source.part("file://a%20b.png")["image"]() == b"pixels"
     for name in ("../private", "link", str(tmp_path / "private"), "", "a%00"):
         with pytest.raises(RequestError):
             source.part(f"file://{name}")
@@ -189,7 +190,7 @@ def test_a_listed_host_is_fetched_from_but_not_followed_elsewhere():
     with http.server.HTTPServer(("127.0.0.1", 0), Host) as host:
         threading.Thread(target=host.serve_forever, args=(0.01,), daemon=True).start()
         source, port = images(media_hosts=("127.0.0.1",)), host.server_port
-        assert source.part(f"http://127.0.0.1:{port}/a.png")["image"] == b"pixels"
+        assert source.part(f"http://127.0.0.1:{port}/a.png")["image"]() == b"pixels"
         for url in (f"http://127.0.0.1:{port}/moved", f"http://localhost:{port}/a.png"):
             with pytest.raises(RequestError):
                 source.part(url)
