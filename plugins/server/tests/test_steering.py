@@ -76,15 +76,19 @@ def test_strings_keep_their_lengths_and_patterns(with_template, template, seed):
     jsonschema.validate(json.loads(call["function"]["arguments"]), schema)
 
 
-@pytest.mark.parametrize(
-    ("text", "allowed"), [("", False), ("a\n<b>\n", True), ("a" * 2001, False)], ids=range(3)
-)
-def test_an_xml_string_may_end_only_within_its_lengths(with_template, text, allowed):
+def test_an_xml_string_may_end_only_within_its_lengths(with_template):
     schema = {"properties": {"a": {"type": "string", "minLength": 1, "maxLength": 2000}}}
-    script = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n"
     body = {"tools": [tool("f", schema)], "tool_choice": "required", "reasoning": "off"}
-    body |= {"messages": HI, "script": f"{script}</tool_call>"}
-    assert with_template("xml").post(CHAT, json=body).is_success == allowed
+    client = with_template("xml")
+
+    def allowed(text):
+        script = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n"
+        scripted = {"messages": HI, "script": f"{script}</tool_call>"}
+        return client.post(CHAT, json=body | scripted).is_success
+
+    # In turn, since a reply that breaks a grammar must not spoil it for the next.
+    texts = ["", "a\n<b>\n", "a" * 2001, "a"]
+    assert [allowed(text) for text in texts] == [False, True, False, True]
 
 
 def test_a_call_that_the_model_begins_is_finished_properly(client):

@@ -149,6 +149,7 @@ class GrammarConstraint:
     def _fail(self) -> None:
         assert self._matcher is not None
         reason = one_line(self._matcher.get_error() or _TOO_SLOW)
+        self._matchers.forget()
         if self._in_answer:
             raise RequestError(f"The reply could not be held to its grammar: {reason}")
         self._warn(f"A tool call went on without its grammar: {reason}")

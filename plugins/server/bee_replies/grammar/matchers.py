@@ -33,6 +33,10 @@ class Matchers:
             _ = self._tokenizer
         return self._compiled(grammar)
 
+    def forget(self) -> None:
+        """Copies of a matcher share its lexer, which one that fails can spoil for good."""
+        self._compiled.cache_clear()
+
     def spell(self, data: bytes) -> list[int]:
         """Tokens for exactly these bytes, longest first."""
         tokens = []
