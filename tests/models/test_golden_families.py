@@ -2,7 +2,6 @@
 
 import json
 from itertools import cycle
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -77,21 +76,9 @@ def golden(request, shared):
     return Golden(shared, request.param)
 
 
-@pytest.fixture(
-    params=[
-        "cpu",
-        pytest.param("metal", marks=pytest.mark.slow),
-        pytest.param("cuda", marks=pytest.mark.cuda),
-    ]
-)
-def runner(request, monkeypatch):
-    backend = installed().backends[request.param]
-    if request.param == "metal" and not backend.probe(installed().settings()).available:
-        monkeypatch.syspath_prepend(Path(__file__).parents[2] / "plugins/backend_metal/tests")
-        backend = pytest.importorskip("metal_emulator").emulated()
-    if not (probe := backend.probe(installed().settings())).available:
-        pytest.skip(probe.description)
-    return Runner(backend)
+@pytest.fixture
+def runner(each_backend):
+    return Runner(each_backend)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
