@@ -12,6 +12,7 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+import numpy as np
 from bee_server import app
 from bee_server.images import Images
 from bee_server.service import Service
@@ -32,6 +33,13 @@ ROUTES = [paths.split()[0] for paths in (*app.GENERATING, *app.POSTED)]
 FOLDER = Path(__file__).absolute().parent.parent / "plugins/server/tests/templates"
 TEMPLATES = [CHATML, *(path.read_text() for path in sorted(FOLDER.glob("*.jinja")))]
 REPLY_TOKENS = 6
+# What a server needs for these routes, which would otherwise answer 501.
+FLAGS = {
+    "/embedding": "--embeddings --pooling mean",
+    "/v1/embeddings": "--embeddings --pooling mean",
+    "/rerank": "--reranking",
+}
+INFILL = {f"tokenizer.ggml.fim_{role}_token_id": n for n, role in enumerate(("pre", "suf", "mid"))}
 
 _mutate_body = documents.mutator(request_seeds.WORDS, raw_share=0.05)
 
@@ -58,10 +66,13 @@ class Brevity:
 
 
 @functools.cache
-def _server(template: str) -> ASGIApp:
+def _server(template: str, flags: str) -> ASGIApp:
     registry = Registry.discover([Brevity])
-    path = write_tiny_model(f"{hash(template)}.gguf", chat_template=template, layers=1, **TINY)
-    words = f"-m {path} --backend cpu -t 1 -c 2048 -np 2 --spec-type copyspec --metrics".split()
+    options = TINY | {"chat_template": template, "layers": 1, "metadata": INFILL}
+    if "--reranking" in flags:
+        options["tensors"] = {"cls.output.weight": np.ones((2, TINY["width"]))}
+    path = write_tiny_model(f"{abs(hash((template, flags)))}.gguf", "qwen3", **options)
+    words = f"-m {path} --backend cpu -t 1 -c 2048 -np 2 --metrics {flags}".split()
     settings = Arguments(registry, registry.commands["serve"]).parse(words, {})
     served = app.App(settings, Access(settings))
     served.service = Service(Engine(settings, registry), registry, Images(settings))
@@ -109,5 +120,7 @@ def mutate(data: bytes, random: Random, raw: documents.RawMutator) -> bytes:
 
 
 def check(data: bytes) -> bool:
-    route, template = sum(data[:1]) % len(ROUTES), sum(data[1:2]) % len(TEMPLATES)
-    return asyncio.run(_exchange(_server(TEMPLATES[template]), ROUTES[route], data[2:]))
+    route = ROUTES[sum(data[:1]) % len(ROUTES)]
+    template = TEMPLATES[0 if route in FLAGS else sum(data[1:2]) % len(TEMPLATES)]
+    server = _server(template, FLAGS.get(route, "--spec-type copyspec"))
+    return asyncio.run(_exchange(server, route, data[2:]))

@@ -64,10 +64,16 @@ BODIES: dict[str, list[dict[str, Any]]] = {
         {"prompt": [1, 2], "grammar": GRAMMAR, "response_fields": ["a/b"]},
         {"prompt": "abab", "n_probs": 2, **SAMPLING},
     ],
+    "/infill": [{"input_prefix": "a", "input_suffix": "b", "input_extra": [{"text": "c"}]}],
+    "/embedding": [{"content": ["a", [1, "b"]], "embd_normalize": 2}],
+    "/v1/embeddings": [{"input": "a", "encoding_format": "base64", "dimensions": 4}],
+    "/rerank": [{"query": "a", "documents": ["b", {"text": "c"}], "top_n": 1}],
     "/tokenize": [{"content": "a", "with_pieces": True}],
     "/detokenize": [{"tokens": [1]}],
     "/apply-template": [CHAT],
     "/v1/messages/count_tokens": [ANTHROPIC],
+    "/v1/chat/completions/input_tokens": [CHAT],
+    "/v1/responses/input_tokens": [RESPONSES],
 }
 WORDS = """top_p min_p typical_p min_keep presence_penalty frequency_penalty dry_base special
     dry_allowed_length dry_penalty_last_n ignore_eos cache_prompt n_predict n_cmpl n_min p_min

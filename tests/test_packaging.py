@@ -15,12 +15,17 @@ from pathlib import Path
 
 import pytest
 
+from bee_core.testing.tiny_models import write_tiny_model
+
 ROOT = Path(__file__).resolve().parent.parent
 PLUGINS = sorted(path.parent.name for path in ROOT.glob("plugins/*/pyproject.toml"))
 PROJECTS = {"core": Path(), **{name: Path("plugins", name) for name in PLUGINS}}
 LEFT_BY_BUILDS = (".*", "build", "dist", "wheelhouse", "*.egg-info", "*.so", "__pycache__")
 
 RUN = "run -m model.gguf --backend cpu -t 1 -p abab -n 9"
+PLAN = "plan --backend cpu --memory 64G -c 512 --no-advice -m"
+# Those of benchmarks/synth_gguf.py that a plugin needs, as hollow files.
+SHAPES = ("bonsai2-27b", "gemma4-12b", "gpt-oss-20b", "qwen3.6-27b-mtp")
 # What works with each plugin and no other.
 FEATURES = {
     "backend_cuda": "plan -m model.gguf --backend cuda --memory 24G",
@@ -30,14 +35,20 @@ FEATURES = {
     "control_adaptive": f"{RUN} -md model.gguf --spec-dm-controller fringe",
     "embeddings": "plan -m model.gguf --backend cpu --pooling last",
     "guard_reasoning": f"{RUN} --reasoning-loop-guard stop",
+    "kvquant_kvarn": f"{RUN} -ctk kvarn4 -ctv kvarn3",
     "kvquant_turbo": f"{RUN} -ctk turbo3 -ctv turbo3_tcq",
     "library": "models list",
+    "model_bonsai": f"{PLAN} bonsai2-27b.gguf",
+    "model_gemma": f"{PLAN} gemma4-12b.gguf",
+    "model_gpt_oss": f"{PLAN} gpt-oss-20b.gguf",
+    "model_llama_like": f"{PLAN} smollm3.gguf",
     "ollama": "plan -m model.gguf --no-ollama-api",
     "router": "plan -m model.gguf --models-max 1",
     "server": "serve --help",
     "spec_copyspec": f"{RUN} --spec-type copyspec",
     "spec_ddtree": f"{RUN} -md model.gguf --spec-branch-budget 4",
     "spec_dflash": f"{RUN} -md dflash.gguf --spec-type dflash",
+    "spec_mtp": f"{PLAN} qwen3.6-27b-mtp.gguf --spec-type mtp",
     "vision": "mmproj --help",
 }
 EXTEND_THE_SERVER = ("ollama", "router")
@@ -98,6 +109,16 @@ def clean(tmp_path, tiny, random_dflash):
 
 
 @pytest.fixture(scope="module")
+def families(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("families")
+    write_tiny_model(folder / "smollm3.gguf", "smollm3", like="llama")
+    for shape in SHAPES:
+        script = [sys.executable, ROOT / "benchmarks/synth_gguf.py", "--hollow", "--layers", "6"]
+        subprocess.run([*script, shape, folder / f"{shape}.gguf"], check=True)
+    return list(folder.iterdir())
+
+
+@pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     """The working tree, committed to a repository of its own."""
     folder = tmp_path_factory.mktemp("repository") / "bee"
@@ -119,27 +140,29 @@ def is_compiled_in(path):
 
 @pytest.mark.parametrize("project", PROJECTS)
 def test_a_wheel_holds_what_is_read_at_run_time_and_no_more(project, repository):
-    folder, package = repository / PROJECTS[project], f"bee_{project}"
-    sources = [path.relative_to(folder) for path in (folder / package).rglob("*") if path.is_file()]
+    folder = repository / PROJECTS[project]
+    sources = [path.relative_to(folder) for path in folder.glob("bee_*/**/*") if path.is_file()]
     with zipfile.ZipFile(built(project, ".whl")) as wheel:
         (licence,) = (name for name in wheel.namelist() if name.endswith("/licenses/LICENSE"))
         assert wheel.read(licence) == (ROOT / "LICENSE").read_bytes()
         packed = {re.sub(r"\.cpython-.*", ".so", n) for n in wheel.namelist() if "-info/" not in n}
     expected = {str(path) for path in sources if not is_compiled_in(path)}
     expected |= {str(path.with_suffix(".so")) for path in sources if path.suffix == ".pyx"}
-    assert packed == expected | {f"{package}/py.typed"}
+    assert packed == expected | {f"{path.parts[0]}/py.typed" for path in sources}
     with tarfile.open(built(project, ".tar.gz")) as sdist:
         assert not [name for name in sdist.getnames() if name.endswith((".gguf", ".so"))]
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_core_runs_alone_and_each_plugin_comes_and_goes(origin, clean, repository):
+def test_core_runs_alone_and_each_plugin_comes_and_goes(origin, clean, repository, families):
     def install(project):
         url = f"git+{repository.as_uri()}"
         url += "" if project == "core" else f"#subdirectory={PROJECTS[project]}"
         clean.run(f"pip install '{built(project, '.whl') if origin == 'wheel' else url}'")
         clean.run(f"python - bee_{project}", text=IMPORT_EVERY_MODULE)
 
+    for path in families:
+        (clean.folder / path.name).symlink_to(path)
     install("core")
     assert clean.plugins() == []
     assert len(clean.reply("-ctk q8_0")) == 9
