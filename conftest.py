@@ -1,5 +1,6 @@
 """Fixtures for the tests of core and of every plugin."""
 
+import functools
 import logging
 import os
 from pathlib import Path
@@ -9,6 +10,7 @@ from hypothesis import settings
 
 from bee_core import progress
 from bee_core.testing.driver import installed
+from bee_core.testing.tiny_models import tiny_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -61,3 +63,19 @@ def each_backend(request, monkeypatch):
     if not (probe := backend.probe(installed().settings())).available:
         pytest.skip(probe.description)
     return backend
+
+
+@pytest.fixture(scope="session")
+def random_dflash(tmp_path_factory):
+    """random_dflash(architecture) is the path of an untrained drafter for that tiny model."""
+    blueprint = pytest.importorskip("bee_spec_dflash.train.blueprint")
+    path = tmp_path_factory.mktemp("models") / "dflash.gguf"
+
+    @functools.cache
+    def write(layers):
+        file = blueprint.blank(tiny_model("qwen3", layers=layers), 2, 8, None, seed=0)
+        weights = {name: weight.floats() for name, weight in file.weights.items()}
+        blueprint.write(path.with_stem(f"dflash{layers}"), file, weights, "q8_0")
+        return path.with_stem(f"dflash{layers}")
+
+    return lambda architecture: write(4 if architecture == "qwen35" else 2)

@@ -7,7 +7,7 @@ import pytest
 
 from bee_core import Engine
 from bee_core.testing import reference
-from bee_core.testing.tiny_models import tiny_model, write_tiny_model
+from bee_core.testing.tiny_models import write_tiny_model
 
 
 @pytest.fixture(scope="session")
@@ -20,22 +20,6 @@ def tiny(tmp_path_factory):
         return write_tiny_model(path, architecture, **options)
 
     return write
-
-
-@pytest.fixture(scope="session")
-def random_dflash(tmp_path_factory):
-    """random_dflash(architecture) is the path of an untrained drafter for that tiny model."""
-    blueprint = pytest.importorskip("bee_spec_dflash.train.blueprint")
-    path = tmp_path_factory.mktemp("models") / "dflash.gguf"
-
-    @functools.cache
-    def write(layers):
-        file = blueprint.blank(tiny_model("qwen3", layers=layers), 2, 8, None, seed=0)
-        weights = {name: weight.floats() for name, weight in file.weights.items()}
-        blueprint.write(path.with_stem(f"dflash{layers}"), file, weights, "q8_0")
-        return path.with_stem(f"dflash{layers}")
-
-    return lambda architecture: write(4 if architecture == "qwen35" else 2)
 
 
 @pytest.fixture

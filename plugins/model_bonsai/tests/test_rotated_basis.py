@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 
 from bee_core import ModelError
+from bee_core.loading.gguf_file import open_gguf
 from bee_core.plugins.negotiation import describe
 from bee_core.plugins.registry import Registry
-from bee_core.testing.driver import drive, installed
+from bee_core.testing.driver import Feed, drive, installed
+from bee_core.testing.reference import REFERENCE
 from bee_core.testing.tiny_models import tiny_file
 
 SIZE = 32
@@ -60,6 +62,18 @@ def test_rotated_weights_give_the_plain_logits(options):
     plain, rotated = rotated_file(**options)
     np.testing.assert_allclose(logits(rotated), logits(plain), atol=0.01)
     assert np.abs(logits(attrs.evolve(rotated, metadata=plain.metadata)) - logits(plain)).max() > 1
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_dflash_drafter_drafts_as_it_does_for_the_plain_model(random_dflash, tied):
+    dflash = pytest.importorskip("bee_spec_dflash.drafter")
+    settings, drafts = installed().settings(threads=1), []
+    for file in rotated_file(tied=tied):
+        target = describe(installed(), file, settings)
+        graph = dflash.describe(open_gguf(random_dflash("qwen35")), target).draft
+        with drive(REFERENCE, graph, recent=64) as driver:  # It does not round a matmul's inputs.
+            drafts.append(driver.run(Feed([5, 6, 7], parents=[-1, 0, 1])).result)
+    np.testing.assert_allclose(*drafts, atol=0.01)
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ from bee_core.contracts.weights import ModelFile, Weight
 from bee_core.models.builder import DecoderLayer, GraphBuilder
 from bee_core.models.decoder import DecoderFile
 
+from . import basis
 from .dialects import MASK_KEY
 from .pairing import check_target
 from .selector import Selector
@@ -80,6 +81,8 @@ def describe(file: ModelFile, target: Model) -> Drafter:
     draft = GraphBuilder(decoder.epsilon)
     table = file.optional("token_embd.weight", *target.embedding.shape) or target.embedding
     x = draft.embed(table)
+    if table is target.embedding:
+        x = basis.after_embedding(draft, x, target)
     selector = Selector.read(file, target.vocabulary_size)
     for number, layer in enumerate(layers):
         context.store_keys(fused, layer.attention, layer=number, rope=decoder.rope)
@@ -97,9 +100,12 @@ def describe(file: ModelFile, target: Model) -> Drafter:
     if selector:
         hidden = decoder.linear("selector_hidden", selector.rank, decoder.width)
         draft.tap(draft.linear(draft.norm(x, norm), hidden))
+    x = draft.norm(draft.select(x), norm)
+    if "output.weight" not in file.weights:
+        x = basis.before_head(draft, x, target)
     drafter = Drafter(
         context=context.finish(),
-        draft=draft.finish(draft.logits(x, norm, Linear(head))),
+        draft=draft.finish(draft.linear(x, Linear(head))),
         selector=selector,
         taps=taps,
         block=_block(file),
