@@ -166,7 +166,7 @@ class Benchmarks:
 
     def edit(self) -> Iterator[tuple[str, Race]]:
         prompts = [ListedPrompt(EDIT, "file edit")]
-        yield from self._races(self._large(), prompts, 320, {"spec_type": "copyspec"})
+        yield from self._races(self._large(), prompts, 320, self._strategy())
 
     def draft_model(self) -> Iterator[tuple[str, Race]]:
         yield from self._races(self._large(), REQUESTS, 160, {"spec_draft_model": self._small()})
@@ -251,7 +251,7 @@ def main() -> None:
     parser.add_argument("benchmark", choices=names)
     parser.add_argument("--small", help=f"a GGUF file in place of {SMALL}")
     parser.add_argument("--large", help=f"a GGUF file in place of {LARGE}")
-    parser.add_argument("--spec-type", default="copyspec", help="such as dflash,ddtree")
+    parser.add_argument("--spec-type", default="copyspec", help="such as auto, or dflash,ddtree")
     parser.add_argument("--fixed", action="store_true", help="always draft the whole budget")
     parser.add_argument("--depth", type=int, default=16, help="the longest draft")
     parser.add_argument("--only", action="append", help="a category to keep")
