@@ -39,6 +39,10 @@ INLINE ints add_pairs(ints sums, shorts a, shorts b) {
 
 INLINE floats multiply_add(floats a, floats b, floats c) { return _mm256_fmadd_ps(a, b, c); }
 
+INLINE floats add_neighbours(floats a, floats b) {
+    return (floats)_mm256_permute4x64_pd((__m256d)_mm256_hadd_ps(a, b), 0xd8);
+}
+
 INLINE words shuffle(words table, words indices) {
     return (words)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
 }
@@ -69,20 +73,20 @@ INLINE void split_indices(const void *indices, int lane, bool narrow, size_t at[
     }
 }
 
-INLINE void gather(const void *table, int count, const void *indices, words out[2]) {
+INLINE void gather(const codebook *grid, int count, const void *indices, words out[2]) {
     __m128 halves[2][2];
     EACH(lane, LANES) {
         size_t at[2];
         split_indices(indices, lane, count <= 256, at);
-        EACH(i, 2) insert_entry(halves[i], lane, table, at[i]);
+        EACH(i, 2) insert_entry(halves[i], lane, grid->values, at[i]);
     }
     EACH(i, 2) out[i] = (words)_mm256_set_m128(halves[i][1], halves[i][0]);
 }
 
-INLINE void gather_pairs(const void *table, const void *indices, words out[4]) {
+INLINE void gather_pairs(const codebook *grid, int count, const void *indices, words out[4]) {
     __m128 quarters[2][4];
     EACH(lane, LANES) EACH(i, 2) {
-        const void *entry = (const uint64_t *)table + lane_index(indices, lane, i, false);
+        const void *entry = grid->values + 8 * lane_index(indices, lane, i, false);
         __m128 *quarter = &quarters[i][lane / 2];
         *quarter = lane % 2 ? _mm_loadh_pi(*quarter, entry) : (__m128)_mm_loadl_epi64(entry);
     }
@@ -92,6 +96,10 @@ INLINE void gather_pairs(const void *table, const void *indices, words out[4]) {
         out[2 * i] = (words)_mm256_shuffle_ps(a, b, 0x88);
         out[2 * i + 1] = (words)_mm256_shuffle_ps(a, b, 0xdd);
     }
+}
+
+INLINE words negate_flagged(words lanes, words flags, uint32_t bits) {
+    return (words)_mm256_sign_epi8((__m256i)lanes, (__m256i)add_to_bytes(flags & bits, 127));
 }
 
 INLINE floats load_halves(const void *source) { return _mm256_cvtph_ps(_mm_loadu_si128(source)); }

@@ -23,7 +23,9 @@ BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 #define FUSED_INPUTS 16
 #define REGISTERS 32
 #define PAIR_SUMS 0
-#define STAGED_PREFETCH 1
+#define FUSED_GRIDS 1
+// Staging gains on Zen 4 and 5, and loses on Ice Lake. BF16 tells those generations apart.
+#define STAGED_PREFETCH __builtin_cpu_supports("avx512bf16")
 #define TABLES bee_weights_avx512
 #include "vectors.h"
 
@@ -42,6 +44,12 @@ INLINE ints add_pairs(ints sums, shorts a, shorts b) {
 
 INLINE floats multiply_add(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
 
+INLINE floats add_neighbours(floats a, floats b) {
+    const ints even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+    return _mm512_permutex2var_ps(a, (__m512i)even, b) +
+           _mm512_permutex2var_ps(a, (__m512i)(even + 1), b);
+}
+
 INLINE words shuffle(words table, words indices) {
     return (words)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
 }
@@ -50,57 +58,52 @@ INLINE words repeat16(const void *source) {
     return (words)_mm512_broadcast_i32x4(_mm_loadu_si128(source));
 }
 
-// Permuting looks up 32 entries at once, which beats loading lane by lane in a small table. The
-// indices' higher bits are ignored.
-INLINE words permute(const void *table, int count, words indices) {
-    const __m512i *parts = table;
-    __m512i found[16], at = (__m512i)indices;
-    EACH(i, count / 32) {
-        found[i] = _mm512_permutex2var_epi32(parts[2 * i], at, parts[2 * i + 1]);
-    }
-    EACH(level, 4) {
-        __mmask16 upper = _mm512_test_epi32_mask(at, _mm512_set1_epi32(32 << level));
-        EACH(i, count / 64 >> level) {
-            found[i] = _mm512_mask_blend_epi32(upper, found[2 * i], found[2 * i + 1]);
+// The short form of two points in each lane. A permutation looks up 64 entries at once, which beats
+// the gather instruction on any grid. The indices' higher bits are ignored.
+INLINE words short_points(const codebook *grid, int count, words indices) {
+    const __m512i *parts = (const __m512i *)grid->points;
+    __m512i found[MAX_POINTS / 64], at = (__m512i)indices;
+    EACH(i, count / 64) found[i] = _mm512_permutex2var_epi16(parts[2 * i], at, parts[2 * i + 1]);
+    EACH(level, 5) {
+        __mmask32 upper = _mm512_test_epi16_mask(at, _mm512_set1_epi16(64 << level));
+        EACH(i, count / 128 >> level) {
+            found[i] = _mm512_mask_blend_epi16(upper, found[2 * i], found[2 * i + 1]);
         }
     }
     return (words)found[0];
 }
 
-INLINE void gather(const void *table, int count, const void *indices, words out[2]) {
-    EACH(i, 2) out[i] = permute(table, count, load_words(indices) >> (count <= 256 ? 8 : 16) * i);
+// The nibbles of each lane's first or second point, one to a byte.
+INLINE words point_nibbles(words points, int which) {
+    __m512i twice = (__m512i)arrange_bytes(points, which ? 0x03020302 : 0x01000100);
+    return (words)_mm512_srlv_epi16(twice, _mm512_set1_epi32(4 << 16)) & 0x0f0f0f0f;
 }
 
-#ifdef BEE_SIMDE  // It lacks these instructions at full width.
-INLINE __m512i gather8(const void *table, __m256i indices) {
-    int64_t found[8];
-    for (int i = 0; i < 8; i++) found[i] = ((const int64_t *)table)[load_int((int *)&indices + i)];
-    return _mm512_loadu_si512(found);
+INLINE void gather(const codebook *grid, int count, const void *indices, words out[2]) {
+    words at = count <= 256 ? arrange_bytes(load_words(indices), 0x01010000) : load_words(indices);
+    words points = short_points(grid, count, at);
+    EACH(i, 2) out[i] = shuffle(repeat16(grid->levels[0]), point_nibbles(points, i));
 }
 
+INLINE void gather_pairs(const codebook *grid, int count, const void *indices, words out[4]) {
+    words points = short_points(grid, count, load_words(indices));
+    EACH(i, 4) out[i] = shuffle(repeat16(grid->levels[i % 2]), point_nibbles(points, i / 2));
+}
+
+INLINE words negate_flagged(words lanes, words flags, uint32_t bits) {
+    __mmask64 flagged = _mm512_test_epi8_mask((__m512i)flags, _mm512_set1_epi32(bits));
+    return (words)_mm512_mask_sub_epi8((__m512i)lanes, flagged, (__m512i){0}, (__m512i)lanes);
+}
+
+#ifdef BEE_SIMDE  // It lacks this instruction at full width.
 INLINE floats widen_halves(__m256i halves) {
     __m256 parts[2] = {_mm256_cvtph_ps(_mm256_castsi256_si128(halves)),
                        _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))};
     return (floats)load_words(parts);
 }
 #else
-INLINE __m512i gather8(const void *table, __m256i indices) {
-    return _mm512_i32gather_epi64(indices, table, 8);
-}
-
 INLINE floats widen_halves(__m256i halves) { return _mm512_cvtph_ps(halves); }
 #endif
-
-INLINE void gather_pairs(const void *table, const void *indices, words out[4]) {
-    const ints even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
-    EACH(i, 2) {
-        __m512i at = (__m512i)(load_words(indices) >> 16 * i & 0xffff);
-        __m512i low = gather8(table, _mm512_castsi512_si256(at));
-        __m512i high = gather8(table, _mm512_extracti64x4_epi64(at, 1));
-        out[2 * i] = (words)_mm512_permutex2var_epi32(low, (__m512i)even, high);
-        out[2 * i + 1] = (words)_mm512_permutex2var_epi32(low, (__m512i)(even + 1), high);
-    }
-}
 
 INLINE floats load_halves(const void *source) { return widen_halves(_mm256_loadu_si256(source)); }
 

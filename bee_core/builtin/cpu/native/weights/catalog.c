@@ -18,7 +18,7 @@ const bee_weight_type bee_weight_types[] = {
 
 const char *const bee_isa_names[] = {"avx512", "avx2", "neon", "portable", NULL};
 
-int8_t bee_codebooks[TYPE_COUNT][CODEBOOK_BYTES] __attribute__((aligned(64)));
+codebook bee_codebooks[TYPE_COUNT];
 
 extern const kernel_tables bee_weights_avx512, bee_weights_avx2, bee_weights_neon;
 extern const kernel_tables bee_weights_portable;
@@ -66,10 +66,32 @@ const bee_weight_kernels *bee_find_kernels(int type, const char *isa, int in_pla
     return tables ? &(*tables)[type][in_place != 0] : NULL;
 }
 
-void bee_set_codebook(int type, const int8_t *values, size_t count) {
-    // IQ3_XXS's values are all even. Halved, they fit a scheme that sums twice as many in 16 bits.
-    int divisor = type == TYPE_IQ3_XXS ? 2 : 1;
-    for (size_t i = 0; i < count && i < CODEBOOK_BYTES; i++) {
-        bee_codebooks[type][i] = (int8_t)(values[i] / divisor);
+// The nibble that means these two values. `used` counts the nibbles that have a meaning so far.
+static int nibble_for(codebook *book, int8_t first, int8_t last, int *used) {
+    for (int nibble = 0; nibble < *used; nibble++) {
+        if (book->levels[0][nibble] == first && book->levels[1][nibble] == last) return nibble;
     }
+    book->levels[0][*used] = first;
+    book->levels[1][*used] = last;
+    return (*used)++;
+}
+
+static void shorten_points(codebook *book, size_t count, int coordinates) {
+    static const int places[4] = {0, 8, 4, 12};  // The two low nibbles, then the two high ones.
+    int used = 0;
+    for (size_t index = 0; index < count; index++) {
+        const int8_t *first = book->values + index * coordinates, *last = first + coordinates - 4;
+        uint16_t point = 0;
+        for (int i = 0; i < 4; i++) point |= nibble_for(book, first[i], last[i], &used) << places[i];
+        book->points[index] = point;
+    }
+}
+
+void bee_set_codebook(int type, const int8_t *values, size_t count) {
+    codebook *book = &bee_codebooks[type];
+    // IQ3_XXS's values are all even. Halved, they fit a scheme that sums twice as many in 16 bits.
+    const int divisor = type == TYPE_IQ3_XXS ? 2 : 1;
+    for (size_t i = 0; i < count; i++) book->values[i] = (int8_t)(values[i] / divisor);
+    const int coordinates = type == TYPE_IQ3_XXS || type == TYPE_IQ3_S ? 4 : 8;
+    if (count > 16) shorten_points(book, count / coordinates, coordinates);
 }

@@ -31,12 +31,6 @@ INLINE words byte_bits(words lanes, int from, int width) {
 
 INLINE ints signed_byte(words lanes, int index) { return (ints)(lanes << (24 - 8 * index)) >> 24; }
 
-// Bytes of each lane rearranged: byte i of `order` names the byte that goes to place i.
-INLINE words arrange_bytes(words lanes, uint32_t order) {
-    static const uint32_t lane_starts[4] = {0, 0x04040404, 0x08080808, 0x0c0c0c0c};
-    return shuffle(lanes, repeat16(lane_starts) + order);
-}
-
 // Bits 4 * step to 4 * step + 3 of each lane, widened to bytes of all ones or all zeros.
 INLINE words bit_masks(words lanes, int step) {
     bytes wanted = (bytes)splat(step % 2 ? 0x80402010 : 0x08040201);
@@ -50,7 +44,7 @@ INLINE words nibbles(panel block, int first_word, int count, int step) {
 
 // Indices below 16 replaced by the type's values, plus `zero`.
 INLINE words look_up(int type, words indices, int zero) {
-    return shuffle(add_to_bytes(repeat16(bee_codebooks[type]), zero), indices);
+    return shuffle(add_to_bytes(repeat16(bee_codebooks[type].values), zero), indices);
 }
 
 // A byte is a fraction of 256 with up to five ternary digits.

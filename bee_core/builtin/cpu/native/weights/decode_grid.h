@@ -2,8 +2,8 @@
 
 // `zero` plus or minus the magnitudes, by this step's four bits of `signs`.
 INLINE words with_signs(words magnitudes, words signs, int step, int zero) {
-    bytes negative = (bytes)bit_masks(signs, step);
-    return add_to_bytes((words)(((bytes)magnitudes ^ negative) - negative), zero);
+    words flags = arrange_bytes(signs, 0x01010101u * (step / 2));
+    return add_to_bytes(negate_flagged(magnitudes, flags, 0x08040201u << step % 2 * 4), zero);
 }
 
 // Each byte's 7 signs and an eighth, which makes the number of negative ones even.
@@ -42,7 +42,7 @@ DECODER(iq3_xxs) {
     EACH(pair, 4) {
         words points[2];
         const uint8_t *indices = word_address(block, 2 * g + pair / 2) + pair % 2 * 2;
-        gather(bee_codebooks[TYPE_IQ3_XXS], 256, indices, points);
+        gather(&bee_codebooks[TYPE_IQ3_XXS], 256, indices, points);
         EACH(i, 2) out->codes[2 * pair + i] = with_signs(points[i], signs, 2 * pair + i, 32);
     }
     out->factor = odd_factor(signs_and_factor, 28, 4);
@@ -58,7 +58,7 @@ DECODER(iq3_s) {
     STORE_NOW(indices);
     EACH(pair, 4) {
         words points[2];
-        gather(bee_codebooks[TYPE_IQ3_S], 512, &indices[pair], points);
+        gather(&bee_codebooks[TYPE_IQ3_S], 512, &indices[pair], points);
         EACH(i, 2) out->codes[2 * pair + i] = with_signs(points[i], signs, 2 * pair + i, 32);
     }
     out->factor = odd_factor(word(block, 26), 4 * g, 4);
@@ -66,15 +66,15 @@ DECODER(iq3_s) {
 }
 
 // A group of two points. Its signs are the low 16 bits of `signs`.
-INLINE void signed_points(int type, words indices, words signs, group *out) {
+INLINE void signed_points(int type, int count, words indices, words signs, group *out) {
     STORE_NOW(indices);
-    gather_pairs(bee_codebooks[type], &indices, out->codes);
+    gather_pairs(&bee_codebooks[type], count, &indices, out->codes);
     EACH(i, 4) out->codes[i] = with_signs(out->codes[i], signs, i, 64);
 }
 
 DECODER(iq2_xxs) {
     words rest = word(block, g / 2 * 2 + 1), signs = expand_signs(rest) >> g % 2 * 16;
-    signed_points(TYPE_IQ2_XXS, byte_pair(block, g / 2 * 2, g % 2), signs, out);
+    signed_points(TYPE_IQ2_XXS, 256, byte_pair(block, g / 2 * 2, g % 2), signs, out);
     out->factor = odd_factor(rest, 28, 4);
     out->scale = odd_half(block, 16) * 0.125f;
 }
@@ -83,7 +83,7 @@ DECODER(iq2_xxs) {
 DECODER(iq2_xs) {
     words points = word(block, g);
     words signs = complete_signs(lane_bits(points, 9, 7) | points >> 25 << 8);
-    signed_points(TYPE_IQ2_XS, points & 0x01ff01ff, signs, out);
+    signed_points(TYPE_IQ2_XS, 512, points & 0x01ff01ff, signs, out);
     out->factor = odd_factor(word(block, 16 + g / 8), g % 8 * 4, 4);
     out->scale = odd_half(block, 18) * 0.125f;
 }
@@ -91,7 +91,7 @@ DECODER(iq2_xs) {
 DECODER(iq2_s) {
     words high = high_pair(word(block, 16 + g / 8) >> g % 8 * 4, 2, 2);
     words signs = word(block, 8 + g / 2) >> g % 2 * 16;
-    signed_points(TYPE_IQ2_S, byte_pair(block, 0, g) | high, signs, out);
+    signed_points(TYPE_IQ2_S, 1024, byte_pair(block, 0, g) | high, signs, out);
     out->factor = odd_factor(word(block, 18 + g / 8), g % 8 * 4, 4);
     out->scale = odd_half(block, 20) * 0.125f;
 }
@@ -100,7 +100,7 @@ DECODER(iq2_s) {
 // bit 0 for the first and bit `apart` for the second.
 INLINE void shifted_points(int type, words indices, words downwards, int apart, words codes[4]) {
     STORE_NOW(indices);
-    gather_pairs(bee_codebooks[type], &indices, codes);
+    gather_pairs(&bee_codebooks[type], 2048, &indices, codes);
     EACH(i, 4) {
         words centre = 0x21212121 - arrange_bytes(lane_bits(downwards, i / 2 * apart, 1) << 1, 0);
         codes[i] = (words)((bytes)(codes[i] << 3 & 0xf8f8f8f8) + (bytes)centre);

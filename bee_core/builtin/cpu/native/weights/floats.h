@@ -34,12 +34,14 @@ INLINE floats load_tail(const uint8_t *source, size_t count, loader load, size_t
     return load(padded);
 }
 
-INLINE float sum_lanes(floats lanes) {
-    typedef float four __attribute__((vector_size(16)));
-    four parts[LANES / 4];
-    memcpy(parts, &lanes, sizeof parts);
-    EACH(i, LANES / 4 - 1) parts[0] += parts[i + 1];
-    return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+// Leaves the sum of vector i's lanes in the array's float i. Each is the same tree of additions.
+INLINE void sum_lanes(floats vectors[], int count) {
+    EACH(level, __builtin_ctz(LANES)) {
+        const int left = parts(count, 1 << level);
+        EACH(i, (left + 1) / 2) {
+            vectors[i] = add_neighbours(vectors[2 * i], vectors[smaller(2 * i + 1, left - 1)]);
+        }
+    }
 }
 
 static size_t float_input_bytes(size_t columns) {
@@ -84,28 +86,30 @@ INLINE void multiply_floats(const float_job *job, int count, loader load, size_t
 
     floats sums[FLOAT_ROWS][FLOAT_INPUTS] = {0};
     for (; column + LANES <= columns; column += LANES, lead += job->lead_step) {
-        EACH(r, tile_rows) __builtin_prefetch(rows[r] + lead, 0, 2);
+        if (job->lead_step) EACH(r, tile_rows) __builtin_prefetch(rows[r] + lead, 0, 2);
         // In the order that keeps only the tile's shorter side in registers.
         const bool by_input = count > tile_rows;
         const int longer = by_input ? count : tile_rows, shorter = by_input ? tile_rows : count;
         EACH(outer, longer) EACH(inner, shorter) {
             const int r = by_input ? inner : outer, i = by_input ? outer : inner;
             floats weights = load(rows[r] + column * value_bytes);
+            if (REGISTERS > 16) SETTLE(weights);  // Or it is loaded again for each input.
             sums[r][i] = multiply_add(weights, inputs[i][column / LANES], sums[r][i]);
         }
     }
-    floats totals[FLOAT_ROWS][FLOAT_INPUTS];  // A copy, so that `sums` may live in registers.
-    EACH(r, tile_rows) EACH(i, count) totals[r][i] = sums[r][i];
+    floats totals[FLOAT_ROWS * FLOAT_INPUTS];  // A copy, so that `sums` may live in registers.
+    EACH(r, tile_rows) EACH(i, count) totals[r * count + i] = sums[r][i];
+    const size_t rows_with_tails = column < columns ? job->rows : 0;
+    ROLLED for (size_t r = 0; r < rows_with_tails; r++) {
+        const uint8_t *source = job->weights + r * job->spacing + column * value_bytes;
+        floats weights = load_tail(source, columns - column, load, value_bytes);
+        floats *total = totals + r * count;
+        EACH(i, count) total[i] = multiply_add(weights, inputs[i][column / LANES], total[i]);
+    }
+    sum_lanes(totals, tile_rows * count);
     ROLLED for (size_t r = 0; r < job->rows; r++) {
-        if (column < columns) {
-            const uint8_t *source = job->weights + r * job->spacing + column * value_bytes;
-            floats weights = load_tail(source, columns - column, load, value_bytes);
-            EACH(i, count) {
-                totals[r][i] = multiply_add(weights, inputs[i][column / LANES], totals[r][i]);
-            }
-        }
         float *out = job->out + r * job->out_spacing;
-        EACH(i, count) out[i * job->out_stride] = sum_lanes(totals[r][i]);
+        EACH(i, count) out[i * job->out_stride] = ((const float *)totals)[r * count + i];
     }
 }
 

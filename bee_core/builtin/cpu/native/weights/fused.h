@@ -8,7 +8,7 @@
 
 typedef struct {
     const uint8_t *weights;
-    size_t tiles, spacing;  // At most STREAMS, so many bytes apart.
+    size_t tiles, spacing;  // At most MAX_STREAMS, so many bytes apart.
     size_t blocks;
     ptrdiff_t lead;  // How far from `weights` to prefetch.
     const int8_t *inputs;
@@ -107,7 +107,7 @@ INLINE void multiply_fused(fused_job job, int together, size_t block_bytes, deco
                            scheme s) {
     const int slices = s.block / SLICE_COLUMNS, slice_bytes = TILE_ROWS * block_bytes / slices;
     for (; job.blocks > 0; job.blocks--) {
-        ints products[STREAMS * (FUSED_INPUTS ? FUSED_INPUTS : 1)][PANELS];
+        ints products[MAX_STREAMS * (FUSED_INPUTS ? FUSED_INPUTS : 1)][PANELS];
         EACH(index, slices) {
             const uint8_t *block = job.weights;
             size_t row = 0;

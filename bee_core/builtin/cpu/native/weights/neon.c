@@ -47,27 +47,36 @@ INLINE floats multiply_add(floats a, floats b, floats c) {
     return (floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 }
 
+INLINE floats add_neighbours(floats a, floats b) {
+    return (floats)vpaddq_f32((float32x4_t)a, (float32x4_t)b);
+}
+
 INLINE words shuffle(words table, words indices) {
     return (words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
 }
 
 INLINE words repeat16(const void *source) { return load_words(source); }
 
-INLINE void gather(const void *table, int count, const void *indices, words out[2]) {
-    EACH(i, 2) out[i] = gather_by_lane(table, 4, indices, i, count <= 256);
+INLINE void gather(const codebook *grid, int count, const void *indices, words out[2]) {
+    EACH(i, 2) out[i] = gather_by_lane(grid->values, 4, indices, i, count <= 256);
 }
 
-INLINE void gather_pairs(const void *table, const void *indices, words out[4]) {
+INLINE void gather_pairs(const codebook *grid, int count, const void *indices, words out[4]) {
     EACH(i, 2) {
         uint32x2_t found[LANES];
         EACH(lane, LANES) {
             size_t index = lane_index(indices, lane, i, false);
-            found[lane] = vld1_u32((const uint32_t *)table + 2 * index);
+            found[lane] = vld1_u32((const uint32_t *)grid->values + 2 * index);
         }
         uint32x4_t low = vcombine_u32(found[0], found[1]), high = vcombine_u32(found[2], found[3]);
         out[2 * i] = (words)vuzp1q_u32(low, high);
         out[2 * i + 1] = (words)vuzp2q_u32(low, high);
     }
+}
+
+INLINE words negate_flagged(words lanes, words flags, uint32_t bits) {
+    uint8x16_t flagged = vtstq_u8((uint8x16_t)flags, (uint8x16_t)splat(bits));
+    return (words)vbslq_s8(flagged, vnegq_s8((int8x16_t)lanes), (int8x16_t)lanes);
 }
 
 INLINE floats load_halves(const void *source) {

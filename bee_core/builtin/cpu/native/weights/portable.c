@@ -30,6 +30,10 @@ INLINE ints add_pairs(ints sums, shorts a, shorts b) {
 
 INLINE floats multiply_add(floats a, floats b, floats c) { return a * b + c; }
 
+INLINE floats add_neighbours(floats a, floats b) {
+    return (floats){a[0], a[2], b[0], b[2]} + (floats){a[1], a[3], b[1], b[3]};
+}
+
 INLINE words shuffle(words table, words indices) {
     uint8_t from[VECTOR_BYTES], at[VECTOR_BYTES];
     memcpy(from, &table, sizeof from);
@@ -40,12 +44,17 @@ INLINE words shuffle(words table, words indices) {
 
 INLINE words repeat16(const void *source) { return load_words(source); }
 
-INLINE void gather(const void *table, int count, const void *indices, words out[2]) {
-    EACH(i, 2) out[i] = gather_by_lane(table, 4, indices, i, count <= 256);
+INLINE void gather(const codebook *grid, int count, const void *indices, words out[2]) {
+    EACH(i, 2) out[i] = gather_by_lane(grid->values, 4, indices, i, count <= 256);
 }
 
-INLINE void gather_pairs(const void *table, const void *indices, words out[4]) {
-    EACH(i, 4) out[i] = gather_by_lane((const uint32_t *)table + i % 2, 8, indices, i / 2, false);
+INLINE void gather_pairs(const codebook *grid, int count, const void *indices, words out[4]) {
+    EACH(i, 4) out[i] = gather_by_lane(grid->values + i % 2 * 4, 8, indices, i / 2, false);
+}
+
+INLINE words negate_flagged(words lanes, words flags, uint32_t bits) {
+    bytes flagged = (bytes)((bytes)(flags & bits) != 0);
+    return (words)(((bytes)lanes ^ flagged) - flagged);
 }
 
 INLINE floats low_halves(words lanes) {

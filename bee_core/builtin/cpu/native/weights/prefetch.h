@@ -4,7 +4,7 @@
 // Staged  Where such a prefetch waits for memory in the first level's short queue, that queue caps
 //         the rate. So lines go to the second level well ahead, and to the first just before use.
 
-#define STREAMS (STAGED_PREFETCH ? 2 : 4)
+#define MAX_STREAMS 4
 #define NEAR_LEAD 1024  // Bytes: long enough for the second level to answer.
 
 INLINE void prefetch_lines(const uint8_t *start, int bytes, bool to_second_level) {
@@ -25,7 +25,9 @@ INLINE void prefetch_stream(const uint8_t *next, ptrdiff_t lead, int bytes) {
 }
 
 // Where arithmetic sets the pace, two are enough, and leave more of the cache to the inputs.
-INLINE size_t stream_count(size_t inputs) { return inputs <= 2 ? STREAMS : 2; }
+INLINE size_t stream_count(size_t inputs) {
+    return inputs <= 2 && !STAGED_PREFETCH ? MAX_STREAMS : 2;
+}
 
 // Decoders skip about within a block, so the lead grows with it. A direct one is kept short: with
 // one input the streams advance as fast as memory allows, and a longer lead only crowds the queue.

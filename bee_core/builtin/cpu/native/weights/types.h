@@ -68,11 +68,11 @@ static inline int transposed_column(int i) { return (i & ~15) | (i & 3) << 2 | (
     X(TQ2_0, tq2_0, large6, 256, 66, 0, false)            \
     X(IQ1_S, iq1_s, large6, 256, 50, 2, false)            \
     X(IQ1_M, iq1_m, fine6, 256, 56, 0, false)             \
-    X(IQ2_XXS, iq2_xxs, fine7, 256, 66, 2, false)         \
-    X(IQ2_XS, iq2_xs, fine7, 256, 74, 2, false)           \
-    X(IQ2_S, iq2_s, fine7, 256, 82, 2, false)             \
-    X(IQ3_XXS, iq3_xxs, large6, 256, 98, 2, false)        \
-    X(IQ3_S, iq3_s, large6, 256, 110, 2, false)
+    X(IQ2_XXS, iq2_xxs, fine7, 256, 66, 2, FUSED_GRIDS)   \
+    X(IQ2_XS, iq2_xs, fine7, 256, 74, 2, FUSED_GRIDS)     \
+    X(IQ2_S, iq2_s, fine7, 256, 82, 2, FUSED_GRIDS)       \
+    X(IQ3_XXS, iq3_xxs, large6, 256, 98, 2, FUSED_GRIDS)  \
+    X(IQ3_S, iq3_s, large6, 256, 110, 2, FUSED_GRIDS)
 
 // name, loader, bytes
 #define BEE_FLOAT_TYPES(X) X(F32, f32, 4) X(F16, f16, 2) X(BF16, bf16, 2) X(F8_E4M3, f8_e4m3, 1)
@@ -88,9 +88,18 @@ enum { FORMAT_FLOATS, BEE_SCHEMES(BEE_FORMAT_ID) };
 // Packed matrices have a multiple of this many rows, so that their size is the same everywhere.
 #define PADDED_ROWS 32
 
-// The values that a type's indices stand for, as signed bytes. See `bee_set_codebook`.
-#define CODEBOOK_BYTES 16384
-extern int8_t bee_codebooks[TYPE_COUNT][CODEBOOK_BYTES] __attribute__((visibility("hidden")));
+// The values that a type's indices stand for. See `bee_set_codebook`.
+//
+// A grid has few distinct values, so its points are also kept in 16 bits, which a permutation can
+// look up. Each of a point's four nibbles stands for one of its first four coordinates and, where
+// it has eight, for one of the last four too.
+#define MAX_POINTS 2048
+typedef struct {
+    _Alignas(64) int8_t values[8 * MAX_POINTS];
+    uint16_t points[MAX_POINTS];
+    int8_t levels[2][16];  // What a nibble means in the first four coordinates, and in the last.
+} codebook;
+extern codebook bee_codebooks[TYPE_COUNT] __attribute__((visibility("hidden")));
 
 // One instruction set's tables, by type: packed, then in place.
 typedef bee_weight_kernels kernel_tables[TYPE_COUNT][2];

@@ -13,7 +13,8 @@
 //   PAIR_SUMS       1 if `dot` keeps two 16-bit sums in each lane, 0 for one of 32 bits
 //   FITTED_INPUTS   optional: 1 if full-byte weights take inputs that its `fit_block` prepares
 //   FREE_HALVES     optional: 1 if loading float16 values costs a product next to nothing
-//   STAGED_PREFETCH optional: 1 if weights are best prefetched into the second-level cache first
+//   FUSED_GRIDS     optional: 1 if `gather` is quick enough for IQ2 and IQ3 to gain by fusing
+//   STAGED_PREFETCH optional: true if weights are best prefetched into the second-level cache first
 //   SETTLE          a statement that makes the compiler finish computing a vector there
 //   TABLES          the name of its kernel_tables
 
@@ -39,6 +40,9 @@ typedef ints run_sums;
 #ifndef FITTED_INPUTS
 #define FITTED_INPUTS 0
 #endif
+#ifndef FUSED_GRIDS
+#define FUSED_GRIDS 0
+#endif
 #ifndef STAGED_PREFETCH
 #define STAGED_PREFETCH 0
 #endif
@@ -59,18 +63,24 @@ INLINE ints add_pairs(ints sums, shorts a, shorts b);
 // a * b + c.
 INLINE floats multiply_add(floats a, floats b, floats c);
 
+// The sum of each two neighbouring lanes: those of `a` in order, then those of `b`.
+INLINE floats add_neighbours(floats a, floats b);
+
 // Each byte of `indices`, below 16, replaced by that byte of its own 16 bytes of `table`.
 INLINE words shuffle(words table, words indices);
 
 // The 16 bytes at `source`, repeated to fill a vector.
 INLINE words repeat16(const void *source);
 
-// Entries of a table of `count` words. Each lane in memory begins with two indices: bytes if the
-// count allows, and otherwise 16 bits.
-INLINE void gather(const void *table, int count, const void *indices, words out[2]);
+// Points of a grid of `count`, with four coordinates. Each lane in memory begins with two indices:
+// bytes if the count allows, and otherwise 16 bits.
+INLINE void gather(const codebook *grid, int count, const void *indices, words out[2]);
 
-// Entries of two words, by two 16-bit indices in each lane.
-INLINE void gather_pairs(const void *table, const void *indices, words out[4]);
+// Points with eight coordinates, two words each, by two 16-bit indices in each lane.
+INLINE void gather_pairs(const codebook *grid, int count, const void *indices, words out[4]);
+
+// Each byte of `lanes`, negated if that byte of `flags` has the one bit of that byte of `bits`.
+INLINE words negate_flagged(words lanes, words flags, uint32_t bits);
 
 // Float16 values: LANES of them from memory, and one from the low half of each lane.
 INLINE floats load_halves(const void *source);
@@ -95,11 +105,19 @@ INLINE floats splat_float(float value) { return value - (floats){0}; }
 INLINE floats to_floats(ints values) { return __builtin_convertvector(values, floats); }
 INLINE words add_to_bytes(words lanes, int value) { return (words)((bytes)lanes + (uint8_t)value); }
 
+// Bytes of each lane rearranged: byte i of `order` names the byte that goes to place i.
+INLINE words arrange_bytes(words lanes, uint32_t order) {
+    static const uint32_t lane_starts[4] = {0, 0x04040404, 0x08080808, 0x0c0c0c0c};
+    return shuffle(lanes, repeat16(lane_starts) + order);
+}
+
 // LANES unsigned bytes or 16-bit numbers from memory, one to a lane.
 INLINE words widen_bytes(const void *source) {
     uint8_t narrow __attribute__((vector_size(LANES)));
     memcpy(&narrow, source, sizeof narrow);
-    return __builtin_convertvector(narrow, words);
+    // GCC makes scalar code of a conversion that skips a width.
+    typedef uint16_t halfway __attribute__((vector_size(2 * LANES)));
+    return __builtin_convertvector(__builtin_convertvector(narrow, halfway), words);
 }
 
 INLINE words widen_shorts(const void *source) {
