@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from ..contracts.errors import BeeError, ConfigError, ModelError
 from ..files import cache_folder, replacing
@@ -34,6 +34,11 @@ log = get_logger("loading")
 _WORD = r"\w[\w.-]{0,95}"
 _SPEC = re.compile(
     rf"(?:(?:https://)?(?:huggingface|hf)\.co/)?({_WORD}/{_WORD})/?(?::({_WORD}))?", re.ASCII
+)
+# What a browser shows for a repository's files, or for one of them.
+_PAGE = re.compile(
+    r"((?:https://)?(?:huggingface|hf)\.co/[^/]+/[^/]+)"
+    r"/(?:tree/main/?|(?:blob|resolve)/main/([^?]+)(?:\?download=true)?)"
 )
 _TOKENIZER_FILES = (
     "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "generation_config.json",
@@ -57,6 +62,7 @@ def headers_only() -> Iterator[None]:
 def fetch_model(spec: str, file: str | None = None, registry: Registry | None = None) -> Path:
     """The repository's GGUF of that quant (or `file`), or else its safetensors converted."""
     name, quant = _parse(spec)
+    file = _linked_file(spec) if file is None else file
 
     def fetch(repository: Repository) -> Path:
         if file is not None:
@@ -76,6 +82,8 @@ def fetch_drafter(
 
     Of several drafters, one that is named for any of the `strategies` is taken.
     """
+    if _linked_file(spec):
+        return fetch_model(spec)
     name, quant = _parse(spec)
     kind = next((kind for kind in strategies if kind in DRAFTER_KINDS), DRAFTER_KINDS[0])
     request = "drafter" if kind == DRAFTER_KINDS[0] else f"drafter-{kind}"
@@ -141,8 +149,14 @@ def download_checkpoint(repository: Repository, registry: Registry | None = None
     return _download_weights(repository)
 
 
+def _linked_file(spec: str) -> str | None:
+    page = _PAGE.fullmatch(spec.strip())
+    return unquote(page[2]) if page and page[2] else None
+
+
 def _parse(spec: str) -> tuple[str, str]:
-    match = _SPEC.fullmatch(spec.strip())
+    page = _PAGE.fullmatch(spec.strip())
+    match = _SPEC.fullmatch(page[1] if page else spec.strip())
     if match is None or ".." in match[1] or "--" in match[1]:
         raise ConfigError(
             f"{spec!r:.100} is not a Hugging Face repository. "

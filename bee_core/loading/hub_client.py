@@ -9,7 +9,7 @@ import contextlib
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
@@ -47,7 +47,7 @@ class Repository:
                 self._offline = None if _status(error) in (401, 403, 404) else self._snapshot()
                 if self._offline is None:
                     raise
-                log.warning(f"Hugging Face cannot be reached. Using the files of {name} on disk.")
+                _warn_offline(name)
                 found = filter(Path.is_file, self._offline.rglob("*"))
                 files = [path.relative_to(self._offline).as_posix() for path in found]
         self.files = sorted(filter(_stays_inside, files))
@@ -110,6 +110,11 @@ class Repository:
             f"Cannot download {self.name} ({cause or type(error).__name__}). "
             "Check the connection and try again, or pass a local file with -m."
         )
+
+
+@cache  # One start asks for the model, and then for each kind of companion.
+def _warn_offline(name: str) -> None:
+    log.warning(f"Hugging Face cannot be reached. Using the files of {name} on disk.")
 
 
 def _patiently(ask: Callable[[], T]) -> T:

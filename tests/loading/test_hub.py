@@ -17,6 +17,7 @@ from huggingface_hub import constants, file_download
 
 from bee_core import ConfigError, ModelError, progress
 from bee_core.cli.main import main
+from bee_core.loading import hub_client
 from bee_core.loading.gguf_file import open_gguf
 from bee_core.loading.hub import fetch_companion_drafter, fetch_drafter, fetch_model
 from bee_core.planning.sources import Sources
@@ -125,6 +126,20 @@ def test_a_named_file_and_an_absent_one(hub, model):
         fetch_model(REPO, "other.gguf")
 
 
+@pytest.mark.parametrize(
+    ("page", "chosen"),
+    [
+        ("tree/main", "m-Q8_0.gguf"),
+        ("blob/main/m-Q2_K.gguf", "m-Q2_K.gguf"),
+        ("resolve/main/m-Q2_K.gguf?download=true", "m-Q2_K.gguf"),
+    ],
+)
+def test_an_address_from_the_browser(hub, model, page, chosen):
+    hub.files = dict.fromkeys(["m-Q8_0.gguf", "m-Q2_K.gguf"], model)
+    address = f"https://huggingface.co/{REPO}/{page}"
+    assert fetch_model(address).name == fetch_drafter(address).name == chosen
+
+
 def test_all_parts_are_fetched_and_a_lost_one_again(hub, tmp_path, write_gguf):
     (folder := tmp_path / "parts").mkdir()
     tensors = {name: np.ones(32, np.float32) for name in "abc"}
@@ -207,6 +222,16 @@ def test_offline_serves_what_is_on_disk(hub, checkpoint, monkeypatch):
     assert fetch_model(f"{REPO}:bf16").name == "tiny-BF16.gguf"
     with pytest.raises(ModelError, match="HF_HUB_OFFLINE"):
         fetch_model("owner/other")
+
+
+def test_being_offline_is_said_once(hub, model, monkeypatch, caplog):
+    hub.files = dict.fromkeys(["m-Q8_0.gguf", "m-Q2_K.gguf"], model)
+    fetch_model(REPO)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub_client._warn_offline.cache_clear()
+    fetch_model(f"{REPO}:Q8_0")
+    fetch_companion_drafter(REPO, ["dflash", "mtp"])
+    assert caplog.text.count("cannot be reached") == 1
 
 
 @pytest.mark.parametrize("spec", ["", "name", "../up/x", "a/b/c", "a/b:", "a/b:../x", "a/b c"])
