@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import json
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ..contracts.errors import ConfigError
 from ..contracts.weights import ModelFile
 from ..files import read_text
 from .markers import ControlText
@@ -23,7 +27,7 @@ class ChatFormat:
         self._tokenizer = tokenizer
         self._source: str | None = settings["chat_template"]
         if settings["chat_template_file"]:
-            self._source = read_text(settings["chat_template_file"])
+            self._source = _read_template(settings["chat_template_file"])
         if self._source is not None:
             _ = self.template
 
@@ -52,3 +56,20 @@ class ChatFormat:
         """Tokenize what the template made of escaped input."""
         unescape = self.control_text.unescape
         return self._tokenizer.encode(rendered, add_special=add_special, unescape=unescape)
+
+
+def _read_template(path: str) -> str:
+    """Checkpoints also keep it inside JSON, which as a whole would pass for Jinja."""
+    source = read_text(path)
+    with contextlib.suppress(ValueError, RecursionError):
+        match json.loads(source):
+            case {"chat_template": [{"name": "default", "template": inner}, *_]}:
+                source = inner
+            case {"chat_template": inner}:
+                source = inner
+    if not isinstance(source, str) or not re.search(r"\{[{%]|\Achatml\Z", source):
+        raise ConfigError(
+            f"{path} holds no chat template. Pass a Jinja file or a tokenizer_config.json, or "
+            "leave out --chat-template-file to use the model's own."
+        )
+    return source

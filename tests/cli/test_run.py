@@ -91,7 +91,7 @@ def test_idle_flags_are_reported_once(bee, tiny):
         (["-md", "absent.gguf"], "absent.gguf"),
         (["-sys", "a", "-sysf", "b"], "-sys and -sysf"),
         (["-p", " \n"], "The prompt is empty"),
-        (["--chat-template-file", "/dev/null"], "neither Jinja"),
+        (["--chat-template-file", "/dev/null"], "/dev/null holds no chat template"),
         (["--chat-template", "llama9"], "--chat-template-file"),
         (["--chat-template", "{% if %}"], "--chat-template-file"),
         (["--log-file", "/no/such/folder/log"], "--log-file"),

@@ -97,6 +97,17 @@ def test_a_template_file_as_people_save_it(load, tmp_path, encoding, ending):
     assert load(chat_template_file=tmp_path / "chat.jinja").render(MESSAGES) == "user: Hi\né:"
 
 
+def test_a_template_file_may_be_a_checkpoints_json(load, tmp_path):
+    file, source = tmp_path / "tokenizer_config.json", '{{ messages[0].content + "\\n" }}'
+    for kept in (source, [{"name": "default", "template": source}]):
+        file.write_text(json.dumps({"chat_template": kept, "eos_token": "x"}))
+        assert load(chat_template_file=file).render(MESSAGES) == "Hi\n"
+    for text in ("", '{"eos_token": "x"}', '{"chat_template": null}'):
+        file.write_text(text)
+        with pytest.raises(ConfigError, match=r"tokenizer_config\.json holds no chat template"):
+            load(chat_template_file=file)
+
+
 @pytest.mark.parametrize(
     "source",
     [
