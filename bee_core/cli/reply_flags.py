@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from typing import Any
 
 from ..contracts.errors import ConfigError
@@ -42,36 +43,65 @@ class _ThoughtLimit:
 
 def read(settings: Settings) -> GenerateOptions:
     """Files are read and parsed now, so that a mistake shows before the model loads."""
-    tools: str | None = settings["tools"]
-    if tools is not None and not tools.lstrip().startswith("["):
-        tools = read_text(tools)
+    tools = _tools(settings["tools"])
     limit = {"reasoning_budget": GuardType("reasoning_budget", "", _ThoughtLimit)}
     return {
         "guards": limit if settings["reasoning_budget"] >= 0 else None,
-        "tools": _json("--tools", tools, list),
-        "tool_choice": settings["tool_choice"] or ("auto" if tools else None),
-        "json_schema": _json("--json-schema", _given(settings, "json_schema"), dict),
+        "tools": tools,
+        "tool_choice": settings["tool_choice"] or (None if tools is None else "auto"),
+        "json_schema": _schema(settings),
         "grammar": _given(settings, "grammar"),
     }
 
 
+def _tools(given: str | None) -> Any:
+    if given is None:
+        return None
+    inline = given.lstrip().startswith(("[", "{"))
+    place = "--tools" if inline else given
+    match _json(place, given if inline else read_text(given)):
+        case list(tools) | {"tools": list(tools)}:  # The latter is a request, or an MCP listing.
+            return [*map(_as_openai_has_it, tools)]
+        case dict(tool):
+            return [_as_openai_has_it(tool)]
+    raise ConfigError(f"{place} must be a JSON list of tools.")
+
+
+def _as_openai_has_it(tool: object) -> object:
+    """Anthropic and MCP have their own names for the parameters, which would go unread."""
+    match tool:
+        case {"input_schema": schema, **rest} | {"inputSchema": schema, **rest}:
+            return {"type": "function", "function": {**rest, "parameters": schema}}
+    return tool
+
+
+def _schema(settings: Settings) -> Any:
+    if (source := _given(settings, "json_schema")) is None:
+        return None
+    place = settings["json_schema_file"] or "--json-schema"
+    match _json(place, source):
+        # OpenAI's wrappers. Taken for a schema, they would allow any JSON.
+        case {"json_schema": {"schema": dict(schema)}} | {"schema": dict(schema)} | dict(schema):
+            return schema
+    raise ConfigError(f"{place} must be a JSON object.")
+
+
 def _given(settings: Settings, name: str) -> str | None:
+    flag = f"--{name.replace('_', '-')}"
     inline: str | None = settings[name]
     if (file := settings[f"{name}_file"]) is None:
+        if inline is not None and os.path.isfile(inline):  # noqa: PTH113 - Path raises if it is long.
+            raise ConfigError(f"{flag} takes the text itself. Use {flag}-file {inline}.")
         return inline
     if inline is not None:
-        flag = f"--{name.replace('_', '-')}"
         raise ConfigError(f"{flag} and {flag}-file give the same thing. Use one of them.")
-    return read_text(file)
+    if not (source := read_text(file)).strip():
+        raise ConfigError(f"{file} is empty. Fill it in, or leave out {flag}-file.")
+    return source
 
 
-def _json(flag: str, source: str | None, kind: type) -> Any:
-    if source is None:
-        return None
+def _json(place: str, source: str) -> Any:
     try:
-        value = json.loads(source)
+        return json.loads(source)
     except (ValueError, RecursionError) as fault:
-        raise ConfigError(f"{flag} is not JSON: {fault}.") from None
-    if not isinstance(value, kind):
-        raise ConfigError(f"{flag} must be a JSON {'list' if kind is list else 'object'}.")
-    return value
+        raise ConfigError(f"{place} is not JSON: {fault}.") from None
