@@ -14,6 +14,7 @@ from ..contracts.commands import Command
 from ..contracts.errors import ConfigError
 from ..contracts.options import Option, Settings, switch
 from ..contracts.stores import find_model
+from ..files import expanded
 from ..plugins.registry import Registry
 from ..plugins.settings import OptionTable
 from . import settings_file, terminal, usage
@@ -23,7 +24,16 @@ VARIABLE_PREFIX = "LLAMA_ARG_"
 HELP_FLAGS = ("-h", "--help", "--usage")
 SERVING = "serving"  # The group under which `bee plan` takes the flags of `bee serve`.
 MODEL_OPTIONS = ("model", "hf_repo", "hf_file")
-_REPOSITORY = re.compile(r"((https://)?(huggingface|hf)\.co/)?\w[\w.-]*/[\w.:-]+(?<!\.gguf)")
+_REPOSITORY = re.compile(r"(https://)?(huggingface|hf)\.co/\S+|\w[\w.-]*/[\w.:-]+(?<!\.gguf)")
+_TYPESET_FLAG = re.compile(r"[\u2010-\u2015\u2212]+([a-z][\w-]*)(=.*)?")  # As blogs print `--`.
+# Options that say one thing in several ways. Stating one sets aside the settings file's others.
+_RIVALS = (
+    MODEL_OPTIONS,
+    ("spec_draft_model", "spec_draft_hf"),
+    ("chat_template", "chat_template_file"),
+    ("system_prompt", "system_prompt_file", "raw"),
+    ("json_schema", "json_schema_file", "grammar", "grammar_file"),
+)
 
 
 class _Use(NamedTuple):
@@ -75,6 +85,7 @@ class Arguments:
                 loose += rest
                 break
             if word == "-" or not word.startswith("-"):
+                self._check_dashes(word)
                 loose.append(word)
             elif word in (*HELP_FLAGS, "--help-all"):
                 shown = usage.of_command(self._command, self._options, word == "--help-all")
@@ -84,11 +95,17 @@ class Arguments:
                 use = _use(option, flag, attached, rest)
                 instead = RESPELT.get(use.words)
                 uses += self._from_words(instead)[0] if instead else [use]
+                uses += _further_files(option, flag, rest)
             elif flag in FOREIGN and self._command.loads_engine:
                 uses += self._foreign(flag, attached or _foreign_values(flag, rest))
             else:
                 raise self._unknown(flag)
         return uses, loose
+
+    def _check_dashes(self, word: str) -> None:
+        typeset = _TYPESET_FLAG.fullmatch(word)
+        if typeset and (flag := self._spelling(f"--{typeset[1]}")) in {*self._by_flag, *FOREIGN}:
+            raise ConfigError(f"{word!r:.60} begins with a typeset dash. Type it as {flag}.")
 
     def _unknown(self, flag: str) -> ConfigError:
         name = {"run": "serve", "serve": "run"}.get(self._command.name, "")
@@ -124,21 +141,31 @@ class Arguments:
             of_a_server = any(use.option.group == SERVING for use in flagged)
             if of_a_server or stated & {"serve", "llama-server"}:
                 yield _Use(self._by_flag["--serve"], True, ())
-        if words and self._command.loads_engine and not stated.intersection(MODEL_OPTIONS):
+        lacks_model = self._command.loads_engine and not stated.intersection(MODEL_OPTIONS)
+        if words and lacks_model and not self._is_question(words[0]):
             flag = "-hf" if self._is_repository(words[0]) else "-m"
             yield _Use(self._by_flag[flag], words[0], (flag, words[0]))
             words = words[1:]
         if words and self._command.name in ("run", "plan") and "prompt" not in stated:
+            if file := next(filter(os.path.isfile, words), None):
+                self.notices.append(f"The prompt has the name {file}. For its text, use -f {file}.")
             yield _Use(self._by_flag["-p"], " ".join(words), ("-p", " ".join(words)))
         elif words:
             model = words[0].endswith(".gguf") and "-m" in self._by_flag
             advice = "Name a model with -m." if model else "Put quotes round a value with spaces."
             raise ConfigError(f"{words[0]!r:.80} follows no flag. {advice} {self._see_help}")
 
+    def _is_question(self, word: str) -> bool:
+        """In `bee run "Why is that?"`, the settings file or a variable names the model."""
+        wordy = self._command.name == "run" and " " in word and not word.endswith(".gguf")
+        return wordy and not self._is_here(word)
+
     def _is_repository(self, name: str) -> bool:
-        if not _REPOSITORY.fullmatch(name) or os.path.lexists(name):
-            return False
-        return find_model(self._registry.stores.values(), name) is None
+        return bool(_REPOSITORY.fullmatch(name)) and not self._is_here(name)
+
+    def _is_here(self, name: str) -> bool:
+        stores = self._registry.stores.values()
+        return os.path.lexists(expanded(name)) or find_model(stores, name) is not None
 
     def _foreign(self, flag: str, values: list[str], spelt: str = "") -> list[_Use]:
         foreign, spelt = FOREIGN[flag], spelt or flag
@@ -175,16 +202,15 @@ class Arguments:
         if (path := settings_file.find()) is None:
             return {}
         commands = self._registry.commands
-        tables = settings_file.read(path, commands)
+        tables = settings_file.read(path, commands, lambda f: self._by_flag.get(self._spelling(f)))
         # A line for all commands is passed over by those that lack its flag.
         theirs = set().union(*map(self._own_flags, commands.values())) - self._by_flag.keys()
         shared = [w for w in tables[""] if self._spelling(w.partition("=")[0]) not in theirs]
         own = tables.get("serve" if "serve" in typed else self._command.name, [])
         saved = _by_name(self._from_elsewhere(shared, str(path)))
         saved |= _by_name(self._from_elsewhere(own, str(path)))
-        if typed.keys() & MODEL_OPTIONS:
-            saved = {name: uses for name, uses in saved.items() if name not in MODEL_OPTIONS}
-        return saved
+        beaten = {name for rivals in _RIVALS if typed.keys() & rivals for name in rivals}
+        return {name: uses for name, uses in saved.items() if name not in beaten}
 
     def _from_elsewhere(self, words: list[str], place: str) -> list[_Use]:
         """Words that the user did not just type, so that a fault must say where they stand."""
@@ -243,7 +269,8 @@ def _without_flags_of(winners: Sequence[Option], options: Sequence[Option]) -> l
 
 def _use(option: Option, flag: str, attached: list[str], rest: deque[str]) -> _Use:
     is_switch = option.parse is switch
-    if is_switch and not attached and not (rest and rest[0] in ("on", "off")):  # `--fit off`.
+    followed = bool(rest) and rest[0] in ("on", "off", "true", "false")  # As in `--fit off`.
+    if is_switch and not attached and not followed:
         return _Use(option, flag not in option.negations, (flag,))
     value = _value(flag, attached, rest)
     if not is_switch:
@@ -252,6 +279,13 @@ def _use(option: Option, flag: str, attached: list[str], rest: deque[str]) -> _U
         return _Use(option, switch(value) != (flag in option.negations), (f"{flag}={value}",))
     except ValueError as fault:
         raise ConfigError(f"{flag} got {value!r:.60}: {fault}.") from None
+
+
+def _further_files(option: Option, flag: str, rest: deque[str]) -> Iterator[_Use]:
+    """The shell turns `-f *.py` into one flag and many names, which must not become the prompt."""
+    if option.repeatable and option.name in ("file", "image"):
+        while rest and os.path.isfile(rest[0]) and not rest[0].endswith(".gguf"):  # noqa: PTH113
+            yield _use(option, flag, [], rest)
 
 
 def _value(flag: str, attached: list[str], rest: deque[str]) -> str:

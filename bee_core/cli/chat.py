@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -83,9 +84,9 @@ class Chat:
         """Carry out a command. False if the line is a message, such as "/etc is what?"."""
         name, _, argument = line.partition(" ")
         if name == "/set":
-            self._set(*argument.strip().partition(" ")[::2])
+            self._set(*re.split(r"\s*=\s*|\s+", argument.strip(), maxsplit=1))
         elif name in self._on_files and argument:
-            self._on_files[name](argument.strip().strip("'\""))  # A dropped file comes quoted.
+            self._on_files[name](_typed_path(argument))
         elif line == "/clear":
             self._turns, self._images = [], []
         elif re.fullmatch(r"/[a-z?]+", line):  # /help, or a mistyped command.
@@ -95,9 +96,11 @@ class Chat:
         return True
 
     def _attach(self, path: str) -> None:
+        if not os.path.exists(expanded(path)):  # noqa: PTH110 - Now, or it would cost a message.
+            raise RequestError(f"{path} does not exist. Check the path.")
         self._images.append(str(resolved(path)))  # A saved chat finds it from any folder.
 
-    def _set(self, name: str, value: str) -> None:
+    def _set(self, name: str, value: str = "") -> None:
         if name == "system":
             self._system = value.strip() or self._first_system
         elif name:
@@ -142,6 +145,11 @@ class Chat:
                 _say(f"Loaded {len(turns)} messages from {path}.")
             case _:
                 raise RequestError(f"{path} is damaged, or not a chat that /save wrote.")
+
+
+def _typed_path(argument: str) -> str:
+    """A terminal quotes a file that is dropped on it or, on a Mac, escapes its spaces."""
+    return re.sub(r"\\(\W)", r"\1", argument.strip().strip("'\""))
 
 
 def _saved_chat(path: str) -> dict[str, Any] | None:

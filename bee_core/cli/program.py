@@ -59,9 +59,10 @@ def _dispatch(words: list[str]) -> int:
             return 0
     command = _find(registry, words)
     arguments = Arguments(registry, command)
-    settings = arguments.parse(words[len(command.name.split()) :], os.environ)
+    with terminal.held_warnings() as held:
+        settings = arguments.parse(words[len(command.name.split()) :], os.environ)
     terminal.start(settings)
-    for notice in dict.fromkeys([*registry.skipped(), *arguments.notices]):
+    for notice in dict.fromkeys([*registry.skipped(), *held, *arguments.notices]):
         log.warning(notice)
     return command.run(settings)
 
@@ -72,7 +73,7 @@ def _find(registry: Registry, words: list[str]) -> Command:
             return registry.commands[name]
     if words[0].startswith("-"):
         advice = "The command comes first, as in `bee run -m model.gguf`."
-    elif longer := [name for name in registry.commands if name.split()[0] == words[0]]:
+    elif longer := [name for name in registry.commands if words[0] in name.split()]:
         advice = f"Did you mean {' or '.join(longer)}?"
     else:
         advice = " ".join([registry.way_out(words[0], registry.commands), *registry.skipped()])

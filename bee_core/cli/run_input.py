@@ -16,6 +16,7 @@ log = get_logger("run")
 
 # A program that starts Bee may hand it a pipe that nothing will ever write to or close.
 PIPE_WAIT_SECONDS = 5.0
+_STANDARD_INPUT = ("-", "/dev/stdin", "/dev/fd/0")
 
 
 def read_prompt(settings: Settings) -> str | None:
@@ -25,7 +26,11 @@ def read_prompt(settings: Settings) -> str | None:
     if question is None and not paths:
         return None
     texts = [(path, _read(path)) for path in paths]
-    if "-" not in paths and _input_is_waiting() and (piped := _read("-")).strip():
+    for path, text in texts:
+        if not text.strip() and (question or len(texts) > 1):
+            log.warning(f"{'Standard input' if path == '-' else path} is empty.")
+    named_files = {*paths, settings["system_prompt_file"]}
+    if named_files.isdisjoint(_STANDARD_INPUT) and (piped := _piped_text()).strip():
         texts.insert(0, ("-", piped))
     named = len(texts) > 1 and not settings["raw"]
     parts = [f"{path}:\n{text}" if named and path != "-" else text for path, text in texts]
@@ -48,17 +53,25 @@ def _read(path: str) -> str:
     return read_text(path).removesuffix("\n")  # Editors add one unasked.
 
 
-def _input_is_waiting() -> bool:
+def _piped_text() -> str:
+    """What a pipe or `< FILE` offers, though no flag asked for it."""
     try:
-        mode = os.fstat(sys.stdin.fileno()).st_mode
+        descriptor = sys.stdin.fileno()
+        mode = os.fstat(descriptor).st_mode
     except OSError:  # A program that calls `main` has replaced it.
-        return False
-    if not (stat.S_ISFIFO(mode) or stat.S_ISREG(mode) or stat.S_ISSOCK(mode)):
-        return False
-    ready, _, _ = select.select([sys.stdin], [], [], PIPE_WAIT_SECONDS)
-    if not ready:
+        return ""
+    if stat.S_ISREG(mode):
+        # A file that is partly read is a loop's, as in `while read line; do ...; done < FILE`.
+        return "" if os.lseek(descriptor, 0, os.SEEK_CUR) else _read("-")
+    if not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
+        return ""
+    if not select.select([descriptor], [], [], PIPE_WAIT_SECONDS)[0]:
         log.warning(
             f"Nothing came on standard input in {PIPE_WAIT_SECONDS:g} s, so it is left out. "
             "Add `-f -` to wait for it, or `</dev/null` if there is none."
         )
-    return bool(ready)
+        return ""
+    # A loop's pipe looks like any other, and one that stays open would look like a hang.
+    if sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
+        log.info("Reading the pipe to its end, for the prompt. `</dev/null` leaves it alone.")
+    return _read("-")

@@ -9,7 +9,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from typing import Any
 from .. import progress
 from ..contracts.errors import ConfigError
 from ..contracts.options import Option, Settings, choice, integer, switch, text
+from ..files import expanded
 from ..logs import get_logger
 
 log = get_logger("cli")
@@ -71,6 +72,26 @@ class _LogFile(logging.FileHandler):
         log.warning(f"Cannot write to {self.baseFilename} any more: {sys.exception()}")
 
 
+class _Holder(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.append(record.getMessage())
+
+
+@contextlib.contextmanager
+def held_warnings() -> Iterator[list[str]]:
+    """Those given while the flags are read, when the log has nowhere to go yet."""
+    logger, holder = logging.getLogger("bee"), _Holder()
+    logger.addHandler(holder)
+    try:
+        yield holder.messages
+    finally:
+        logger.removeHandler(holder)
+
+
 def prepare_streams() -> None:
     """Text is UTF-8 whatever the locale, and a stream that was closed is an empty one."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
@@ -96,7 +117,7 @@ def start(settings: Settings) -> None:
     handlers: list[tuple[logging.Handler, bool]] = [(logging.StreamHandler(), colours)]
     if path := settings["log_file"]:
         try:
-            handlers.append((_LogFile(path, encoding="utf-8", errors="replace"), False))
+            handlers.append((_LogFile(expanded(path), encoding="utf-8", errors="replace"), False))
         except OSError as fault:
             raise ConfigError(
                 f"Cannot write {path}: {fault.strerror}. Change --log-file."

@@ -26,7 +26,9 @@ def test_a_value_is_whatever_follows_its_flag(value):
     assert parse(f"-p {value}")["prompt"] == parse(f"--prompt={value}")["prompt"] == value
 
 
-@pytest.mark.parametrize("off", ["--mlock off", "--mlock=0", "--mlock --mlock=false"])
+@pytest.mark.parametrize(
+    "off", ["--mlock off", "--mlock=0", "--mlock false", "--mlock --mlock=false"]
+)
 def test_a_switch_that_is_turned_off_wins_over_its_variable(off):
     assert parse("", LLAMA_ARG_MLOCK="1")["mlock"] is True
     assert parse(off, LLAMA_ARG_MLOCK="1")["mlock"] is False
@@ -135,12 +137,64 @@ def test_a_flag_beats_a_variable_which_beats_the_settings_file(saved):
 
 @pytest.mark.parametrize(
     ("text", "named"),
-    [(b"ctk = q8_0", "not TOML"), (b"tempp = 1", "--temp"), (b'[run]\nc = "x"', "--ctx-size")],
+    [
+        (b"ctk = q8_0", "not TOML"),
+        (b"tempp = 1", "--temp"),
+        (b'[run]\nc = "x"', "--ctx-size"),
+        (b"[server]\nport = 1", r"\[server\].*\[serve\]"),
+    ],
 )
 def test_a_fault_in_the_settings_file_names_the_file(saved, text, named):
     saved(text)
     with pytest.raises(ConfigError, match=rf"settings\.toml.*{named}"):
         parse("")
+
+
+def test_a_list_in_the_settings_file_keeps_every_item(saved):
+    saved(
+        b'spec-type = ["copyspec", "draft"]\nsamplers = ["top_k", "temp"]\ntools = [{name = "a"}]'
+    )
+    settings = parse("")
+    assert settings["spec_type"] == ("copyspec", "draft")
+    assert settings["samplers"] == ("top_k", "temperature")
+    assert settings["tools"] == '[{"name": "a"}]'
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("system_prompt", "-sysf F"),
+        ("system_prompt", "--raw"),
+        ("chat_template_file", "--chat-template chatml"),
+        ("grammar_file", "-j {}"),
+        ("spec_draft_hf", "-md D"),
+    ],
+)
+def test_a_flag_beats_the_settings_files_other_way_to_say_it(saved, name, line):
+    saved(f'{name} = "saved"'.encode())
+    assert (parse("")[name], parse(line)[name]) == ("saved", None)
+
+
+def test_a_question_may_stand_alone_when_the_model_is_saved(saved):
+    saved(b'model = "M"')
+    settings = parse("'Why is that?'")
+    assert (settings["model"], settings["prompt"]) == ("M", "Why is that?")
+    assert parse("'my model.gguf'")["model"] == "my model.gguf"
+
+
+@pytest.mark.parametrize(("word", "flag"), [("\u2014temp", "--temp"), ("\u2013ngl", "-ngl")])
+def test_a_flag_with_a_typeset_dash_is_not_taken_for_the_prompt(word, flag):
+    with pytest.raises(ConfigError, match=f"dash.* as {flag}"):
+        parse(f"M {word} 0 Hello")
+
+
+def test_a_pasted_address_is_a_repository():
+    address = "https://huggingface.co/a/b/blob/main/m.gguf"
+    assert parse(address)["hf_repo"] == address
+
+
+def test_half_of_a_commands_name_finds_it(bee):
+    assert "Did you mean models pull?" in bee("pull", "a/b").err
 
 
 def test_a_foreign_flag_takes_its_values_with_it_or_is_refused(monkeypatch):

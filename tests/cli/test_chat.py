@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 
 import pytest
@@ -108,6 +109,7 @@ def test_a_saved_chat_goes_on_as_it_would_have(type_keys, asked):
         ("/set temp hot", "expected a number"),
         ("/set ctx-size 9", "temperature"),
         ("/load absent", "absent"),
+        ("/image absent", "absent"),
         ("/load notes", "not a chat"),
         ("/load newer", "newer Bee"),
         ("/save notes", "Choose another name"),
@@ -125,3 +127,49 @@ def test_a_bad_command_is_explained_and_loses_nothing(type_keys, asked, tmp_path
 def test_single_turn_leaves_after_one_reply(type_keys, asked):
     type_keys("/help\rone\rtwo\r", "-st")
     assert len(asked) == 1
+
+
+def test_the_input_of_a_read_loop_is_left_to_the_loop(run, asked, tmp_path, monkeypatch):
+    (tmp_path / "questions").write_text("one\ntwo\n")
+    with (tmp_path / "questions").open() as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        os.read(stdin.fileno(), 4)  # As the shell's `read` does.
+        run("-p", "one")
+        assert os.read(stdin.fileno(), 99) == b"two\n"
+        stdin.seek(0)
+        run("-p", "Why?")
+    assert [*map(questions, asked)] == [["one"], ["one\ntwo\n\nWhy?"]]
+
+
+def test_a_pipe_that_is_taken_unasked_is_announced(run, pipe):
+    pipe.write(b"two\n")
+    pipe.close()
+    assert "</dev/null" in run("-p", "one").err
+    assert "</dev/null" not in run("-p", "one").err
+
+
+def test_a_pipe_can_be_the_system_prompt(run, pipe, asked):
+    pipe.write(b"Be brief")
+    pipe.close()
+    run("-sysf", "-", "-p", "Why?")
+    assert (asked[0][0]["content"], questions(asked[0])) == ("Be brief", ["Why?"])
+
+
+def test_no_file_is_silently_missing_from_the_prompt(run, asked, tmp_path):
+    for name, text in (("a", "one"), ("b", "two"), ("c", "")):
+        (tmp_path / name).write_text(text)
+    run("-f", "a", "b", "Why?")  # What the shell makes of a pattern.
+    assert questions(asked[0]) == ["a:\none\n\nb:\ntwo\n\nWhy?"]
+    assert "c is empty" in run("-f", "c", "Why?").err
+    assert "use -f b" in run("explain", "b").err
+
+
+def test_commands_as_people_type_them(type_keys, tmp_path):
+    type_keys("/set temp=0.2\r/set system a = b\r/save my\\ chat.json\r")
+    saved = json.loads((tmp_path / "my chat.json").read_text())
+    assert (saved["settings"], saved["system"]) == ({"temperature": "0.2"}, "a = b")
+
+
+def test_a_warning_about_a_flags_value_is_shown(run):
+    err = run("-p", "Hi", "--samplers", "top_k;tfs", "--log-timestamps").err
+    assert re.search(r"\d warning: Bee has no sampler.*tfs", err)
