@@ -139,12 +139,29 @@ class Chat:
                 "system": str() | None as system,
                 "settings": dict(changed),
                 "messages": list(turns),
-            } if all(isinstance(turn, dict) for turn in turns):
+            } if all(map(_is_message, turns)):
                 self._options.resolve(changed)
                 self._system, self._changed, self._turns = system, changed, turns
                 _say(f"Loaded {len(turns)} messages from {path}.")
             case _:
                 raise RequestError(f"{path} is damaged, or not a chat that /save wrote.")
+
+
+def _is_message(turn: object) -> bool:
+    """Checked before it replaces the chat in progress, as a bad one would fail every reply."""
+    match turn:
+        case {"role": str(), "content": list(parts)}:
+            return all(map(_is_part, parts))
+        case {"role": str(), **rest}:
+            return isinstance(rest.get("content"), str | None)
+    return False
+
+
+def _is_part(part: object) -> bool:
+    match part:
+        case {"type": "text", "text": str()} | {"type": "image", "image": str()}:
+            return True
+    return False
 
 
 def _typed_path(argument: str) -> str:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from collections.abc import Iterable, Iterator
 
-from ..files import expanded
+from ..files import expanded, read_text
 
 
 def piped_messages() -> Iterator[str]:
     """One to a line. A line that ends in a backslash goes on in the next."""
     message = ""
-    for line in sys.stdin:
+    for line in _lines():
         message += line.rstrip("\r\n").removeprefix("\ufeff")
         if message.endswith("\\"):
             message = f"{message[:-1]}\n"
@@ -19,6 +20,12 @@ def piped_messages() -> Iterator[str]:
             yield message
             message = ""
     yield message
+
+
+def _lines() -> Iterable[str]:
+    """`< FILE` is read as any file is. A pipe may wait for each reply, so it is not read ahead."""
+    is_file = isinstance(sys.stdin, io.TextIOWrapper) and sys.stdin.seekable()
+    return read_text("-").split("\n") if is_file else sys.stdin
 
 
 def typed_messages(commands: Iterable[str], history_file: str | None) -> Iterator[str]:

@@ -112,6 +112,7 @@ def test_a_saved_chat_goes_on_as_it_would_have(type_keys, asked):
         ("/image absent", "absent"),
         ("/load notes", "not a chat"),
         ("/load newer", "newer Bee"),
+        ("/load edited", "damaged"),
         ("/save notes", "Choose another name"),
         ("/save notes/chat", "Cannot write"),
     ],
@@ -119,6 +120,9 @@ def test_a_saved_chat_goes_on_as_it_would_have(type_keys, asked):
 def test_a_bad_command_is_explained_and_loses_nothing(type_keys, asked, tmp_path, line, named):
     (tmp_path / "notes").write_text("mine")
     (tmp_path / "newer").write_text('{"format": "bee-run-chat", "version": 2}')
+    edited = {"format": "bee-run-chat", "version": 1, "system": None, "settings": {}}
+    turns = [{"role": "user", "content": [{"text": "It has no type"}]}]
+    (tmp_path / "edited").write_text(json.dumps(edited | {"messages": turns}))
     assert named in type_keys(f"one\r{line}\rtwo\r").err
     assert questions(asked[-1]) == ["one", "two"]
     assert (tmp_path / "notes").read_text() == "mine"
@@ -173,3 +177,12 @@ def test_commands_as_people_type_them(type_keys, tmp_path):
 def test_a_warning_about_a_flags_value_is_shown(run):
     err = run("-p", "Hi", "--samplers", "top_k;tfs", "--log-timestamps").err
     assert re.search(r"\d warning: Bee has no sampler.*tfs", err)
+
+
+@pytest.mark.parametrize(("encoding", "end"), [("utf-16", "\r\n"), ("utf-8", "\r")])
+def test_a_chat_from_a_file_as_people_save_it(run, asked, tmp_path, monkeypatch, encoding, end):
+    (tmp_path / "lines").write_bytes(f"café{end}two{end}".encode(encoding))
+    with (tmp_path / "lines").open(newline="\n") as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        run()
+    assert questions(asked[-1]) == ["café", "two"]
