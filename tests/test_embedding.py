@@ -152,3 +152,8 @@ answer()
 """
     parent, child = python(source, tiny()).splitlines()
     assert child == parent
+
+
+def test_a_path_given_to_the_class_points_to_load():
+    with pytest.raises(bee_core.ConfigError, match=r"Engine\.load\('model\.gguf'\)"):
+        Engine("model.gguf")

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..contracts.arrays import Floats
 from ..contracts.embedding import Embedder, Text
-from ..contracts.errors import BeeError, ContextOverflowError, RequestError
+from ..contracts.errors import BeeError, ConfigError, ContextOverflowError, RequestError
 from ..contracts.model import Vocabulary
 from ..contracts.options import Settings, integer
 from ..contracts.replies import ChatTraits, ReplyOptions
@@ -60,6 +60,8 @@ class Engine:
 
     def __init__(self, settings: Settings, registry: Registry | None = None) -> None:
         """From settings that are already parsed, as a plugin's command receives them."""
+        if not isinstance(settings, Mapping):
+            raise ConfigError(f"Open a model with Engine.load({settings!r:.80}).")
         registry = registry or Registry.discover()
         assembly = Assembly.load(registry, settings)
         self._free = weakref.finalize(self, assembly.resources.close)

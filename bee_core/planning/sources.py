@@ -63,7 +63,7 @@ class Sources:
 def _described(registry: Registry, file: ModelFile, settings: Settings) -> Model:
     if flag := hints.companion_flag(file.architecture):
         raise ConfigError(
-            f"{file.path} only goes with a model. Pass it with {flag}, and that with -m."
+            f"{file.path} only goes with a model. Pass it with {flag}, and the model with -m."
         )
     describe = functools.partial(negotiation.describe, registry, settings=settings)
     embedders = (kind.describe(file, settings, describe) for kind in registry.embedders.values())

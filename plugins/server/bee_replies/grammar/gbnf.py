@@ -19,7 +19,9 @@ MOST_RULES, LONGEST_GBNF = 256, 32768
 def to_lark(text: str, lark: Lark, vocabulary: Vocabulary) -> str:
     """Add the grammar's rules to `lark`, and return an expression for its root."""
     if not isinstance(text, str) or len(text) > LONGEST_GBNF or text.count("::=") > MOST_RULES:
-        raise RequestError(f"'grammar' takes {MOST_RULES} rules in {LONGEST_GBNF} characters.")
+        raise RequestError(
+            f"'grammar' takes GBNF text: at most {MOST_RULES} rules in {LONGEST_GBNF} characters."
+        )
     tokenize = functools.partial(vocabulary.encode, add_special=False)
     parsed = gbnf_syntax.parse(text.removeprefix("\ufeff"), tokenize)  # A file, as it was read.
     rules = {name: _without_operators(name, rule) for name, rule in parsed.items()}
