@@ -43,8 +43,9 @@ def show(settings: Settings) -> int:
 
 
 def pull(settings: Settings) -> int:
-    spec = re.sub(r"^(https://)?(huggingface|hf)\.co/", "", settings["repo"].strip())
-    with downloads.recording(spec.partition(":")[0].rstrip("/")):
+    spec = settings["repo"].strip()
+    bare = re.sub(r"^(https://)?(huggingface|hf)\.co/", "", spec).partition(":")[0]
+    with downloads.recording("/".join(bare.split("/")[:2])):  # An address may go on to a file.
         path = download(Registry.discover(), spec).resolve()
     print(next((each.name for each in _models() if each.path.resolve() == path), path))
     return 0

@@ -182,6 +182,12 @@ def test_rm_takes_back_what_pull_brought_and_nothing_else(bee, listed, home, hub
     assert bee("models", "pull", "o/r") == "o/r:Q4_K_M\n"
 
 
+def test_a_file_is_pulled_by_its_address(bee, listed, hub, model):
+    hub |= {"r-Q8_0.gguf": model, "r-Q2_K.gguf": model + b"\0"}
+    assert bee("models", "pull", "https://huggingface.co/o/r/blob/main/r-Q2_K.gguf") == "o/r:Q2_K\n"
+    assert listed()["o/r:Q2_K"]["source"] == "bee"
+
+
 def test_a_converted_model_goes_with_its_folder(bee, listed, home, model):
     put(home / "bee/models/o--r/r-Q8_0.gguf", model)
     assert listed()["o/r:Q8_0"]["source"] == "bee"
