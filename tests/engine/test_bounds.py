@@ -1,6 +1,7 @@
 """What must not grow: memory over a long chat, and scratch with the context."""
 
 import gc
+import sys
 import logging
 import tracemalloc
 
@@ -21,6 +22,8 @@ def test_two_hundred_turns_leave_nothing_behind(load, tiny, architecture):
                 messages.append({"role": "user", "content": f"Chat {chat:02}, turn {turn}"})
                 engine.generate(messages, max_tokens=3)
                 messages.append({"role": "assistant", "content": "Yes."})
+        # CPython keeps thousands of the attribute names that NumPy makes afresh for each look-up.
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         gc.collect()
         return tracemalloc.get_traced_memory()[0], engine.usage()
 
