@@ -243,12 +243,14 @@ class Engine:
         top_logprobs: int | None = None,
         max_branches: int | None = None,
         listener: Callable[[Generation], None] | None = None,
+        slot: int | None = None,
         **options: Any,
     ) -> Generation:
         """Check a request and queue it, without waiting. It advances when `step` is called.
 
         `options` override the engine's per-request options, sampling above all. `listener` is
-        called on the stepping thread after each step that touches the request.
+        called on the stepping thread after each step that touches the request. With `slot`, the
+        request waits for that slot, so that `save_slot` finds it there.
         """
         self._scheduler()  # An embedder is refused before its prompt is rendered.
         loaded, settings = self._open(), self._resolve(options)
@@ -288,6 +290,7 @@ class Engine:
             constraint=constraint or steering.constraint,
             top_logprobs=None if top_logprobs is None else _count("top_logprobs", top_logprobs),
             listener=listener,
+            pinned_slot=None if slot is None else self._slot_number(slot),
         )
         return self._queue(generation)
 
@@ -361,10 +364,14 @@ class Engine:
             raise _closed()
         return generation
 
-    @contextlib.contextmanager
-    def _idle_slot(self, number: int) -> Iterator[tuple[Scheduler, Slot]]:
+    def _slot_number(self, number: int) -> int:
         if number not in range(self.parallel):
             raise RequestError(f"There is no slot {number!r:.40}. Use 0 to {self.parallel - 1}.")
+        return int(number)
+
+    @contextlib.contextmanager
+    def _idle_slot(self, number: int) -> Iterator[tuple[Scheduler, Slot]]:
+        number = self._slot_number(number)
         while True:
             with self._lock.take():
                 scheduler = self._scheduler()

@@ -57,6 +57,7 @@ class Generation:
         top_logprobs: int | None = None,
         listener: Callable[[Generation], None] | None = None,
         scores: Floats | None = None,
+        pinned_slot: int | None = None,
     ) -> None:
         """`scores` is filled with the logits that follow the prompt's last tokens."""
         self.prompt = prompt
@@ -67,6 +68,7 @@ class Generation:
         self.result: Result | None = None
         self.error: BaseException | None = None
         self.slot: int | None = None
+        self.pinned_slot = pinned_slot
         self.cancelled = False
         self.scores = scores
         self.sampler = Sampler(settings, vocabulary, width, constraint, top_logprobs)

@@ -67,6 +67,7 @@ class GenerateOptions(_PerRequest, total=False):
     top_logprobs: int | None
     max_branches: int | None
     listener: Callable[[Generation], None] | None
+    slot: int | None
 
 
 class LoadOptions(_PerRequest, total=False):

@@ -57,9 +57,11 @@ class PromptCache:
             len(source.keys) if isinstance(source, Checkpoint) else source.length if source else 0
         )
 
-    def fits(self, keys: Keys, reuse: bool, without: Collection[Slot] = ()) -> bool:
+    def fits(
+        self, keys: Keys, reuse: bool, without: Collection[Slot] = (), pinned: Slot | None = None
+    ) -> bool:
         """Whether the pool would do, were all that is cached dropped, and the slots `without`."""
-        slots, source = self._target.slots, self._best(keys) if reuse else None
+        slots, source = self._target.slots, self._best(keys, pinned) if reuse else None
         running = (slot for slot in slots if slot not in self._idle and slot not in without)
         held = {page for slot in running for page in slot.pages.ids.tolist()}
         own: list[int] = []
@@ -68,12 +70,12 @@ class PromptCache:
         fresh = max(0, slots[0].pages.needed(len(keys) - 1) - len(own))
         return len(held.union(own)) + fresh <= self._target.pool.capacity
 
-    def acquire(self, prompt: Prompt, reuse: bool) -> Slot | None:
+    def acquire(self, prompt: Prompt, reuse: bool, pinned: Slot | None = None) -> Slot | None:
         """An idle slot with pages for the prompt, or None while running sequences hold them."""
-        if not self.fits(prompt.keys, reuse):
+        if not self.fits(prompt.keys, reuse, pinned=pinned):
             return None
-        source = self._best(prompt.keys) if reuse else None
-        slot = source if isinstance(source, Slot) else self._least_missed(prompt.keys)
+        source = self._best(prompt.keys, pinned) if reuse else None
+        slot = source if isinstance(source, Slot) else pinned or self._least_missed(prompt.keys)
         del self._idle[slot]
         try:
             if isinstance(source, Checkpoint):
@@ -180,10 +182,11 @@ class PromptCache:
         state = [target, *self._drafting.save(slot.number)]
         return Checkpoint(keys.copy(), slot.pages.settled(slot.length), state)
 
-    def _best(self, keys: Keys) -> Slot | Checkpoint | None:
+    def _best(self, keys: Keys, pinned: Slot | None = None) -> Slot | Checkpoint | None:
         """The longest sequence from which `keys` goes on, with at least one token to run."""
         known: dict[Slot | Checkpoint, Keys] = {each: each.keys for each in self.checkpoints}
-        known.update((slot, held) for slot, held in self._idle.items() if len(held))
+        idle = (slot for slot in self._idle if pinned in (None, slot))
+        known.update((slot, self._idle[slot]) for slot in idle if len(self._idle[slot]))
         usable = (source for source, held in known.items() if continues(keys, held))
         return max(usable, key=lambda source: len(known[source]), default=None)
 

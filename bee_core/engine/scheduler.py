@@ -224,7 +224,8 @@ class Scheduler:
         for generation in waiting:
             if not free:
                 return
-            if generation in self._refused:
+            pinned = self._pinned(generation)
+            if generation in self._refused or any(j.slot is pinned for j in self._jobs.values()):
                 continue
             try:
                 prompt = generation.to_prefill()
@@ -240,6 +241,10 @@ class Scheduler:
             except Exception as fault:
                 generation.fail(fault)
                 self._finish(generation)
+
+    def _pinned(self, generation: Generation) -> Slot | None:
+        number = generation.pinned_slot
+        return None if number is None else self.target.slots[number]
 
     def _awaits_a_checkpoint(self, generation: Generation, prompt: Prompt) -> bool:
         """Whether one that it can use is coming, from the store or from a prompt in prefill."""
@@ -259,10 +264,10 @@ class Scheduler:
         """Make room for the oldest waiting request, if only younger ones are in its way."""
         later = self.requests[self.requests.index(generation) :]
         younger = [self._jobs[each] for each in later if each in self._jobs]
-        reuse = generation.settings["cache_prompt"]
+        reuse, pinned = generation.settings["cache_prompt"], self._pinned(generation)
         for count in range(len(younger) + 1 if younger else 0):
             victims = younger[len(younger) - count :]
-            if self.cache.fits(prompt.keys, reuse, without=[job.slot for job in victims]):
+            if self.cache.fits(prompt.keys, reuse, [job.slot for job in victims], pinned):
                 for job in victims:
                     self._preempt(job)
                 return count
@@ -272,7 +277,7 @@ class Scheduler:
         settings, cache = generation.settings, self.cache
         reuse = settings["cache_prompt"]
         shared = cache.longest_shared(prompt.keys) if reuse else 0
-        slot = cache.acquire(prompt, reuse)
+        slot = cache.acquire(prompt, reuse, self._pinned(generation))
         if slot is None:
             return False
         places = []

@@ -139,6 +139,8 @@ class Service:
         )
         if sibling and isinstance(seed, int) and seed not in (-1, 2**32 - 1):
             options = options | {"seed": seed + sibling}  # Or the choices would all be the same.
+        if task.slot is not None and not reply.choices:
+            options = options | {"slot": task.slot % self.engine.parallel}
         guards = {reply_limits.NAME: reply_limits.guard_type(task)}
         return self.engine.submit(prompt, guards=guards, listener=listener, **options)
 

@@ -61,6 +61,7 @@ class Task:
     gbnf: str
     top_logprobs: int | None
     max_branches: int | None
+    slot: int | None  # For the first completion.
     reasoning_format: str
     reasoning_budget: int
     budget_message: str

@@ -46,7 +46,7 @@ _LACKING: Mapping[str, tuple[object, ...]] = {
     "lora": ([],),
     "echo": (False,),
 }
-_IDLE = ("id_slot", "n_keep", "n_discard", "n_cache_reuse")
+_IDLE = ("n_keep", "n_discard", "n_cache_reuse")
 
 
 @attrs.frozen(eq=False)
@@ -68,6 +68,7 @@ class TaskReader:
             gbnf=body.get("grammar", ""),
             top_logprobs=body.count("n_probs", 0, MOST_LOGPROBS) or None,
             max_branches=self._branches(body),
+            slot=self._slot(body),
             reasoning_format=body.word(
                 "reasoning_format", REASONING_FORMATS, settings["reasoning_format"]
             ),
@@ -116,6 +117,14 @@ class TaskReader:
             for key, bias in given
             for token in (encode(key) if isinstance(key, str) else [key])
         ]
+
+    def _slot(self, body: Fields) -> int | None:
+        """Only a slot that can be saved is worth the wait: any other reuses the same prefix."""
+        if self.settings["slot_save_path"]:
+            return number if (number := body.get("id_slot", -1)) >= 0 else None
+        if body.raw("id_slot") not in (None, 0, -1):
+            report_idle("Without --slot-save-path, the request field 'id_slot'")
+        return None
 
     def _branches(self, body: Fields) -> int | None:
         branches = body.count("speculative.branch_budget", 0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bee_core import Engine
+from bee_core import Engine, RequestError
 
 from ..fields import Fields
 from ..task import Chat, Task, Tool
@@ -14,7 +14,7 @@ def with_extra_params(body: Fields) -> Fields:
 
 
 def read_prompts(engine: Engine, body: Fields) -> list[list[int]]:
-    """Text, ids, a mixture of the two, or an array of such prompts."""
+    """Text, ids, a mixture of the two, an object with text, or an array of such prompts."""
     given = body.raw("prompt")
     if given is None:
         body.need("prompt", str)
@@ -22,7 +22,7 @@ def read_prompts(engine: Engine, body: Fields) -> list[list[int]]:
     prompts = []
     for prompt in given if several else [given]:
         tokens: list[int] = []
-        for part in prompt if isinstance(prompt, list) else [prompt]:
+        for part in prompt if isinstance(prompt, list) else [_unwrapped(prompt)]:
             if type(part) is int:
                 tokens.append(part)
             elif isinstance(part, str):
@@ -31,6 +31,15 @@ def read_prompts(engine: Engine, body: Fields) -> list[list[int]]:
                 raise body.fault("prompt", "text, token ids, or an array of prompts")
         prompts.append(tokens)
     return prompts
+
+
+def _unwrapped(prompt: object) -> object:
+    if not isinstance(prompt, dict):
+        return prompt
+    fields = Fields(prompt, "prompt")
+    if fields.raw("multimodal_data"):
+        raise RequestError("This route takes no images. Send them to /v1/chat/completions.")
+    return fields.need("prompt_string", str)
 
 
 def read_tool_choice(chat: Chat, body: Fields) -> None:
