@@ -117,7 +117,7 @@ class TextEmbedder:
         if count > context and not (truncate and room > 0):
             longer = "" if self._recipe.bounded else ", raise --ctx-size"
             raise RequestError(
-                f"A text has {count} tokens, and this model takes {context}. "
+                f"A text is too large: it has {count} tokens, and this model takes {context}. "
                 f"Split it{longer}, or set 'truncate'."
             )
         if not count:

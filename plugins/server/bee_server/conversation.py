@@ -27,6 +27,11 @@ def note_part(what: str) -> Json:
     return text_part(f"[{what}, which cannot be shown here]")
 
 
+def reference_part(name: str) -> Json:
+    """What a search for tools found. Every tool is in the prompt already."""
+    return text_part(f"[The tool {name} can now be called]")
+
+
 def image_part(load: Callable[[str], Json], source: str) -> Json:
     """An image that cannot be had is refused only later, if it is in the newest message."""
     try:

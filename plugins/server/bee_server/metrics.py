@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 
 import attrs
@@ -27,12 +28,13 @@ class _Totals:
 
 
 class Metrics(Collector):
-    """Written by the engine's thread alone."""
+    """Written by the engine's thread alone, or for an embedder by the workers."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._totals = _Totals()
         self._steps = self._busy_slots = self._longest = 0
+        self._embedding = threading.Lock()
 
     def note_step(self) -> None:
         self._steps += 1
@@ -45,6 +47,13 @@ class Metrics(Collector):
         for name, total in attrs.asdict(self._totals).items():
             setattr(self._totals, name, total + getattr(counters, name))
         self._longest = max(self._longest, counters.prompt_tokens + counters.predicted)
+
+    def record_embedding(self, texts: list[list[int]], seconds: float) -> None:
+        with self._embedding:
+            self._steps += 1
+            self._totals.evaluated += sum(map(len, texts))
+            self._totals.prompt_seconds += seconds
+            self._longest = max(self._longest, *map(len, texts))
 
     def page(self) -> bytes:
         registry = CollectorRegistry()

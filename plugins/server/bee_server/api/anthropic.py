@@ -11,6 +11,7 @@ from ..conversation import (
     chat_prompt,
     image_part,
     note_part,
+    reference_part,
     text_part,
     whole_arguments,
 )
@@ -120,7 +121,7 @@ def _part(service: Service, block: Fields) -> Json:
         case "search_result":
             return _texts(block)
         case "tool_reference":
-            return text_part(f"[The tool {block.get('tool_name', '')} can now be called]")
+            return reference_part(block.get("tool_name", ""))
         case kind:  # What Anthropic's servers ran themselves, and whatever they add next.
             return note_part(f"A block of the type {kind:.60}")
 

@@ -4,14 +4,22 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator
 
-from ..conversation import call_record, chat_prompt, chat_text, image_part, note_part, text_part
+from ..conversation import (
+    call_record,
+    chat_prompt,
+    chat_text,
+    image_part,
+    note_part,
+    reference_part,
+    text_part,
+)
 from ..fields import Fields, Json
 from ..reply import Block, BlockDelta, Choice, Reply
 from ..service import Service
 from ..task import Chat, Task
 from ..task_reader import MOST_LOGPROBS
 from ..web.events import Event
-from . import inputs, shapes
+from . import inputs, native, shapes
 
 _OPEN, _CLOSE = "<think>", "</think>"  # Around a thought in the legacy format.
 _ROLES = {"developer": "system", "function": "tool"}
@@ -54,9 +62,11 @@ def _read_content(service: Service, message: Fields) -> list[Json]:
         return [text_part(text)] if text else []
     parts = []
     for part in message.children("content"):
-        kind = part.word("type", ("text", "refusal", "image_url", "file"))
+        kind = part.word("type", ("text", "refusal", "image_url", "file", "tool_reference"))
         if kind == "file":
             parts.append(note_part("A file"))
+        elif kind == "tool_reference":
+            parts.append(reference_part(part.need("name", str)))
         elif kind == "image_url":
             url = given if isinstance(given := part.raw(kind), str) else None
             parts.append(image_part(service.images.part, url or part.child(kind).need("url", str)))
@@ -80,7 +90,17 @@ def whole(reply: Reply) -> Json:
         "choices": [_whole_choice(reply, choice) for choice in reply.choices],
         "usage": shapes.usage(reply),
         **shapes.closing_fields(reply.choices[0]),
+        **_verbose(reply),
     }
+
+
+def _verbose(reply: Reply) -> Json:
+    """What /completion would have said, with the prompt as the model read it."""
+    asked = reply.task.body.raw("verbose")
+    if not (reply.engine.settings.get("verbose") if asked is None else asked):
+        return {}
+    choice = reply.choices[0]
+    return {"__verbose": native.result_fields(reply, choice, {"content": choice.result.text})}
 
 
 def _whole_choice(reply: Reply, choice: Choice) -> Json:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -27,7 +28,9 @@ def native(service: Service, body: Fields) -> list[Json]:
     embedder = _embedder(service, reranks=False)
     texts = _texts(service, embedder, body)
     if embedder.pooling == "none":
+        began = time.perf_counter()
         rows = [service.engine.embed([text], normalize=False) for text in texts]
+        service.metrics.record_embedding(texts, time.perf_counter() - began)
     else:
         rows = list(_vectors(service, texts, body)[:, None])
     return [{"index": index, "embedding": each.tolist()} for index, each in enumerate(rows)]
@@ -62,7 +65,11 @@ def rerank(service: Service, body: Fields) -> Json | list[Json]:
     if not 0 < len(documents) <= MOST_TEXTS or not all(type(each) is str for each in documents):
         raise body.fault(name, f"an array of 1 to {MOST_TEXTS} strings")
     count = body.count("top_n", 0)
+    began = time.perf_counter()
     scores = _in_batches(partial(service.engine.rerank, query, truncate=truncate), documents)
+    seconds = time.perf_counter() - began
+    pairs = [embedder.pair(query, document, truncate) for document in documents]
+    service.metrics.record_embedding(pairs, seconds)
     best = np.argsort(-scores, kind="stable")[:count].tolist()
     if name == "texts":
         shown = body.get("return_text", False)
@@ -72,7 +79,6 @@ def rerank(service: Service, body: Fields) -> Json | list[Json]:
             for index in best
         ]
     results = [{"index": index, "relevance_score": float(scores[index])} for index in best]
-    pairs = [embedder.pair(query, document, truncate) for document in documents]
     return _envelope(service, pairs) | {"results": results}
 
 
@@ -117,7 +123,9 @@ def _text(service: Service, given: object) -> Text | None:
 def _vectors(service: Service, texts: list[list[int]], body: Fields) -> Floats:
     order, dimensions = body.count("embd_normalize", -1, 64), body.count("dimensions", 1)
     order = service.engine.settings["embd_normalize"] if order is None else order
+    began = time.perf_counter()
     vectors = _in_batches(partial(service.engine.embed, normalize=False), texts)
+    service.metrics.record_embedding(texts, time.perf_counter() - began)
     if dimensions and dimensions > vectors.shape[1]:
         raise body.fault("dimensions", f"at most {vectors.shape[1]}")
     vectors = vectors[:, :dimensions]

@@ -32,7 +32,7 @@ def whole(reply: Reply) -> Json | list[Json]:
             fields["tokens"] = choice.result.tokens
         if reply.task.top_logprobs is not None:
             fields["completion_probabilities"] = shapes.logprobs(reply.engine, choice.pieces)
-        results.append(_result(reply, choice, fields))
+        results.append(_wanted(reply, result_fields(reply, choice, fields)))
     return results[0] if len(results) == 1 else results
 
 
@@ -40,7 +40,7 @@ async def stream(reply: Reply) -> AsyncIterator[Event]:
     async for step in reply.steps():
         choice, piece = step.choice, step.piece
         if step.last:
-            yield Event(_result(reply, choice, {"content": ""}))
+            yield Event(_wanted(reply, result_fields(reply, choice, {"content": ""})))
             continue
         fields = {
             "index": choice.index,
@@ -56,19 +56,22 @@ async def stream(reply: Reply) -> AsyncIterator[Event]:
         yield Event(fields | shapes.live_fields(reply, step))
 
 
-def _result(reply: Reply, choice: Choice, output: Json) -> Json:
+def result_fields(reply: Reply, choice: Choice, output: Json) -> Json:
     engine, task, result = reply.engine, reply.task, choice.result
     generation, counters = choice.generation, choice.generation.counters
+    biases = list(generation.settings["logit_bias"])
+    if generation.settings["ignore_eos"]:
+        biases += [(token, -math.inf) for token in sorted(engine.vocabulary.end_tokens)]
     settings = generation_settings(engine, task, generation.settings) | {
         "stop": generation.settings["stop"],
         "grammar": task.gbnf,
         "logit_bias": [
             {"token": token, "bias": bias if math.isfinite(bias) else None}
-            for token, bias in generation.settings["logit_bias"]
+            for token, bias in biases
         ],
     }
     known = [token for token in generation.prompt.tokens.tolist() if token < len(engine.vocabulary)]
-    fields = {
+    return {
         "index": choice.index,
         "tokens": [],
         **output,
@@ -89,7 +92,10 @@ def _result(reply: Reply, choice: Choice, output: Json) -> Json:
         "visible_completion_tokens": choice.token_counts["visible_tokens"],
         **shapes.closing_fields(choice),
     }
-    paths = task.body.raw("response_fields")
+
+
+def _wanted(reply: Reply, fields: Json) -> Json:
+    paths = reply.task.body.raw("response_fields")
     if not paths:
         return fields
     return {path: value for path in paths if (value := _at(fields, path)) is not None}

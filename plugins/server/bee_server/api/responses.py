@@ -40,8 +40,9 @@ async def stream(reply: Reply) -> AsyncIterator[Event]:
         yield event(kind, {"response": response})
     try:
         async for step in reply.steps():
+            live = shapes.live_fields(reply, step)
             if step.piece is None and not step.last:
-                yield event("in_progress", {"response": response} | shapes.live_fields(reply, step))
+                yield event("in_progress", {"response": response} | live)
             for delta in step.deltas:
                 item = _Item(reply, delta.block)
                 if delta.opens and delta.block.index:
@@ -49,7 +50,7 @@ async def stream(reply: Reply) -> AsyncIterator[Event]:
                     for kind, fields in _Item(reply, before).closing("completed"):
                         yield event(kind, fields)
                 for kind, fields in item.growing(delta.text, delta.opens):
-                    yield event(kind, fields)
+                    yield event(kind, fields | live if kind.endswith(".delta") else fields)
     except Exception as fault:  # These clients look for a failure in the response itself.
         yield event("failed", {"response": response | _failure(fault)})
         return
@@ -57,7 +58,7 @@ async def stream(reply: Reply) -> AsyncIterator[Event]:
     for block in reply.choices[0].all_blocks[-1:]:
         for kind, fields in _Item(reply, block).closing(response["status"]):
             yield event(kind, fields)
-    yield event(response["status"], {"response": response})
+    yield event(response["status"], {"response": response, "timings": response["timings"]})
 
 
 def _failure(fault: Exception) -> Json:

@@ -20,7 +20,8 @@ _SHOWN_SETTINGS = (
 _FIXED_SETTINGS: Json = {
     "n_keep": 0, "n_discard": 0, "grammar_lazy": False, "grammar_triggers": [], "lora": [],
     "preserved_tokens": [], "generation_prompt": "", "post_sampling_probs": False,
-    "backend_sampling": False, "speculative.p_split": 0.0,
+    "backend_sampling": False, "speculative.p_split": 0.0, "adaptive_target": -1.0,
+    "adaptive_decay": 0.9,
 }  # fmt: skip
 
 

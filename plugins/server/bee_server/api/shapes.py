@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib.metadata
 from collections.abc import Iterable, Iterator
 
+import attrs
+
 from bee_core import Engine, Piece
 
 from ..fields import Json, new_id
@@ -49,6 +51,10 @@ def live_fields(reply: Reply, step: Step) -> Json:
     """What a chunk carries for `return_progress` and `timings_per_token`."""
     counters = step.choice.generation.counters
     if step.piece is None and not step.last:
+        if not step.evaluated:  # The engine has gone on, but this report is of the cache alone.
+            counters = attrs.evolve(
+                counters, evaluated=0, prompt_seconds=0.0, predicted=0, predicted_seconds=0.0
+            )
         return {
             "timings": counters.timings(),
             "prompt_progress": {
