@@ -244,3 +244,20 @@ def test_no_damage_to_a_body_causes_a_500(with_template, path, data):
     reply = with_template("xml").post(path, content=json.dumps(body | {"n_predict": 2}))
     assert reply.status_code in (200, 400), reply.text
     assert "server_error" not in reply.text
+
+
+@pytest.mark.parametrize("prefix", ["", "/bee"])
+def test_another_site_may_link_to_the_page_and_load_nothing(start, prefix):
+    site = "https://app.example"
+    client = start("--api-prefix", prefix, "--cors-origins", site)
+
+    def status(path, whence, mode, **headers):
+        headers |= {"Sec-Fetch-Site": whence, "Sec-Fetch-Mode": mode}
+        return client.get(path, headers=headers).status_code
+
+    assert status("/", "cross-site", "navigate") == 200
+    assert status("/props", "cross-site", "navigate") == 403
+    assert status("/props", "cross-site", "no-cors") == 403
+    assert status("/props", "cross-site", "cors", Origin=site) == 200
+    assert status("/props", "none", "navigate") == 200
+    assert status("/props", "same-origin", "cors") == 200

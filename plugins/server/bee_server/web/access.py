@@ -33,6 +33,7 @@ class Access:
         self._keys = [_digest(key.encode(errors="surrogateescape")) for key in keys]
         self.origins = [each.rstrip("/").lower() for each in listed(settings["cors_origins"])]
         self._names = {settings["host"].lower(), *map(_host_name, self.origins)}
+        self._page = settings["api_prefix"].strip("/")
 
     @property
     def needs_key(self) -> bool:
@@ -47,13 +48,18 @@ class Access:
         if self._keys and not any(matches):
             raise HttpError(401, "Invalid API Key")
 
-    def check_site(self, headers: Headers) -> None:
+    def check_site(self, headers: Headers, path: str) -> None:
         """Refuse outright: CORS alone hides the answer from a page, but still runs its request."""
         if "*" in self.origins:
             return
         host, origin = headers.get("host", "").lower(), headers.get("origin", "").lower()
         if origin and origin not in self.origins and origin.partition("://")[2] != host:
             raise HttpError(403, f"Pages from {origin:.80} may not call. See --cors-origins.")
+        # An image or a frame sends no Origin, and a GET is enough to make the router load a model.
+        if not origin and headers.get("sec-fetch-site") == "cross-site":
+            opens_page = headers.get("sec-fetch-mode") == "navigate"
+            if not (opens_page and path.strip("/") == self._page):
+                raise HttpError(403, "Other sites may link only to the chat page.")
         # A site that points its own name at this machine passes for the same origin.
         name = _host_name(host)
         if not self._keys and name not in self._names and not _is_private(name):
@@ -64,7 +70,7 @@ class Access:
     def guard(self, app: ASGIApp) -> ASGIApp:
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
             try:
-                self.check_site(Headers(scope=scope))
+                self.check_site(Headers(scope=scope), scope["path"])
             except HttpError as error:
                 await error_response(error, scope["path"])(scope, receive, send)
             else:
