@@ -147,7 +147,8 @@ class Router:
 
     async def _list(self, request: Request) -> Json:
         await self._scan()
-        return {"object": "list", "data": list(map(self._describe, self._models.values()))}
+        listed = (each for each in self._models.values() if each.entry.listed)
+        return {"object": "list", "data": list(map(self._describe, listed))}
 
     async def _load(self, request: Request) -> Json:
         model = await self._find(await _name_in(request))

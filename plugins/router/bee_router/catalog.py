@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import attrs
 
 from bee_core import ConfigError, ModelError
 from bee_core.contracts.options import Settings
-from bee_core.contracts.stores import ModelStore, StoredModel, stored_models
+from bee_core.contracts.stores import ModelStore, StoredModel, find_model, stored_models
 from bee_core.files import expanded
 from bee_core.loading.gguf_file import open_gguf
 from bee_core.loading.model_folders import models_in
@@ -27,6 +27,7 @@ class Entry:
     words: tuple[str, ...]  # For its own `bee serve`.
     preset: Preset = attrs.field(factory=Preset, eq=False)
     stored: StoredModel | None = None  # None where a preset names a repository.
+    listed: bool = True
 
     @property
     def aliases(self) -> tuple[str, ...]:
@@ -41,7 +42,7 @@ class Entry:
         }
 
 
-def scan(settings: Settings, stores: Iterable[ModelStore]) -> list[Entry]:
+def scan(settings: Settings, stores: Sequence[ModelStore]) -> list[Entry]:
     before, after = inherited(settings, implied=True), inherited(settings, implied=False)
     if names_a_model(settings):
         name = settings["hf_repo"] or Path(settings["model"]).name
@@ -56,14 +57,26 @@ def scan(settings: Settings, stores: Iterable[ModelStore]) -> list[Entry]:
             found[name] = StoredModel(name, expanded(path), _size(expanded(path)), "preset")
         elif "hf-repo" in preset.flags:
             found[name] = None
-    entries = []
+    entries, hidden = [], _hidden(presets.values(), stores)
     for name in dict.fromkeys([*found, *presets]):
         preset, stored = presets.get(name, general), found.get(name)
         # A section that names neither a file nor a known model is taken for a repository.
         files = _files(stored) if name in found else ["--hf-repo", name]
         words = (*before, *files, *preset.words(), *after, "--alias", name)
-        entries.append(Entry(name, words, preset, stored))
+        listed = name in presets or name not in hidden
+        entries.append(Entry(name, words, preset, stored, listed))
     return entries
+
+
+def _hidden(presets: Iterable[Preset], stores: Sequence[ModelStore]) -> set[str]:
+    """The library's names for the repositories of presets with `dedup-cache-models`."""
+    repositories = {
+        preset.flags[key]
+        for preset in presets
+        for key in ("hf-repo", "spec-draft-hf")
+        if preset.hides_its_files and key in preset.flags
+    }
+    return {model.name for each in repositories if (model := find_model(stores, each))}
 
 
 def _in_folder(path: str | None) -> list[StoredModel]:

@@ -16,6 +16,7 @@ from .options import NOT_INHERITED
 
 EVERY_MODEL = "*"
 _SPELLINGS = {"m": "model", "hf": "hf-repo", "hfr": "hf-repo", "mm": "mmproj", "a": "alias"}
+_SPELLINGS |= dict.fromkeys(("hfd", "hfrd", "hf-repo-draft"), "spec-draft-hf")
 
 
 @attrs.frozen
@@ -25,6 +26,7 @@ class Preset:
     tags: tuple[str, ...] = ()
     load_on_startup: bool = False
     stop_timeout: float = 10
+    hides_its_files: bool = False  # The library does not list them under their own names too.
 
     def words(self) -> list[str]:
         return [f"--{key}={value}" for key, value in self.flags.items()]
@@ -68,6 +70,7 @@ def _preset(keys: dict[str, str], place: str) -> Preset:
         tags=take("tags", _listed, ""),
         load_on_startup=take("load-on-startup", switch, False),
         stop_timeout=take("stop-timeout", real(0), 10),
+        hides_its_files=take("dedup-cache-models", switch, False),
     )
     if refused := [key for key in keys if key.replace("-", "_") in NOT_INHERITED]:
         raise ConfigError(f"In {place}: --{refused[0]} is for the whole server. Pass it as a flag.")

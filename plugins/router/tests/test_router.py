@@ -187,6 +187,20 @@ def test_a_library_model_is_announced_as_it_sleeps_and_can_be_deleted(folder, ex
         assert (client.models(), stored.exists()) == ({}, False)
 
 
+def test_a_preset_can_hide_the_model_that_it_uses(folder, expected, tmp_path):
+    pytest.importorskip("bee_library")
+    for name in ("a", "b"):
+        (stored := tmp_path / f"models/o--{name}/m-F16.gguf").parent.mkdir(parents=True)
+        stored.write_bytes((folder / f"{name}.gguf").read_bytes())
+    preset = tmp_path / "models.ini"
+    preset.write_text("[*]\ndedup-cache-models = 1\n[mine]\nhf = o/a")
+    with serving(tmp_path, "--models-preset", preset) as client:
+        assert set(client.models()) == {"mine", "o/b:F16"}
+        assert client.say("o/a:F16") == expected["a"]
+        preset.write_text("[mine]\nhf = o/a")
+        assert set(client.models()) == {"mine", "o/a:F16", "o/b:F16"}
+
+
 def settings_by_model(*words, **environment):
     registry = Registry.discover()
 
