@@ -60,6 +60,8 @@ def _with_calls_shown(template: Template, messages: list[Json]) -> list[Json]:
 def _variables(template: Template, given: Mapping[str, Any]) -> Json:
     """llama.cpp's defaults, and the nearest effort that the template knows."""
     variables = {"enable_thinking": True, "date_string": time.strftime("%d %b %Y"), **given}
+    if template.needs_functions:  # The tools are listed in a message instead.
+        variables = {"functions": "", "datetime": time.strftime("%b %d %Y"), **variables}
     effort = variables.get("reasoning_effort")
     if effort in EFFORTS and effort not in template.efforts:
         known = [level for level in reversed(template.efforts) if level != "none"]  # Ties go up.

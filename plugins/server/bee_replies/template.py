@@ -89,6 +89,12 @@ class Template:
         return not self._attempt([_USER], None, {}) and bool(self._attempt([_USER], [], {}))
 
     @functools.cached_property
+    def needs_functions(self) -> bool:
+        """Whether it fails without `functions` and `datetime` as text, as FireFunction's does."""
+        given = {"functions": "", "datetime": ""}
+        return not self._attempt([_USER], [], {}) and bool(self._attempt([_USER], [], given))
+
+    @functools.cached_property
     def needs_thoughts(self) -> bool:
         """Whether it refuses an earlier answer that comes without its thought."""
         return not self._render(_USER, _ANSWER, _USER) and self.keeps_thoughts

@@ -1,5 +1,7 @@
 """Fields that only llama-server's own clients send or read."""
 
+import time
+
 from bee_core.testing.tiny_models import write_tiny_model
 
 
@@ -31,6 +33,12 @@ def test_a_tool_result_may_refer_to_a_tool(client):
     found = {"role": "tool", "content": [{"type": "tool_reference", "name": "buy_honey"}]}
     messages = [{"role": "user", "content": "Hi"}, found]
     assert "buy_honey" in client.ask("/apply-template", messages=messages)["prompt"]
+
+
+def test_a_template_may_need_functions_and_the_date(embedded):
+    source = "{{ functions + datetime }}{% for each in messages %}|{{ each.content }}{% endfor %}"
+    prompt = embedded(source).render([{"role": "user", "content": "Hi"}])
+    assert prompt == time.strftime("%b %d %Y|Hi")
 
 
 def test_the_first_progress_report_is_of_the_cache_alone(client):
