@@ -11,10 +11,11 @@ import gguf
 import numpy as np
 import pytest
 
-from bee_core import Engine, ModelError, RequestError, hookimpl
+from bee_core import Engine, ModelError, RequestError
 from bee_core.cli.main import main
 from bee_core.loading.convert import convert
 from bee_core.loading.gguf_file import open_gguf
+from bee_core.plugins.registry import Registry
 from bee_core.testing.reference import REFERENCE
 from bee_core.testing.tiny_models import write_tiny_model
 
@@ -50,11 +51,17 @@ def ids_of(engine):
     return [token for text in TEXTS for token in engine.tokenize(text)]
 
 
-@pytest.mark.parametrize("backend", ["cpu", REFERENCE.name])
 @pytest.mark.parametrize("case", cases.CASES)
-def test_an_encoder_answers_as_in_transformers(converted, load, case, backend):
-    plugin = SimpleNamespace(bee_backends=hookimpl(lambda: [REFERENCE]))
-    engine = load(converted(case), backend=backend, plugins=[plugin] * (backend != "cpu"))
+def test_an_encoder_answers_as_in_transformers(converted, case, each_backend):
+    registry = Registry.discover()
+    for backend in (each_backend, REFERENCE):
+        registry.backends[backend.name] = backend
+        settings = registry.settings(model=converted(case), backend=backend.name, threads=1)
+        with Engine(settings, registry) as engine:
+            check_against_recording(engine, case)
+
+
+def check_against_recording(engine, case):
     assert ids_of(engine) == RECORDED[f"{case}.ids"].tolist()
     if case == "bert":
         got = engine.embed(TEXTS, normalize=False)
