@@ -104,10 +104,10 @@ def markdown(speeds: Mapping[str, Speed]) -> str:
         [
             name,
             f"{speed['decode']:.1f}",
-            f"{speed['decode'] / f16['decode']:.2f}x",
-            *([f"{speed['decode'] / max(peers):.2f}x"] if peers else []),
+            f"{speed['decode'] / f16['decode']:.1f}x",
+            *([f"{speed['decode'] / max(peers):.1f}x"] if peers else []),
             f"{speed['prefill']:.1f}",
-            f"{speed['prefill'] / f16['prefill']:.2f}x",
+            f"{speed['prefill'] / f16['prefill']:.1f}x",
             f"{speed['p99']:.2f}" if "p99" in speed else "",
         ]
         for name, speed in speeds.items()

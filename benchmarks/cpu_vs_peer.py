@@ -91,7 +91,7 @@ def markdown(models: Mapping[str, Comparison]) -> str:
         cells = [name]
         for test in tests:
             bee, peer = found["rates"][test]["bee"], found["rates"][test]["peer"]
-            cells += [f"{bee:,.1f}", f"{peer:,.1f}", f"{bee / peer:.2f}x"]
+            cells += [f"{bee:,.1f}", f"{peer:,.1f}", f"{bee / peer:.1f}x"]
         rates.append(cells)
         methods.append([name, *_method(found)])
     headings = [heading for test in tests for heading in (test, "Peer", "Ratio")]

@@ -43,7 +43,7 @@ class Haystack(NamedTuple):
 
 
 def haystack(engine: Engine, text: str, depth: int) -> Haystack:
-    """Text with a key for a door and for a window of each colour. Then each door's is stated again."""
+    """Text with a key for a door and a window of each colour. Then each door's is stated again."""
 
     def encode(words: str) -> list[int]:
         return engine.tokenize(words, add_special=False, parse_special=False)

@@ -1,8 +1,8 @@
 """What must not grow: memory over a long chat, and scratch with the context."""
 
 import gc
-import sys
 import logging
+import sys
 import tracemalloc
 
 import pytest
