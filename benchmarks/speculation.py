@@ -5,8 +5,10 @@
     python benchmarks/speculation.py always-wrong  A slow, useless drafter under `profit`
     python benchmarks/speculation.py categories --prompts spec-bench.jsonl --spec-type dflash
     python benchmarks/speculation.py same-text --prompts spec-bench.jsonl --spec-type dflash
+    python benchmarks/speculation.py rivals --prompts spec-bench.jsonl
 
-The last two run SmolLM2-135M, and DFlash is the drafter that ships with Bee.
+`rivals` gives each prompt to DFlash, CopySpec, both together and any `--fixed-depths` of DFlash.
+The last three run SmolLM2-135M, and DFlash is the drafter that ships with Bee.
 
 The plain engine and the speculating one take turns, a few tokens at a time, so that both meet the
 same load and clock speed. Rates are of decoding; the end-to-end speed-up adds the prompt's pass.
@@ -15,8 +17,9 @@ same load and clock speed. Rates are of decoding; the end-to-end speed-up adds t
 from __future__ import annotations
 
 import argparse
+import contextlib
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -180,10 +183,32 @@ class Benchmarks:
             yield from self._races(self._small(), prompts, 768, wrong, ignore_eos=True)
 
     def categories(self) -> Iterator[tuple[str, Race]]:
-        arguments = self._arguments
-        prompts = [p for p in self._prompts() if p.category in (arguments.only or [p.category])]
-        prompts = sample(prompts, arguments.each)
-        yield from self._races(self._small(), prompts, arguments.tokens, self._strategy())
+        tokens = self._arguments.tokens
+        yield from self._races(self._small(), self._chosen_prompts(), tokens, self._strategy())
+
+    def rivals(self) -> Iterator[tuple[str, str]]:
+        dflash = {"spec_type": "dflash", "spec_draft_model": DRAFTER}
+        rivals = {"both": dflash | {"spec_type": "dflash,copyspec"}, "dflash": dflash}
+        rivals["copyspec"] = {"spec_type": "copyspec"}
+        for depth in self._arguments.fixed_depths:
+            rivals[f"fixed {depth}"] = dflash | {
+                "spec_dm_adaptive": False,
+                "spec_draft_n_max": depth,
+            }
+        asked = {"temperature": 0, "max_tokens": self._arguments.tokens, "cache_prompt": False}
+        spent = defaultdict[str, Counter[str]](Counter)
+        with contextlib.ExitStack() as loaded:
+            engines = {
+                name: loaded.enter_context(self._load(self._small(), **options))
+                for name, options in rivals.items()
+            }
+            for text, category in self._chosen_prompts():
+                for name, engine in engines.items():
+                    result = engine.generate([{"role": "user", "content": text}], **asked)
+                    spent[category][name] += round(1000 * result.timings["predicted_ms"])
+        for category, times in spent.items():
+            shares = (f"{name} {min(times.values()) / each:.1%}" for name, each in times.items())
+            yield category, f"of the best rate: {', '.join(shares)}"
 
     def same_text(self) -> Iterator[tuple[str, Race]]:
         """Drafts are always on, and a short tail puts encoded pages under most replies."""
@@ -224,8 +249,8 @@ class Benchmarks:
         return strategy | ({"spec_draft_model": DRAFTER} if "dflash" in names else {})
 
     def _load(self, model: Path, **options: Any) -> Engine:
-        threads, backend = self._arguments.threads, self._arguments.backend
-        return Engine.load(model, ctx_size=4096, threads=threads, backend=backend, **options)
+        stated = {name: vars(self._arguments)[name] for name in ("threads", "backend", "reasoning")}
+        return Engine.load(model, ctx_size=4096, **stated, **options)
 
     def _prompts(self) -> list[ListedPrompt]:
         """Spec-Bench counts MT-Bench's eight kinds of question as one category."""
@@ -235,6 +260,10 @@ class Benchmarks:
         return [
             ListedPrompt(text, "mt_bench" if kind in MT_BENCH else kind) for text, kind in prompts
         ]
+
+    def _chosen_prompts(self) -> list[ListedPrompt]:
+        only, each = self._arguments.only, self._arguments.each
+        return sample([p for p in self._prompts() if not only or p.category in only], each)
 
     def _small(self) -> Path:
         return Path(self._arguments.small or fetch_model(SMALL))
@@ -247,22 +276,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    names = ["edit", "draft-model", "always-wrong", "categories", "same-text"]
+    names = ["edit", "draft-model", "always-wrong", "categories", "same-text", "rivals"]
     parser.add_argument("benchmark", choices=names)
     parser.add_argument("--small", help=f"a GGUF file in place of {SMALL}")
     parser.add_argument("--large", help=f"a GGUF file in place of {LARGE}")
     parser.add_argument("--spec-type", default="copyspec", help="such as auto, or dflash,ddtree")
     parser.add_argument("--fixed", action="store_true", help="always draft the whole budget")
     parser.add_argument("--depth", type=int, default=16, help="the longest draft")
+    parser.add_argument("--fixed-depths", type=int, nargs="*", default=[], help="for `rivals`")
     parser.add_argument("--only", action="append", help="a category to keep")
     parser.add_argument("--each", type=int, default=0, help="prompts of each category (0: all)")
     parser.add_argument("--tokens", type=int, default=256, help="the longest reply")
     parser.add_argument("--prompts", help="Spec-Bench's question.jsonl, or the like")
     parser.add_argument("--threads", type=int, default=-1)
     parser.add_argument("--backend", default="auto")
+    parser.add_argument("--reasoning", default="auto", help="off, for a model that would think")
     arguments = parser.parse_args()
-    for label, race in getattr(Benchmarks(arguments), arguments.benchmark.replace("-", "_"))():
-        print(f"{label:26}{race}", flush=True)
+    for label, result in getattr(Benchmarks(arguments), arguments.benchmark.replace("-", "_"))():
+        print(f"{label:26}{result}", flush=True)
 
 
 if __name__ == "__main__":

@@ -36,8 +36,8 @@ class Curve:
     def add(self, size: int, cost: float) -> None:
         samples = self._samples.setdefault(size, deque(maxlen=2 * self._trusted + 3))
         samples.append(cost)
-        self._medians[size] = median_low(samples)
-        self._points = None
+        if (median := median_low(samples)) != self._medians.get(size):
+            self._medians[size], self._points = median, None
 
     def at(self, size: int) -> float:
         sizes, costs = self._points or self._fit()

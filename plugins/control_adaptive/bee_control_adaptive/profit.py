@@ -26,6 +26,7 @@ MOST_CARRIED = 4.0  # Of those, what a new request may spend without having earn
 MOST_CAUTION = 4.0
 DEEP_PROBE = 1.2  # The most that a probe may risk, in shallow ones.
 MOST_WAIT = 2048  # Steps: one stall must not stop probing for good.
+REVIEW_INTERVAL = 4  # Routine steps to a decision, which costs a small model 2% of a step.
 STALENESS = 0.99  # What a plain step leaves of the weight of earlier drafts.
 CONTEXT_RANGE = 4096  # Costs are learnt apart for each doubling of the context from here.
 
@@ -130,15 +131,21 @@ class Profit:
             self._wait -= 1
             self._plain_run, self._drafting_run = self._plain_run + 1, 0
             return
-        # Stale evidence must not outvote a probe.
-        self._acceptance.fade(STALENESS**self._plain_run)
+        if self._plain_run:  # Stale evidence must not outvote a probe.
+            self._acceptance.fade(STALENESS**self._plain_run)
         self._acceptance.learn(report)
         self._plain_run, self._drafting_run = 0, self._drafting_run + 1
         saved = 1 + report.accepted - drafting - costs.verify(1 + report.drafted)
         self._experience.book(saved / report.sequences)
         if report.drafted or drafting > self._tuning.profit_allowance:
             self._steps += 1
-            self._decide(report, costs, saved)
+            if self._steps % REVIEW_INTERVAL == 0 or not self._is_routine(report):
+                self._decide(report, costs, saved)
+
+    def _is_routine(self, report: StepReport) -> bool:
+        """The usual budget, not used up, with savings in hand: nothing that calls for a change."""
+        usual = report.budget == self._budget and report.accepted < report.budget.depth
+        return usual and not self._poor and self._experience.balance >= MOST_CARRIED
 
     def _decide(self, report: StepReport, costs: Costs, saved: float) -> None:
         tuning = self._tuning
