@@ -23,6 +23,8 @@ from .tuning import Tuning
 PLAIN = Budget(0)
 MOST_SAVINGS = 12.0  # Plain steps that the account can hold against a bad patch.
 MOST_CARRIED = 4.0  # Of those, what a new request may spend without having earned it.
+MOST_RECORD = 100.0  # Plain steps saved that speak for a drafter in later requests.
+LOAN = 0.1  # The share of that record with which a request opens, whatever the last one lost.
 MOST_CAUTION = 4.0
 DEEP_PROBE = 1.2  # The most that a probe may risk, in shallow ones.
 MOST_WAIT = 2048  # Steps: one stall must not stop probing for good.
@@ -39,6 +41,7 @@ class Experience:
     def __init__(self, tuning: Tuning) -> None:
         self.tuning = tuning
         self.balance = MOST_CARRIED  # In plain steps.
+        self.record = 0.0  # What drafts have saved on the whole, in the same unit.
         self.latest_costs: Costs | None = None
         self.acceptance = Acceptance(tuning.profit_ewma_alpha)
         self.promising = 0  # The depth that looked best at the last draft.
@@ -55,6 +58,16 @@ class Experience:
         allowance = self.tuning.profit_allowance
         self.balance = max(-MOST_WAIT * allowance, min(self.balance + saved, MOST_SAVINGS))
 
+    def book_draft(self, saved: float) -> None:
+        self.book(saved)
+        self.record = max(0, min(self.record + saved, MOST_RECORD))
+
+    def open_request(self) -> None:
+        """One text that drafts badly must not silence a drafter that has paid on many."""
+        if (loan := LOAN * self.record) > 1:
+            self.balance = max(self.balance, loan)
+        self.balance = min(self.balance, MOST_CARRIED)
+
 
 class Choice(NamedTuple):
     speed_up: float
@@ -70,7 +83,7 @@ class Profit:
         self._acceptance = experience.acceptance.heir()
         self.costs = experience.latest_costs  # Until this request's first step says which apply.
         self.speed_up = 1.0  # Expected of the present budget.
-        experience.balance = min(experience.balance, MOST_CARRIED)
+        experience.open_request()
         self._opening = experience.balance > 1  # Whether to draft before anything speaks for it.
         self._limit = PLAIN
         self._budget = PLAIN  # Plain while drafting is off.
@@ -136,7 +149,7 @@ class Profit:
         self._acceptance.learn(report)
         self._plain_run, self._drafting_run = 0, self._drafting_run + 1
         saved = 1 + report.accepted - drafting - costs.verify(1 + report.drafted)
-        self._experience.book(saved / report.sequences)
+        self._experience.book_draft(saved / report.sequences)
         if report.drafted or drafting > self._tuning.profit_allowance:
             self._steps += 1
             if self._steps % REVIEW_INTERVAL == 0 or not self._is_routine(report):

@@ -125,6 +125,16 @@ def test_a_request_does_not_squander_what_the_last_one_saved():
     assert simulate(new(), Drafter(lambda position: 0.0, per_token=0.2), "cpu", 150)[0] >= 0.95
 
 
+def test_a_drafter_that_has_paid_is_trusted_after_a_hopeless_request_but_not_for_ever():
+    new = controllers("profit")
+    good, hopeless = (Drafter(lambda position, p=p: p, per_call=0.5) for p in (0.9, 0.0))
+    simulate(new(), good, "gpu")
+    simulate(new(), hopeless, "gpu", tokens=20)
+    assert simulate(new(), good, "gpu", tokens=40)[0] > 2
+    rates = [simulate(new(), hopeless, "gpu", tokens=20, seed=seed)[0] for seed in range(100)]
+    assert 50 / sum(1 / rate for rate in rates[50:]) >= 0.97
+
+
 def test_a_deep_probe_is_not_risked_where_depth_is_dear():
     new = controllers("profit")
     simulate(new(), Drafter(lambda position: 1.0, per_token=0.15), "cpu")
