@@ -18,6 +18,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import random
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -136,6 +137,12 @@ class Race:
         )
 
 
+def warm_up(*engines: Engine) -> None:
+    """The first passes pay for page faults and kernels."""
+    for engine in engines:
+        engine.generate(EDIT, max_tokens=8, cache_prompt=False)
+
+
 class AlwaysWrong:
     """A plugin whose every draft takes `seconds` and is rejected."""
 
@@ -196,18 +203,21 @@ class Benchmarks:
                 "spec_draft_n_max": depth,
             }
         asked = {"temperature": 0, "max_tokens": self._arguments.tokens, "cache_prompt": False}
-        spent = defaultdict[str, Counter[str]](Counter)
+        spent, order = defaultdict[str, Counter[str]](Counter), random.Random(0)
         with contextlib.ExitStack() as loaded:
             engines = {
                 name: loaded.enter_context(self._load(self._small(), **options))
                 for name, options in rivals.items()
             }
+            warm_up(*engines.values())
             for text, category in self._chosen_prompts():
-                for name, engine in engines.items():
-                    result = engine.generate([{"role": "user", "content": text}], **asked)
+                for name in order.sample(list(engines), len(engines)):
+                    result = engines[name].generate([{"role": "user", "content": text}], **asked)
                     spent[category][name] += round(1000 * result.timings["predicted_ms"])
         for category, times in spent.items():
-            shares = (f"{name} {min(times.values()) / each:.1%}" for name, each in times.items())
+            shares = (
+                f"{name} {min(times.values()) / each:.1%}" for name, each in sorted(times.items())
+            )
             yield category, f"of the best rate: {', '.join(shares)}"
 
     def same_text(self) -> Iterator[tuple[str, Race]]:
@@ -236,8 +246,7 @@ class Benchmarks:
     ) -> Iterator[tuple[str, Race]]:
         races: defaultdict[str, Race] = defaultdict(Race)
         with self._load(model) as plain, self._load(model, **strategy) as fast:
-            for engine in (plain, fast):  # The first pass pays for page faults and kernels.
-                engine.generate(EDIT, max_tokens=8, cache_prompt=False)
+            warm_up(plain, fast)
             for text, category in prompts:
                 races[category].run(plain, fast, text, temperature=0, max_tokens=tokens, **options)
         yield from races.items()
