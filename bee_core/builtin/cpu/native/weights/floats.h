@@ -9,7 +9,8 @@
 #define FLOAT_ROWS (REGISTERS / 4)
 #define FLOAT_INPUTS 4
 #define WIDEN_INPUTS 12  // From this many, widening the weights once beats widening in every tile.
-#define FLOAT_BATCH_BYTES (192 * 1024)  // Of inputs that pass over the weights together.
+// Of inputs that pass over the weights together. CPUs with AVX-512 have the larger caches.
+#define FLOAT_BATCH_BYTES ((LANES > 8 ? 448 : 192) * 1024)
 
 // A tile has three inputs, or four with fewer rows where threes would leave two pairs.
 INLINE size_t float_tile_inputs(size_t count) { return count == 4 || count == 8 ? 4 : 3; }
