@@ -41,7 +41,7 @@ def test_plain_lines_are_prompts(tmp_path):
         ("a.jsonl", b'{"prompt": "a"}\n{"prompt": ', "Line 2"),
         ("a.jsonl", b'{"answer": "a"}', "Line 1.*turns, prompt"),
         ("a.txt", b" \n", "no prompts"),
-        ("a.gz", gzip.compress(b"prompt")[:-9], "Cannot read"),
+        ("a.gz", gzip.compress(b"prompt", mtime=0)[:-9], "Cannot read"),
     ],
 )
 def test_a_bad_file_is_named_with_its_fault(tmp_path, name, content, named):
