@@ -82,7 +82,9 @@ static void shorten_points(codebook *book, size_t count, int coordinates) {
     for (size_t index = 0; index < count; index++) {
         const int8_t *first = book->values + index * coordinates, *last = first + coordinates - 4;
         uint16_t point = 0;
-        for (int i = 0; i < 4; i++) point |= nibble_for(book, first[i], last[i], &used) << places[i];
+        for (int i = 0; i < 4; i++) {
+            point |= nibble_for(book, first[i], last[i], &used) << places[i];
+        }
         book->points[index] = point;
     }
 }
