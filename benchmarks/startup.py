@@ -38,7 +38,7 @@ def measure(model: Path, peer_python: Path, threads: int, repetitions: int = 5) 
 
 def sentence(found: dict[str, float]) -> str:
     ours, theirs = found["bee"], found["peer"]
-    return f"Bee takes {ours:.2f} s and the peer {theirs:.2f} s: {ours / theirs:.1f}x the time."
+    return f"Bee takes {ours:.2f} s and the peer {theirs:.2f} s: {ours / theirs:.2f}x the time."
 
 
 def main() -> None:

@@ -166,7 +166,7 @@ class Fitter:
                 "on the CPU, which is much slower than a smaller quantisation would be."
             )
         if settings["ubatch_size"] != asked.settings["ubatch_size"]:
-            yield f"Prompts are prefilled {SMALL_BATCH} tokens at a time, to fit memory."
+            yield f"Prompts are read {SMALL_BATCH} tokens at a time, to fit memory."
         if chosen.limits.context < asked.limits.context:
             yield (
                 f"The context is {chosen.limits.context} tokens, not the trained "
