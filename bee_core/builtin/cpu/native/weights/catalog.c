@@ -91,9 +91,10 @@ static void shorten_points(codebook *book, size_t count, int coordinates) {
 
 void bee_set_codebook(int type, const int8_t *values, size_t count) {
     codebook *book = &bee_codebooks[type];
+    const int coordinates = type == TYPE_IQ3_XXS || type == TYPE_IQ3_S ? 4 : 8;
+    if (count > (size_t)MAX_POINTS * coordinates) count = MAX_POINTS * coordinates;
     // IQ3_XXS's values are all even. Halved, they fit a scheme that sums twice as many in 16 bits.
     const int divisor = type == TYPE_IQ3_XXS ? 2 : 1;
     for (size_t i = 0; i < count; i++) book->values[i] = (int8_t)(values[i] / divisor);
-    const int coordinates = type == TYPE_IQ3_XXS || type == TYPE_IQ3_S ? 4 : 8;
-    if (count > 16) shorten_points(book, count / coordinates, coordinates);
+    if (count > 16) shorten_points(book, count / coordinates, coordinates);  // A grid.
 }
