@@ -22,6 +22,7 @@ import numpy as np
 
 from bee_core import Engine
 from bee_core.cli.bench import Passes
+from bee_core.cli.divergence import log_softmax
 from bee_core.contracts.backend import PageAccess
 from bee_core.contracts.options import Settings
 from bee_core.engine.target import Target
@@ -66,11 +67,6 @@ def haystack(engine: Engine, text: str, depth: int) -> Haystack:
     return Haystack(list(map(int, tokens)), scored, answers)
 
 
-def log_probabilities(logits: np.ndarray) -> np.ndarray:
-    shifted = logits - logits.max(axis=1, keepdims=True)
-    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True)))
-
-
 def quality(registry: Registry, types: dict[str, Settings], text: str, depth: int) -> str:
     rows, expected = [], None
     for name, settings in types.items():
@@ -78,7 +74,7 @@ def quality(registry: Registry, types: dict[str, Settings], text: str, depth: in
             stack = haystack(engine, text, depth)
             first = stack.scored.start
             logits = engine.logits(stack.tokens[:-1], first=first - 1)
-        predicted = log_probabilities(logits[:SCORED_TOKENS])
+        predicted = log_softmax(logits[:SCORED_TOKENS])
         expected = predicted if expected is None else expected
         kld = (np.exp(expected) * (expected - predicted)).sum(axis=1)
         agreed = expected.argmax(axis=1) == predicted.argmax(axis=1)

@@ -88,7 +88,7 @@ class Baseline:
             first = len(chunk) // 2
             logits, following = engine.logits(chunk[:-1], first=first), chunk[first + 1 :]
             for at in range(0, len(logits), ROWS):
-                rows = _log_softmax(logits[at : at + ROWS])
+                rows = log_softmax(logits[at : at + ROWS])
                 yield rows, -rows[np.arange(len(rows)), following[at : at + ROWS]]
             self._advance(1)
 
@@ -108,7 +108,7 @@ def _no_room(fault: OSError) -> BeeError:
     )
 
 
-def _log_softmax(logits: Floats) -> Floats:
+def log_softmax(logits: Floats) -> Floats:
     if not np.isfinite(logits).all():
         raise BeeError("The model gave logits that are not finite. Download or convert it again.")
     shifted = logits - logits.max(axis=1, keepdims=True)
