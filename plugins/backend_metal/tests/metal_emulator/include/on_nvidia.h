@@ -9,7 +9,11 @@ namespace precise {
 EMU_INLINE float tanh(float x) { return 1.0f - 2.0f / (exp(2.0f * x) + 1.0f); }
 }
 
-EMU_INLINE void threadgroup_barrier(mem_flags) { __syncthreads(); }
+// Without the clobber, clang 14 assumes that the barrier leaves threadgroup arrays unchanged.
+EMU_INLINE void threadgroup_barrier(mem_flags) {
+    __syncthreads();
+    __asm__ volatile("" ::: "memory");
+}
 
 EMU_INLINE float simd_shuffle_xor(float x, ushort mask) {
     return __nvvm_shfl_sync_bfly_f32(EMU_WARP, x, mask, 31);
