@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from metal_emulator import EmulatedGpu, emulated
+from metal_emulator import REFUSED, EmulatedGpu, emulated
 
 from bee_core.contracts import ops
 from bee_core.contracts.errors import ConfigError
@@ -27,13 +27,6 @@ QUICK = select(
     *("weights/Q4_K", "ops/projections", "ops/layer-norm", "experts/F16", "attention/gated"),
     *("pages/tail-0", "recent/bidirectional", "turbo3/values-64", "delta-rule/heads-of-64"),
 )
-REFUSED = select(
-    CHECKS,
-    "pages/reference-codec",
-    "delta-rule/odd-sizes",
-    "invariance/prefill",
-    "invariance/prompts",
-)
 MATRIX = select(
     backend_checks(emulated(), metal_matvec="matrix"),
     *("weights/Q4_K", "weights/Q4_0", "weights/F16", "weights/IQ3_XXS", "weights/PTQ1_0"),
@@ -47,7 +40,7 @@ MATRIX = select(
 )
 def test_conformance(emulator, check):
     outcome = check.outcome()
-    assert outcome.status == ("skipped" if check in REFUSED else "passed"), outcome.detail
+    assert outcome.status == ("skipped" if select([check], *REFUSED) else "passed"), outcome.detail
 
 
 @pytest.mark.parametrize(

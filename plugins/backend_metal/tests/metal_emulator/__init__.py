@@ -1,4 +1,4 @@
-"""The Metal backend on Linux: the same kernel text and host code, on an emulated GPU."""
+"""The Metal backend on Linux: the same kernel text and host code, on an emulated GPU or a card."""
 
 import attrs
 from bee_backend_metal import METAL
@@ -9,14 +9,23 @@ from bee_core import Engine
 from bee_core.contracts.backend import Probe
 from bee_core.plugins.registry import Registry
 
+from . import nvidia_gpu
 from .compiler import missing
 from .gpu import EmulatedGpu
 
-__all__ = ["EmulatedGpu", "emulated", "load", "missing"]
+__all__ = ["REFUSED", "EmulatedGpu", "emulated", "load", "missing", "on_nvidia"]
+
+# The only conformance checks that the backend may skip.
+REFUSED = (
+    "pages/reference-codec",
+    "delta-rule/odd-sizes",
+    "invariance/prefill",
+    "invariance/prompts",
+)
 
 
-def emulated(new_gpu=EmulatedGpu, *, self_check=False):
-    """The backend "metal", on the GPU that `new_gpu` gives."""
+def emulated(new_gpu=EmulatedGpu, *, self_check=False, missing=missing):
+    """The backend "metal", on the GPU that `new_gpu` gives, unless `missing` says why not."""
 
     def probe(settings):
         return Probe(missing() or "the emulator", available=not missing())
@@ -27,6 +36,16 @@ def emulated(new_gpu=EmulatedGpu, *, self_check=False):
         return MetalDevice(new_gpu(), settings)
 
     return attrs.evolve(METAL, probe=probe, open=open_device)
+
+
+def on_nvidia(matvec):
+    """The backend "metal" on an NVIDIA card, decoding with the "scalar" or the "matrix" kernel."""
+    backend = emulated(nvidia_gpu.NvidiaGpu, missing=nvidia_gpu.missing)
+
+    def open_device(settings):
+        return backend.open(settings.replace(metal_matvec=matvec))
+
+    return attrs.evolve(backend, open=open_device)
 
 
 def load(model, metal=None, **options):

@@ -1,4 +1,4 @@
-"""Compiling Metal source for this CPU, as C++ for OpenCL. Results are cached by their source."""
+"""Compiling Metal source as C++ for OpenCL, for this CPU or an NVIDIA card. Results are cached."""
 
 import ctypes
 import functools
@@ -63,9 +63,16 @@ def missing():
         return "the Metal emulator needs Linux on x86-64"
     if not {"avx2", "fma", "f16c"} <= set(Path("/proc/cpuinfo").read_text().split()):
         return "the Metal emulator needs a CPU with AVX2"
-    if not shutil.which("clang") or int(_clang("-dumpversion").split(".")[0]) < 14:
+    if not _has_clang():
         return "the Metal emulator needs clang 14 or later"
     return ""
+
+
+def missing_for_nvidia():
+    """Why there is no code for a card, or an empty string."""
+    if (_has_clang() and shutil.which("ptxas")) or any(CACHE.glob("*.cubin")):
+        return ""
+    return "needs clang 14 or later and ptxas, or a BEE_EMULATOR_CACHE filled with their help"
 
 
 def without_comments(text):
@@ -131,8 +138,21 @@ def ptx(text):
             first = "".join(f"{p.type} {p.name} = {ON_CARD[p.attribute]};" for p in positions)
             head = f"kernel void {name}({buffers}) {{{first}"
             text = re.sub(rf"kernel void {name}\(.*?\) \{{", head, text, count=1, flags=re.S)
-        _write(path, _for_clang(text), *LANGUAGE, *NVIDIA, "-")
+        _write(path, "clang", *LANGUAGE, *NVIDIA, "-", given=_for_clang(text))
     return path
+
+
+def cubin(text, capability):
+    """The same, assembled for a card of that compute capability, such as 90."""
+    source = ptx(text)
+    path = source.with_suffix(f".sm_{capability}.cubin")
+    if not path.exists():
+        _write(path, "ptxas", f"--gpu-name=sm_{capability}", str(source))
+    return path
+
+
+def _has_clang():
+    return shutil.which("clang") and int(_clang("-dumpversion").split(".")[0]) >= 14
 
 
 def _for_clang(text):
@@ -171,19 +191,25 @@ def _build(source, flags, *libraries):
     key = hashlib.sha256(repr((source, flags, libraries, _toolchain())).encode()).hexdigest()
     path = CACHE / f"{key[:32]}.so"
     if not path.exists():
-        _write(path, source, *flags, "-", "-x", "none", *libraries)
+        _write(path, "clang", *flags, "-", "-x", "none", *libraries, given=source)
     return path
 
 
-def _write(path, source, *words):
+def _write(path, tool, *words, given=""):
     CACHE.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(f".{os.getpid()}")
-    _clang(*words, "-o", str(partial), given=source)
+    _run(tool, *words, "-o", str(partial), given=given)
     partial.replace(path)
 
 
 def _clang(*words, given=""):
-    done = subprocess.run(["clang", *words], input=given, capture_output=True, text=True)
+    return _run("clang", *words, given=given)
+
+
+def _run(tool, *words, given):
+    if not shutil.which(tool):
+        raise DeviceError(f"{tool} is not installed, and {CACHE} lacks this source's code.")
+    done = subprocess.run([tool, *words], input=given, capture_output=True, text=True)
     if done.returncode:
-        raise DeviceError(f"clang refused the source:\n{done.stderr[:3000]}")
+        raise DeviceError(f"{tool} refused the source:\n{done.stderr[:3000]}")
     return done.stdout

@@ -26,6 +26,8 @@ COMPLETED, FAILED = 4, 5
 class FakeRuntime:
     """Selectors in `failing` return nil or fail, and `answers` overrides plain properties."""
 
+    kernel_type = Kernel
+
     def __init__(self, failing=(), *, macos=15, executes=True, fault="planted", **answers):
         self.violations = []
         self.objects = {}
@@ -221,7 +223,7 @@ class FakeRuntime:
 
     def device_newComputePipelineStateWithFunction(self, device, function, error):
         function = self._get(function, "function")
-        kernel = Kernel(function.text, function.name) if self._executes else None
+        kernel = self.kernel_type(function.text, function.name) if self._executes else None
         return self._new("pipeline", kernel=kernel)
 
     # Running.
@@ -270,9 +272,12 @@ class FakeRuntime:
         for kernel, inline, bound, sizes in commands.work if self._executes else ():
             assert all(buffer.holders for buffer, _ in bound), "a buffer was freed while in use"
             try:
-                kernel.bind(inline, [buffer.start + at for buffer, at in bound], *sizes)()
+                self.execute(kernel, inline, bound, sizes)
             except DeviceError as fault:
                 commands.fault = str(fault)
+
+    def execute(self, kernel, inline, bound, sizes):
+        kernel.bind(inline, [buffer.start + at for buffer, at in bound], *sizes)()
 
     def commands_status(self, commands):
         assert commands.state == "done"

@@ -28,7 +28,9 @@ def guarded(nbytes):
     return whole[GUARD_BYTES + inner - nbytes : GUARD_BYTES + inner]
 
 
-class Kernel:
+class Signature:
+    """What a kernel takes, by its source."""
+
     def __init__(self, text, name):
         self.name = name
         self.parameters = [
@@ -37,22 +39,11 @@ class Kernel:
         self.fields = compiler.fields(text, self.parameters[0].type.split()[1].rstrip("&"))
         kinds = [each.type.split()[-1].rstrip("*") for each in self.parameters[1:]]
         self.struct_bytes = [compiler.struct_bytes(text, kind) for kind in kinds]
-        self._entry = compiler.compile_library(text)[f"emu_{name}"]
 
-    def bind(self, arguments, addresses, grid, threads):
-        """A function that runs the dispatch."""
+    def check_binding(self, arguments, addresses, grid):
         assert len(arguments) == 4 * len(self.fields) <= MOST_INLINE_BYTES
         assert len(addresses) == len(self.parameters) - 1 and all(grid)
         assert all(address % ALIGNMENT == 0 for address in addresses)
-        inline = ctypes.create_string_buffer(arguments)
-        buffers = (ctypes.c_void_p * len(self.parameters))(ctypes.addressof(inline), *addresses)
-        sizes = (ctypes.c_uint32 * 4)(*grid, threads)
-
-        def run(backwards=False, keep=inline):
-            if fault := compiler.threads().emu_dispatch(self._entry, buffers, sizes, backwards):
-                raise DeviceError(f"In the kernel {self.name}: {fault.decode()}.")
-
-        return run
 
     def check(self, launch):
         """What Metal would never notice: host and kernel agree on names, types and order."""
@@ -64,6 +55,25 @@ class Kernel:
         given = list(launch.buffers.values())
         for parameter, buffer in zip(self.parameters[1:], given, strict=True):
             assert "const" in parameter.type or (buffer and given.count(buffer) == 1), parameter
+
+
+class Kernel(Signature):
+    def __init__(self, text, name):
+        super().__init__(text, name)
+        self._entry = compiler.compile_library(text)[f"emu_{name}"]
+
+    def bind(self, arguments, addresses, grid, threads):
+        """A function that runs the dispatch."""
+        self.check_binding(arguments, addresses, grid)
+        inline = ctypes.create_string_buffer(arguments)
+        buffers = (ctypes.c_void_p * len(self.parameters))(ctypes.addressof(inline), *addresses)
+        sizes = (ctypes.c_uint32 * 4)(*grid, threads)
+
+        def run(backwards=False, keep=inline):
+            if fault := compiler.threads().emu_dispatch(self._entry, buffers, sizes, backwards):
+                raise DeviceError(f"In the kernel {self.name}: {fault.decode()}.")
+
+        return run
 
 
 @functools.cache
