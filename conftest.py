@@ -52,14 +52,18 @@ def silent_again():
         "cpu",
         pytest.param("metal", marks=pytest.mark.slow),
         pytest.param("cuda", marks=pytest.mark.cuda),
+        pytest.param("metal-on_nvidia-scalar", marks=pytest.mark.cuda),
+        pytest.param("metal-on_nvidia-matrix", marks=pytest.mark.cuda),
     ]
 )
 def each_backend(request, monkeypatch):
-    """The CPU; Metal, under the emulator unless this is a Mac; and CUDA, on a card."""
-    backend = installed().backends[request.param]
-    if request.param == "metal" and not backend.probe(installed().settings()).available:
+    """The CPU; Metal, under the emulator unless this is a Mac; and CUDA and Metal, on a card."""
+    name, _, matvec = request.param.partition("-on_nvidia-")
+    backend = installed().backends[name]
+    if name == "metal" and (matvec or not backend.probe(installed().settings()).available):
         monkeypatch.syspath_prepend(Path(__file__).parent / "plugins/backend_metal/tests")
-        backend = pytest.importorskip("metal_emulator").emulated()
+        emulator = pytest.importorskip("metal_emulator")
+        backend = emulator.on_nvidia(matvec) if matvec else emulator.emulated()
     if not (probe := backend.probe(installed().settings())).available:
         pytest.skip(probe.description)
     return backend

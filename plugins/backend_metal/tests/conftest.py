@@ -16,5 +16,11 @@ def emulator():
 
 
 @pytest.fixture
+def nvidia_card():
+    if reason := metal_emulator.nvidia_gpu.missing():
+        pytest.skip(reason)
+
+
+@pytest.fixture
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("BEE_CACHE", str(tmp_path / "cache"))

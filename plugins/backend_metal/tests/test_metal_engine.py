@@ -1,4 +1,4 @@
-"""Whole runs on the emulator: speculation, the self-check, and experts on the CPU."""
+"""Whole runs on the emulator: speculation, on a card too; the self-check; experts on the CPU."""
 
 import functools
 import logging
@@ -6,7 +6,7 @@ import logging
 import numpy as np
 import pytest
 from bee_backend_metal import tuning
-from metal_emulator import EmulatedGpu, emulated
+from metal_emulator import EmulatedGpu, emulated, load, on_nvidia
 
 from bee_core.contracts.errors import DeviceError
 from bee_core.contracts.program import Limits
@@ -54,13 +54,24 @@ def files(tmp_path_factory):
 def test_speculation_gives_the_text_of_plain_decoding(
     emulator, files, architecture, cache, matvec, strategy
 ):
-    target, drafter = files(architecture)
+    expect_plain_text(emulated(), *files(architecture), cache, strategy, metal_matvec=matvec)
 
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("matvec", ["scalar", "matrix"])
+@pytest.mark.parametrize(("architecture", "cache"), [("qwen3", "f16"), ("qwen35moe", "turbo3")])
+def test_speculation_gives_the_text_of_plain_decoding_on_nvidia(
+    nvidia_card, files, architecture, cache, matvec, strategy
+):
+    expect_plain_text(on_nvidia(matvec), *files(architecture), cache, strategy)
+
+
+def expect_plain_text(metal, target, drafter, cache, strategy, **settings):
     def replies(**options):
         # With this tail, a reply starts to read the first page in its encoded form.
         options |= {"cache_type_k": cache, "cache_type_v": cache, "kv_tail_tokens": 32}
-        options |= {"metal_matvec": matvec}
-        with emulator.load(target, ctx_size=512, max_tokens=40, **options) as engine:
+        with load(target, metal, ctx_size=512, max_tokens=40, **options, **settings) as engine:
             streams = [engine.stream(PROMPT, temperature=t, seed=1) for t in (0, 1.2)]
             return [stream.result for stream in streams]
 
@@ -200,13 +211,13 @@ def test_the_self_check_covers_every_kernel_of_a_run_and_runs_once(emulator, fil
     target, drafter = files("qwen35moe")
     options = {"cache_type_k": "turbo3", "cache_type_v": "q8_0", "spec_draft_model": drafter}
 
-    def load(gpu):
+    def checked(gpu):
         metal = emulated(lambda: gpu, self_check=True)
         return emulator.load(target, metal, ctx_size=512, kv_tail_tokens=0, **options)
 
     first, second = EmulatedGpu(), EmulatedGpu()
-    load(first).close()
-    with load(second) as engine:
+    checked(first).close()
+    with checked(second) as engine:
         assert not second.dispatched
         engine.generate(PROMPT, max_tokens=12)
     assert len(second.dispatched) > 15
