@@ -39,6 +39,11 @@ class Chain:
         self._drawn: list[Floats] = []
 
     @property
+    def draws(self) -> bool:
+        """Whether its tokens are drawn, and not simply the likeliest."""
+        return bool(self._temperature)
+
+    @property
     def candidates(self) -> int:
         if self._temperature:
             return DRAWN_CANDIDATES

@@ -12,6 +12,7 @@ from .batch import Batch, Output
 from .ops import Graph, Op
 from .options import Settings
 from .program import Program
+from .weights import Weight
 
 TREES = "trees"  # Draft segments may branch.
 TAPS = "taps"
@@ -71,6 +72,13 @@ class PageAccess(Protocol):
         """A flat copy of all that stands behind an id of the pool. Sliding groups have no part."""
 
     def write_page(self, page: int, data: Bytes) -> None: ...
+
+
+class WeightReloading(Protocol):
+    """A Runner of a card that has `SPLIT_EXPERTS` or the FeedBack op."""
+
+    def reload(self, weight: Weight, rows: range) -> None:
+        """These rows have changed in the weight's storage. It may be one that is not in use."""
 
 
 class Device(Protocol):

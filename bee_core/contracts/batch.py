@@ -38,6 +38,19 @@ class Rows(Protocol):
     def top(self, k: int, log_total: bool = False) -> Top: ...
 
 
+class DrawingRows(Rows, Protocol):
+    """Rows that are slow to fetch may offer this too."""
+
+    def draw(
+        self, row: int, bias: tuple[Ints, Floats], temperature: float, point: float
+    ) -> tuple[int, float]:
+        """A token from the softmax of a row, after adding `bias` to its distinct tokens.
+
+        It depends on the arguments alone; `point` is uniform in [0, 1). With it comes the
+        probability, at temperature 1, of the tokens that `top` ranks before it. NaN gives up.
+        """
+
+
 @attrs.define(eq=False)
 class Segment:
     """Consecutive rows of a batch that belong to one sequence.

@@ -27,6 +27,7 @@ NEEDS_OF_CONTRACT_2 = frozenset(
         "Attention.position_scale",
     }
 )
+SPLIT_EXPERTS = "Experts.slots"  # With it comes a router that is a value.
 
 
 @attrs.frozen(eq=False)
@@ -256,10 +257,15 @@ class Experts(Op):
 
     Ties go to the lower expert. A row sums its experts in order of rank, then adds
     sigmoid(shared_gate(x)) * shared(x), then the residual.
+
+    Core alone writes `slots`, and a router that is a value, to share the op between two devices.
+    Expert e's matrices are then number `slots[e]` of the weights; its biases stay at e. At -1 it is
+    chosen and weighed as ever, but adds nothing. `slots` is F32, and changes between passes: a
+    backend reads it in place, or else is `WeightReloading`.
     """
 
     x: Value
-    router: Weight  # (experts, width)
+    router: Weight | Value  # (experts, width), or the logits that it gave.
     experts: Mlp  # Gated. Each weight and each bias has a leading axis of experts.
     top_k: int
     shared: Mlp | None = None
@@ -271,6 +277,12 @@ class Experts(Op):
     selection_bias: Weight | None = None
     expert_scales: Weight | None = None
     sigmoid: bool = False
+    slots: Weight | None = None
+
+    @property
+    def count(self) -> int:
+        """Of routed experts."""
+        return self.router.rows if isinstance(self.router, Weight) else self.router.width
 
     def needs(self) -> set[str]:
         linears = (self.experts.gate, self.experts.up, self.experts.down)
@@ -278,6 +290,7 @@ class Experts(Op):
             "Experts.router_x": self.router_x,
             "Experts.router_bias": self.router_bias,
             "Experts.sigmoid": self.sigmoid,
+            SPLIT_EXPERTS: self.slots or isinstance(self.router, Value),
             "Experts.expert_scales": self.expert_scales,
             "Experts.biases": any(linear and linear.bias for linear in linears),
         }
@@ -412,6 +425,24 @@ class Custom(Op):
     reference: Callable[..., Floats]
     kernels: Mapping[str, object] = attrs.field(factory=dict)
     out: Value
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class FeedBack(Op):
+    """A drafter's next inputs, so that a chain of drafts needs no trip to the host.
+
+    A row whose token is -1 follows the row before it: it gets the row of `table` that the largest
+    of that row's `logits` names, ties to the lower, and that row's `state`. Others keep `given`.
+
+    A graph with this op may store a cache layer again, over the same rows. A backend that has it
+    is `WeightReloading`, for the table and the head.
+    """
+
+    logits: Value
+    table: Weight
+    state: Value
+    given: tuple[Value, Value]
+    out: tuple[Value, ...]  # The embedding and the state.
 
 
 @attrs.frozen(eq=False, kw_only=True)

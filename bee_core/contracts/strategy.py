@@ -103,6 +103,8 @@ class StrategyContext:
     architectures: tuple[str, ...] = attrs.field(default=(), kw_only=True)
     # Reads a file of one of those as a language model.
     describe: Callable[[ModelFile], Model] = attrs.field(default=_no_architectures, kw_only=True)
+    # The kinds that the drafter's backend runs, for a strategy that has a choice of ops.
+    ops: frozenset[str] = attrs.field(default=frozenset(), kw_only=True)
 
 
 @attrs.frozen(eq=False)

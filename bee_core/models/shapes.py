@@ -64,6 +64,10 @@ def _check(op: ops.Op) -> None:
             _store_keys(op)
         case ops.DeltaRule():
             _delta_rule(op)
+        case ops.FeedBack():
+            _shape(op.table, op.logits.width, op.state.width)
+            for value in (*op.given, *op.out):
+                _width(value, op.state.width)
         case ops.Select():
             _width(op.out, op.x.width)
 
@@ -95,14 +99,17 @@ def _hadamard(op: ops.HadamardTransform) -> None:
 
 
 def _experts(op: ops.Experts) -> None:
-    count, width = op.router.rows, op.x.width
+    count, width = op.count, op.x.width
     _need(1 <= op.top_k <= count, f"it picks {op.top_k} of {count} experts")
-    _shape(op.router, count, width)
+    if isinstance(op.router, Weight):
+        _shape(op.router, count, width)
     _width(op.router_x, width)
     for vector in (op.router_bias, op.selection_bias, op.expert_scales):
         _shape(vector, count)
     _need(op.sigmoid or not op.selection_bias, "only sigmoid routing takes a selection bias")
-    _mlp(op.experts, width, width, count)
+    _shape(op.slots, count)
+    if not op.slots:
+        _mlp(op.experts, width, width, count)
     if op.shared:
         _mlp(op.shared, width, width)
     _shape(op.shared_gate, 1, width)

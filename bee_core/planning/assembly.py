@@ -150,6 +150,13 @@ def _warn_of_risks(blueprint: Blueprint) -> None:
             log.warning(f"{encoding.codec}: {caution}")
         if encoding.kernels is None:
             log.warning(f"{encoding.codec} has no kernels here, so it runs through NumPy, slowly.")
+    if slots := blueprint.placement.cache_slots:
+        log.warning(
+            f"The card caches {slots} of each host layer's experts. It rounds unlike the CPU, so a "
+            "seed's text now depends on earlier requests and on drafts (--moe-cache-mib 0)."
+        )
+    elif "moe_cache_mib" in blueprint.settings.stated and sources.settings["moe_cache_mib"]:
+        log.warning("--moe-cache-mib has no effect: the card has none of the host's experts.")
     if blueprint.limits.context > sources.model.trained_context:
         log.warning(
             f"The context of {blueprint.limits.context} tokens is beyond the trained "

@@ -66,7 +66,9 @@ class Blueprint:
         limits, media = _limits(model, settings, backend), sources.media
         if media and media.whole_rows > limits.prefill_rows:
             limits = attrs.evolve(limits, prefill_rows=min(media.whole_rows, limits.context))
-        strategies = _strategies(sources, settings, limits)
+        host = registry.backends.get(negotiation.HOST, backend)
+        drafting = host if settings["spec_draft_ngl"] == 0 else backend
+        strategies = _strategies(sources, settings, limits, drafting)
         negotiation.check_strategies(backend, strategies)
         draft_rows = max(
             rows, limits.draft_rows if model.embedder else 1 + sum(combined_limit(strategies))
@@ -76,7 +78,6 @@ class Blueprint:
         taps = [model.layer_outputs[layer] for layer in tapped_layers(strategies)]
         graph = _with_taps(model.graph, taps)
 
-        host = registry.backends.get(negotiation.HOST, backend)
         placement = Placement.choose(model, settings, backend, host)
         cache_types = cache_types or planned_types(sources, settings, backend)
         cache = cache_maker(sources, cache_types, settings["kv_tail_tokens"], limits)
@@ -84,15 +85,14 @@ class Blueprint:
         stages = tuple(placement.stages(graph, limits, cache))
         if media and media.picture_graph:
             own = attrs.evolve(model, graph=_with_taps(media.picture_graph, taps))
-            placed = Placement.choose(own, settings, backend, host)
+            placed = placement.alike(own, settings)
             stages = with_picture_graph(stages, placed.stages(own.graph, limits, cache))
             unplaced = Placement(backend, host).stages(own.graph, limits, cache)
             (whole,) = with_picture_graph([whole], unplaced)
         parts = [Part("model", stage.backend, stage.program) for stage in stages]
         for name, plan in strategies.items():
             if plan.program:
-                on = host if settings["spec_draft_ngl"] == 0 else backend
-                parts.append(Part("drafter", on, plan.program, name))
+                parts.append(Part("drafter", drafting, plan.program, name))
         if media:
             parts.append(Part("vision", host if media.on_host else backend, media.program))
         for part in parts:
@@ -191,7 +191,9 @@ def _limits(model: Model, settings: Settings, backend: Backend) -> Limits:
     return Limits(slots, context, rows, 1 + settings["spec_draft_n_max"], min(logit_rows, rows))
 
 
-def _strategies(sources: Sources, settings: Settings, limits: Limits) -> dict[str, StrategyPlan]:
+def _strategies(
+    sources: Sources, settings: Settings, limits: Limits, backend: Backend
+) -> dict[str, StrategyPlan]:
     if sources.model.embedder:
         return {}
     registry = sources.registry
@@ -207,6 +209,7 @@ def _strategies(sources: Sources, settings: Settings, limits: Limits) -> dict[st
         sources.draft_file,
         architectures=tuple(registry.architectures),
         describe=describe,
+        ops=backend.ops,
     )
     plans = negotiation.plan_strategies(negotiation.choose_strategies(registry, context), context)
     if settings["spec_draft_model"] and not any(plan.program for plan in plans.values()):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -75,7 +76,7 @@ class GroupLayout:
             ids, count = self.page_ids(segment), self.program_layers
             for page in range(segment.seal.start // count, -(-segment.seal.stop // count)):
                 bounds = (segment.seal.start - page * count, segment.seal.stop - page * count)
-                if layers := range(*np.searchsorted(self.layers, bounds)):
+                if layers := range(*(bisect.bisect_left(self.layers, at) for at in bounds)):
                     early = (page + 1) * PAGE_TOKENS <= segment.start
                     yield Seal(segment.slot, page, int(ids[page]), layers, early)
 
@@ -164,9 +165,12 @@ class CacheLayout:
         fits &= all(
             segment.count <= (limits.prefill_rows if segment.prompt else most_rows)
             and 0 <= segment.slot < limits.slots
-            and (segment.pages is None or segment.pages.max(initial=-1) < self._pool)
             for segment in batch.segments
         )
+        pages = [
+            each.pages for each in batch.segments if each.pages is not None and each.pages.size
+        ]
+        fits &= not pages or bool(np.concatenate(pages).max() < self._pool)
         if not fits:
             raise ValueError(f"the batch exceeds the program's {limits}")
 

@@ -16,6 +16,7 @@ from ..plugins import hints
 from . import mixture
 from .blueprint import Blueprint
 from .memory_plan import MIB, MemoryPlan, Room, size_text
+from .placement import can_stream
 from .sources import Sources
 
 log = get_logger("memory")
@@ -57,6 +58,35 @@ class Fitter:
 
     def fit(self) -> Fitted:
         """The run as asked for, with what was left unstated made to fit."""
+        return self._with_expert_cache(self._fit_streaming())
+
+    def _with_expert_cache(self, fitted: Fitted) -> Fitted:
+        """`auto` takes what the rest leaves."""
+        settings = fitted.blueprint.settings
+        if settings["moe_cache_mib"] != "auto" or not fitted.blueprint.placement.slots:
+            return fitted
+        sized, spare = Fitter(fitted.blueprint, self._room), settings["fit_target"] * MIB
+        sizes = range(0, int(self._room.device - fitted.plan.total.device) // MIB)
+        mib = _last(sizes, lambda mib: sized._try(moe_cache_mib=mib).plan.leaves(spare))
+        return attrs.evolve(sized._try(moe_cache_mib=mib or 0), shrunk=fitted.shrunk)
+
+    def _fit_streaming(self) -> Fitted:
+        """Layers that --gpu-layers leaves out prefill on the card only if that costs no context."""
+        settings, layers = self._asked.settings, len(self._sources.model.layer_outputs)
+        partial = settings["gpu_layers"] in range(layers) and can_stream(self._asked.backend)
+        if not partial or "op_offload" in settings.stated or not settings["op_offload"]:
+            return self._fit_slots()
+        whole = self.varied(op_offload=False)._fit_slots()
+        streaming = Fitter(whole.blueprint, self._room)._try(op_offload=True)
+        if streaming.plan.leaves(settings["fit_target"] * MIB):
+            return attrs.evolve(streaming, shrunk=whole.shrunk)
+        note = (
+            "The card has no room for the cache of the layers on the CPU, so they prefill there "
+            "too. A lower --gpu-layers or a smaller cache may read prompts many times faster."
+        )
+        return attrs.evolve(whole, shrunk=(*whole.shrunk, note))
+
+    def _fit_slots(self) -> Fitted:
         settings, slots = self._asked.settings, self._asked.limits.slots
         context = settings["ctx_size"] or self._at_most(USEFUL_CONTEXT)
 
@@ -143,14 +173,17 @@ class Fitter:
         limit: float = self._room.device - settings["fit_target"] * MIB
 
         def card_holds(option: dict[str, Any]) -> bool:
-            return self._try(**context, **option).plan.total.device <= limit
+            return self._try(**option).plan.total.device <= limit
 
-        try:
-            first = bisect.bisect_left(options, True, key=card_holds)
-        except ConfigError:  # The backend cannot hand over to the host.
-            return None
-        fits = first < len(options) and self._fits(**context, **options[first])
-        return context | options[first] if fits else None
+        for streaming in (settings["op_offload"], False):
+            tried = [context | option | {"op_offload": streaming} for option in options]
+            try:
+                first = bisect.bisect_left(tried, True, key=card_holds)
+            except ConfigError:  # The backend cannot hand over to the host.
+                return None
+            if first < len(tried):
+                return tried[first] if self._fits(**tried[first]) else None
+        return None
 
     def _explain(self, chosen: Blueprint) -> Iterator[str]:
         asked, settings = self._asked, chosen.settings

@@ -18,6 +18,10 @@ def _overrides(value: object) -> tuple[tuple[str, str], ...]:
     return tuple(rules)
 
 
+def _mib_or_auto(value: object) -> int | str:
+    return "auto" if value == "auto" else int(integer(0)(value))
+
+
 # fmt: off
 OPTIONS = (
     Option(("--cpu-moe", "-cmoe"), switch, False, "run every layer's experts on the CPU",
@@ -27,6 +31,12 @@ OPTIONS = (
     Option(("--override-tensor", "-ot"), _overrides, (),
            "PATTERN=CPU or PATTERN=GPU: where to multiply by the matrices whose names match",
            group="compute", repeatable=True),
+    Option(("--moe-cache-mib",), _mib_or_auto, 0,
+           "MiB of the card, or auto, for the host's most used experts. A seed's text then varies",
+           group="compute"),
+    Option(("--op-offload",), switch, True,
+           "keep the cache of the layers that --gpu-layers leaves out on the card, if it fits, "
+           "and prefill them there", group="compute", negations=("--no-op-offload",)),
     Option(("--fit-target", "-fitt"), integer(0), 1024,
            "MiB that an unstated context or placement leaves free", group="cache"),
 )

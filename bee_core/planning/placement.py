@@ -1,7 +1,7 @@
 """Which ops run on the host rather than the device, and the stages that this cuts a graph into.
 
 The host may run the first layers whole, with their cache: that stage feeds the device's inputs.
-It may also run matmuls further on, which the device's graph then reaches through Offload ops.
+It may also run matmuls anywhere, which the device's graph then reaches through Offload ops.
 Any number of values cross between stages. A host stage gives its values out as taps.
 """
 
@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import Literal
 
 import attrs
@@ -17,6 +17,7 @@ import attrs
 from ..contracts.backend import Backend
 from ..contracts.model import Model
 from ..contracts.ops import (
+    SPLIT_EXPERTS,
     Attention,
     DeltaRule,
     Experts,
@@ -24,6 +25,7 @@ from ..contracts.ops import (
     Graph,
     Input,
     MatMul,
+    Norm,
     Offload,
     Op,
     StoreKeys,
@@ -32,6 +34,8 @@ from ..contracts.ops import (
 )
 from ..contracts.options import Settings
 from ..contracts.program import Limits, PagedCache, Program, RecentCache
+from ..contracts.weights import Weight
+from .split_experts import Slots, matrices, split
 
 Role = Literal["first", "main", "offloaded"]
 # The cache for some ops on a backend, given the model's number for each of their cache layers.
@@ -45,6 +49,7 @@ class Stage:
     program: Program
     layers: tuple[int, ...] = ()  # The model's number for each of the program's cache layers.
     handed_over: tuple[Value, ...] = ()  # By the first stage, as its last taps.
+    cached: tuple[tuple[Experts, Slots], ...] = ()  # Offloaded, but partly on the device too.
 
 
 @attrs.frozen(eq=False)
@@ -53,6 +58,7 @@ class Placement:
     host: Backend
     last_of_first: Op | None = None  # The host runs everything up to this op.
     offloaded: frozenset[Op] = frozenset()
+    slots: Mapping[Weight, Slots] = attrs.Factory(dict)  # Of experts that are split, by `_key`.
 
     @classmethod
     def choose(cls, model: Model, settings: Settings, device: Backend, host: Backend) -> Placement:
@@ -61,8 +67,24 @@ class Placement:
         layers, count = model.layer_outputs, settings["gpu_layers"]
         on_host = len(layers) - count if isinstance(count, int) and count >= 0 else 0
         ends = [op for op in model.graph.ops if any(value in layers for value in op.writes())]
-        offloaded = frozenset(_offloaded(model, settings, device))
-        return cls(device, host, ends[on_host - 1] if on_host > 0 else None, offloaded)
+        whole = on_host > 0 and not (settings["op_offload"] and can_stream(device))
+        last = ends[on_host - 1] if whole else None
+        offloaded = list(_offloaded(model, settings, device, 0 if whole else on_host))
+        slots = {}
+        if all(SPLIT_EXPERTS in backend.features for backend in (device, host)):
+            later = set(model.graph.ops[model.graph.ops.index(last) + 1 if last else 0 :])
+            experts = [op for op in offloaded if isinstance(op, Experts) and op in later]
+            slots = _slots(experts, settings["moe_cache_mib"])
+        return cls(device, host, last, frozenset(offloaded), slots)
+
+    def alike(self, model: Model, settings: Settings) -> Placement:
+        """For another graph on the same weights."""
+        return attrs.evolve(self.choose(model, settings, self.device, self.host), slots=self.slots)
+
+    @property
+    def cache_slots(self) -> int:
+        """In each layer."""
+        return max((slots.count for slots in self.slots.values()), default=0)
 
     def stages(self, graph: Graph, limits: Limits, cache: CacheMaker) -> list[Stage]:
         """The device's stage is the last."""
@@ -82,45 +104,82 @@ class Placement:
             lower = stage("first", self.host, [*first, *_taps(crossing)], None)
             stages.append(attrs.evolve(lower, handed_over=crossing))
             rest = [*_inputs(crossing), *rest]
-        main, offloaded = self._offload(rest, graph.result)
+        rest, on_host, cached = self._split_experts(rest)
+        main, offloaded = _offload(rest, on_host, graph.result)
         if offloaded:
             # These ops are row-wise, so one segment serves for all the sequences of a batch.
             rows = Limits(1, limits.rows, limits.rows, limits.rows, limits.rows)
-            stages.append(Stage("offloaded", self.host, Program(offloaded, RecentCache(0), rows)))
+            program = Program(offloaded, RecentCache(0), rows)
+            stages.append(Stage("offloaded", self.host, program, cached=tuple(cached)))
         return [*stages, stage("main", self.device, main, graph.result)]
 
-    def _offload(
-        self, ops: Sequence[Op], result: Value | None
-    ) -> tuple[list[Op], dict[str, Graph]]:
-        main: list[Op] = []
-        graphs: dict[str, Graph] = {}
-        done = 0
-        for on_host, neighbours in itertools.groupby(ops, self.offloaded.__contains__):
-            run = list(neighbours)
-            done += len(run)
-            if not on_host:
-                main += run
+    def _split_experts(
+        self, ops: Sequence[Op]
+    ) -> tuple[list[Op], set[Op], list[tuple[Experts, Slots]]]:
+        """The new ops, those of them that the host runs, and those that have a cache."""
+        new: list[Op] = []
+        on_host, cached = set(self.offloaded), []
+        for op in ops:
+            if not isinstance(op, Experts) or not (slots := self.slots.get(_key(op))):
+                new.append(op)
                 continue
-            inputs, outputs = (
-                _crossing(ops[: done - len(run)], run),
-                _crossing(run, ops[done:], result),
-            )
-            name = f"stage {len(graphs)}"
-            graphs[name] = Graph((*_inputs(inputs), *run, *_taps(outputs)))
-            main.append(Offload(name=name, inputs=inputs, out=outputs, ops=run))
-        return main, graphs
+            parts = split(op, slots)
+            new += [*parts.before, parts.on_host, *parts.after]
+            on_host.add(parts.on_host)
+            if slots.count:
+                cached.append((parts.on_host, slots))
+        return new, on_host, cached
 
 
-def _offloaded(model: Model, settings: Settings, device: Backend) -> Iterator[Op]:
+def can_stream(device: Backend) -> bool:
+    """Whether prefill gains if a layer that the host runs keeps its cache on the device."""
+    return device.discrete and "Offload" in device.ops
+
+
+def _key(op: Experts) -> Weight:
+    return op.experts.up.weight
+
+
+def _slots(layers: Sequence[Experts], mib: int | str) -> dict[Weight, Slots]:
+    if not layers:
+        return {}
+    one_of_each = sum(w.nbytes // op.count for op in layers for w in matrices(op.experts))
+    count = 0 if isinstance(mib, str) else (mib << 20) // one_of_each
+    return {_key(op): Slots(op, min(count, op.count)) for op in layers}
+
+
+def _offload(
+    ops: Sequence[Op], offloaded: Set[Op], result: Value | None
+) -> tuple[list[Op], dict[str, Graph]]:
+    main: list[Op] = []
+    graphs: dict[str, Graph] = {}
+    done = 0
+    for on_host, neighbours in itertools.groupby(ops, offloaded.__contains__):
+        run = list(neighbours)
+        done += len(run)
+        if not on_host:
+            main += run
+            continue
+        inputs, outputs = _crossing(ops[: done - len(run)], run), _crossing(run, ops[done:], result)
+        name = f"stage {len(graphs)}"
+        graphs[name] = Graph((*_inputs(inputs), *run, *_taps(outputs)))
+        main.append(Offload(name=name, inputs=inputs, out=outputs, ops=run))
+    return main, graphs
+
+
+def _offloaded(model: Model, settings: Settings, device: Backend, host_layers: int) -> Iterator[Op]:
     expert_layers = len(model.layer_outputs) if settings["cpu_moe"] else settings["n_cpu_moe"]
     left = device.leaves_to_host(model.graph, settings)
-    layer = 0
+    layer, on_host = 0, False
     for op in model.graph.ops:
         if isinstance(op, MatMul | FeedForward | Experts):
             by_default = op in left or (isinstance(op, Experts) and layer < expert_layers)
             override = _override(op, settings["override_tensor"])
-            if by_default if override is None else override == "CPU":
-                yield op
+            on_host = by_default or layer < host_layers if override is None else override == "CPU"
+        else:  # A norm between two matmuls is not worth a trip to the device.
+            on_host &= isinstance(op, Norm) and layer < host_layers
+        if on_host:
+            yield op
         layer += any(value in model.layer_outputs for value in op.writes())
 
 

@@ -5,17 +5,18 @@ from __future__ import annotations
 import bisect
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import cast
+from collections.abc import Container, Mapping, Sequence
+from typing import NamedTuple, cast
 
 import attrs
 import numpy as np
 
 from ..contracts.arrays import Bytes, Floats
-from ..contracts.backend import PageAccess, Runner, Snapshot
+from ..contracts.backend import PageAccess, Runner, Snapshot, WeightReloading
 from ..contracts.batch import Batch, Output, Rows, Segment
-from ..contracts.ops import Tap
+from ..contracts.ops import Experts, Graph, Input, Op, Tap
 from ..host_rows import HostRows
+from .expert_cache import ExpertCache
 from .placement import Role, Stage
 
 
@@ -32,6 +33,20 @@ class _Snapshots:
         return sum(part.nbytes for part in self.parts)
 
 
+class _Visit(NamedTuple):
+    """An offloaded graph's outputs, and which of its inputs route experts that have a cache."""
+
+    widths: list[int]
+    routers: list[int]
+
+    @classmethod
+    def of(cls, graph: Graph, cached: Container[Op]) -> _Visit:
+        inputs = [op.out for op in graph.ops if isinstance(op, Input)]
+        routers = [op.router for op in graph.ops if isinstance(op, Experts) and op in cached]
+        widths = [op.x.width for op in graph.ops if isinstance(op, Tap)]
+        return cls(widths, [number for number, value in enumerate(inputs) if value in routers])
+
+
 class StagedRunner:
     """A page id names a page in each stage that has a cache."""
 
@@ -40,8 +55,25 @@ class StagedRunner:
         self._runners = {stage.role: runner for stage, runner in zip(stages, runners, strict=True)}
         self._stateful = [each for role, each in self._runners.items() if role != "offloaded"]
         self._layers = len({layer for stage in stages for layer in stage.layers})
+        self._visits = {
+            name: _Visit.of(graph, dict(stage.cached))
+            for stage in stages
+            if stage.role == "offloaded"
+            for name, graph in stage.program.graphs.items()
+        }
+        cached = [layer for stage in stages for layer in stage.cached]
+        card = cast(WeightReloading, self._runners["main"])
+        self.expert_cache = ExpertCache(cached, card) if cached else None
+        self._routed: list[Floats] = []  # Each cached layer's logits, in this pass.
 
     def forward(self, batch: Batch) -> Output:
+        self._routed = []
+        output = self._forward(batch)
+        if self.expert_cache and self._routed and batch.role == "decode":
+            self.expert_cache.learn(np.stack(self._routed))
+        return output
+
+    def _forward(self, batch: Batch) -> Output:
         main = attrs.evolve(self._own(batch, "main"), offload=functools.partial(self._run, batch))
         if "first" not in self._stages:
             return self._runners["main"].forward(main)
@@ -91,15 +123,14 @@ class StagedRunner:
         ]
 
     def _run(self, batch: Batch, name: str, inputs: Sequence[Floats]) -> Sequence[Floats]:
-        graph = self._stages["offloaded"].program.graphs[name]
-        widths = [op.x.width for op in graph.ops if isinstance(op, Tap)]
-        count = len(inputs[0])
+        visit, count = self._visits[name], len(inputs[0])
         if not count:
-            return [np.zeros((0, width), np.float32) for width in widths]
+            return [np.zeros((0, width), np.float32) for width in visit.widths]
+        self._routed += [inputs[number].copy() for number in visit.routers]
         zeros = np.zeros((count, 3), np.int32)
         segments, tokens = [Segment(slot=0, start=0, count=count)], zeros[:, 0]
         rows = Batch(batch.role, segments, tokens, zeros, tokens[:0], name, inputs=_named(inputs))
-        return _last_columns(self._runners["offloaded"].forward(rows).taps, widths)[1:]
+        return _last_columns(self._runners["offloaded"].forward(rows).taps, visit.widths)[1:]
 
     def _own(self, batch: Batch, role: Role) -> Batch:
         """The batch, with its sealing counted in one stage's layers."""
@@ -122,8 +153,8 @@ def _last_columns(taps: Rows | None, widths: Sequence[int]) -> list[Floats]:
     """What comes before the columns of these widths, and then each of them."""
     assert taps is not None
     values = taps.numpy()
-    edges = itertools.accumulate(widths[:-1], initial=values.shape[1] - sum(widths))
-    return [np.ascontiguousarray(part) for part in np.split(values, list(edges), axis=1)]
+    edges = 0, *itertools.accumulate(widths, initial=values.shape[1] - sum(widths))
+    return [np.ascontiguousarray(values[:, a:b]) for a, b in itertools.pairwise(edges)]
 
 
 def _named(values: Sequence[Floats]) -> dict[str, Rows]:

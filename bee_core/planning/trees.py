@@ -40,7 +40,9 @@ class Tree(NamedTuple):
     @classmethod
     def of_segment(cls, segment: Segment) -> Tree | None:
         """None for a chain, whose rows need no list."""
-        parents = [] if segment.parents is None else segment.parents.tolist()
+        if segment.parents is None:
+            return None
+        parents = segment.parents.tolist()
         return None if parents == list(range(-1, len(parents) - 1)) else cls.of(parents)
 
 

@@ -7,7 +7,7 @@ expired. This module is also a plugin that offers the backend under the name "re
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import attrs
 import numpy as np
@@ -44,10 +44,13 @@ BEE_CONTRACT = 2
 
 
 class ReferenceRunner:
-    def __init__(self, program: Program, values: Values) -> None:
+    def __init__(
+        self, program: Program, values: Values, forget: Callable[[], None] = lambda: None
+    ) -> None:
+        """`forget` empties any cache behind `values`."""
         check_program(program)
         self._program = program
-        self._values = values
+        self._values, self._forget = values, forget
         self._cache = Cache(program)
         self._slots: dict[int, SlotState] = {}
         self._drafts: dict[int, Draft] = {}
@@ -89,6 +92,9 @@ class ReferenceRunner:
         assert isinstance(snapshot, SlotState)
         self._slots[slot] = snapshot
         self._drafts.pop(slot, None)
+
+    def reload(self, weight: Weight, rows: range) -> None:
+        self._forget()
 
     def close(self) -> None:
         self._closed = True
@@ -159,6 +165,11 @@ class _Pass:
             case ops.Convolve():
                 runs = ((get[op.x][rows], get[op.dynamic][rows]) for _, rows in self._segments())
                 return [np.vstack([arithmetic.convolve(op, *run, values) for run in runs])]
+            case ops.FeedBack():
+                follows, before = self.batch.tokens[:, None] < 0, np.arange(len(get[op.state])) - 1
+                fed = values(op.table)[get[op.logits].argmax(axis=1)], get[op.state]
+                pairs = zip(fed, op.given, strict=True)
+                return [np.where(follows, new[before], get[given]) for new, given in pairs]
             case ops.Offload():
                 assert self.batch.offload
                 outputs = self.batch.offload(op.name, [get[value] for value in op.inputs])
@@ -170,7 +181,8 @@ class _Pass:
             case ops.FeedForward():
                 return [arithmetic.mlp(op.mlp, get[op.x], values)]
             case ops.Experts():
-                return [arithmetic.experts(op, get[op.x], get[op.router_x or op.x], values)]
+                routed = op.router if isinstance(op.router, ops.Value) else op.router_x or op.x
+                return [arithmetic.experts(op, get[op.x], get[routed], values)]
             case ops.Attention():
                 if op.store:
                     self._store_keys(op)
@@ -278,7 +290,7 @@ class ReferenceDevice:
         self._values = functools.cache(decoded)
 
     def load(self, program: Program) -> ReferenceRunner:
-        return ReferenceRunner(program, self._values)
+        return ReferenceRunner(program, self._values, self._values.cache_clear)
 
     def close(self) -> None:
         self._values.cache_clear()
@@ -331,6 +343,7 @@ REFERENCE = Backend(
             REFERENCE_CODECS,
             CACHE_GROUPS,
             *ops.NEEDS_OF_CONTRACT_2,
+            ops.SPLIT_EXPERTS,
             EXACT_PREFILL,
             SHARED_PREFILL,
         }

@@ -118,9 +118,10 @@ def mlp(layer: ops.Mlp, x: Floats, values: Values) -> Floats:
 
 
 def route(op: ops.Experts, x: Floats, values: Values) -> tuple[Ints, Floats]:
-    """Each row's experts in order of rank, and their weights."""
+    """Each row's experts by rank, and their weights. `x` is the router's input, or its logits."""
     # In float64, so that equal rows of the router tie whatever order BLAS sums them in.
-    logits = multiply(x, values(op.router).astype(np.float64))
+    router = op.router
+    logits = x if isinstance(router, ops.Value) else multiply(x, values(router).astype(np.float64))
     if op.router_bias:
         logits = logits + values(op.router_bias)
     scores = sigmoid(logits) if op.sigmoid else logits
@@ -132,12 +133,14 @@ def route(op: ops.Experts, x: Floats, values: Values) -> tuple[Ints, Floats]:
 
 
 def experts(op: ops.Experts, x: Floats, router_x: Floats, values: Values) -> Floats:
+    slots = op.slots.floats().astype(int) if op.slots else np.arange(op.count)
+
     def values_of(expert: int) -> Values:
-        return lambda bank: values(bank)[expert]
+        return lambda bank: values(bank)[slots[expert] if len(bank.shape) == 3 else expert]
 
     chosen, shares = route(op, router_x, values)
     outputs = np.zeros((*chosen.shape, op.out.width), np.float32)
-    for expert in np.unique(chosen):
+    for expert in np.unique(chosen[slots[chosen] >= 0]):
         rows, ranks = np.nonzero(chosen == expert)
         outputs[rows, ranks] = mlp(op.experts, x[rows], values_of(expert))
     total = np.zeros_like(x)

@@ -14,6 +14,7 @@ from bee_core.planning.cgroups import memory_limits
 from bee_core.planning.fitting import Fitter
 from bee_core.planning.memory_plan import Room
 from bee_core.planning.sources import Sources
+from bee_core.planning.split_experts import matrices
 from bee_core.plugins.registry import Registry
 from bee_core.testing.reference import REFERENCE
 
@@ -193,8 +194,11 @@ def numpy_card(free_bytes=1024 * MIB):
 
     def size(programs, settings):
         (program,) = programs
-        experts = sum(isinstance(op, ops.Experts) for op in program.ops())
-        weights = Memory(device=(10 * experts + len(program.cache_layers())) * MIB)
+        routed = [op for op in program.ops() if isinstance(op, ops.Experts)]
+        slotted = [weight for op in routed if op.slots for weight in matrices(op.experts)]
+        cached = sum(weight.nbytes for weight in slotted if weight.shape[0] > 1)
+        whole = 10 * sum(not op.slots for op in routed) + len(program.cache_layers())
+        weights = Memory(device=whole * MIB + cached)
         return [Footprint(weights, Memory(), Memory(), Memory(), MIB)]
 
     declared = {name: getattr(REFERENCE, name) for name in ("ops", "features", "open")}
@@ -207,6 +211,8 @@ def numpy_card(free_bytes=1024 * MIB):
         ({"cpu_moe": True}, 0),
         ({"n_cpu_moe": 1}, 3),
         ({"n_cpu_moe": 3, "gpu_layers": 2}, 1),
+        ({"n_cpu_moe": 3, "gpu_layers": 2, "op_offload": False, "moe_cache_mib": 1}, 1),
+        ({"cpu_moe": True, "moe_cache_mib": 1}, 0),
         ({"override_tensor": [r"blk\.[12]\.ffn_.*_exps=CPU,attn_output|^output=CPU"]}, 2),
         ({"cpu_moe": True, "override_tensor": [r"blk\.2\.=GPU"]}, 1),
     ],
@@ -231,6 +237,41 @@ def test_a_model_too_large_for_the_card_is_placed_dense_parts_first(load, caplog
         load(plugins=[numpy_card(MIB)], **options | {"fit_target": 0}).settings["gpu_layers"] == 1
     )
     assert "--gpu-layers 1" in caplog.text
+
+
+def test_layers_left_to_the_cpu_keep_their_cache_on_a_card_that_has_room(load, caplog):
+    def cache_layers_on_card(free_mib, **options):
+        options |= {"backend": "card", "gpu_layers": 1, "fit_target": 0}
+        return load(plugins=[numpy_card(free_mib * MIB)], **options).plan.weights.device // MIB
+
+    assert cache_layers_on_card(2) == 2
+    assert cache_layers_on_card(2, op_offload=False) == 1
+    assert "prefill there" not in caplog.text
+    assert cache_layers_on_card(1) == 1
+    assert "prefill there" in caplog.text
+
+
+def test_the_expert_cache_comes_to_hold_what_is_used_and_the_logits_stay(load, tiny, caplog):
+    path, ids = tiny("qwen35moe", experts=16), [40] * 8
+    request = {"max_tokens": 40, "temperature": 0, "logit_bias": {40: 100}, "top_logprobs": 3}
+    engine = load(path, [numpy_card()], backend="card", cpu_moe=True, moe_cache_mib=2)
+    assert "seed's text now depends" in caplog.text
+    cache, rates = engine._scheduler().target.runner.expert_cache, []
+    for _ in range(2):
+        cache.hits = cache.lookups = 0
+        got = [piece.logprob for piece in engine.stream(ids, **request)]
+        rates.append(cache.hits / cache.lookups)
+    wanted = [piece.logprob for piece in load(path).stream(ids, **request)]
+    np.testing.assert_allclose(got, wanted, atol=0.02)
+    assert rates[1] > max(rates[0], 0.95)
+
+
+def test_an_automatic_expert_cache_takes_what_the_plan_leaves(load, tiny, caplog):
+    options = {"backend": "card", "cpu_moe": True, "moe_cache_mib": "auto", "fit_target": 1}
+    plan = load(tiny("qwen35moe", experts=16), [numpy_card(4 * MIB)], **options).plan
+    assert 2 * MIB < plan.total.device <= 3 * MIB
+    load(moe_cache_mib=100)
+    assert "--moe-cache-mib has no effect" in caplog.text
 
 
 @pytest.mark.parametrize("rule", ["exps", "exps=CUDA1", "(=CPU"])

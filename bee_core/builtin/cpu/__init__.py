@@ -59,6 +59,7 @@ def bee_backends() -> list[Backend]:
         PAGE_ACCESS,
         REFERENCE_CODECS,
         CACHE_GROUPS,
+        ops.SPLIT_EXPERTS,
     }
     backend = Backend(
         name="cpu",

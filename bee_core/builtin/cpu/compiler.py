@@ -155,6 +155,13 @@ class Binder:
         weight.evict()
         return address
 
+    def in_place(self, weight: Weight | None) -> int:
+        """A float32 vector whose values may change."""
+        if not weight or not self._backing:
+            return 0
+        self._kept.append(weight.bytes())
+        return self._kept[-1].ctypes.data
+
     def row(self, operand: Weight | float, width: int) -> int:
         """A vector or a number, spread over a whole row."""
         if not self._backing:

@@ -79,7 +79,7 @@ def _multiplied(op: ops.Op) -> Iterator[Weight]:
         case ops.FeedForward():
             yield from _mlp_weights(op.mlp)
         case ops.Experts():
-            yield from filter(None, (op.router, op.shared_gate))
+            yield from (each for each in (op.router, op.shared_gate) if isinstance(each, Weight))
             yield from _mlp_weights(op.shared) if op.shared else ()
 
 

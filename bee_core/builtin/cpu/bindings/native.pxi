@@ -162,10 +162,11 @@ cdef extern from "runtime/dense_ops.h" nogil:
         bee_mlp mlp
 
     ctypedef struct bee_experts:
-        bee_value x, router_x, residual, out
+        bee_value x, router_x, logits, residual, out
         bee_linear router, shared_gate
         const float *selection_bias
         const float *expert_scales
+        const float *slots
         bee_mlp experts, shared
         int top_k
         bint sigmoid, streamed

@@ -184,7 +184,11 @@ cdef class Plan:
     def add_experts(self, op):
         native = <bee_experts *>self.append(&bee_experts_type, sizeof(bee_experts))
         native.x, native.residual = self.value(op.x), self.value(op.residual)
-        native.router.matrix, native.top_k = self.matrix(op.router), op.top_k
+        if isinstance(op.router, ops.Value):
+            native.logits = self.value(op.router)
+        else:
+            native.router.matrix = self.matrix(op.router)
+        native.top_k, native.slots = op.top_k, <const float *><size_t>self.binder.in_place(op.slots)
         native.experts, native.out = self.mlp(op.experts, ops.Experts), self.value(op.out)
         native.router_x, native.router.bias = self.value(op.router_x), self.vector(op.router_bias)
         native.sigmoid, native.selection_bias = op.sigmoid, self.vector(op.selection_bias)

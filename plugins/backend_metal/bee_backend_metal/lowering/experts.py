@@ -49,6 +49,7 @@ def _route(work: Pass, op: ops.Experts, x: Matrix) -> tuple[Routes, Matrix]:
             f"The Metal backend routes a token to at most {MOST_CHOSEN} experts, and this model "
             f"uses {op.top_k}. Use --metal-experts cpu."
         )
+    assert not isinstance(op.router, ops.Value)
     count, visits = op.router.rows, x.rows * op.top_k
     logits = work.scratch("router", x.rows, count)
     routes, shares = (work.scratch(name, x.rows, op.top_k) for name in ("routes", "shares"))

@@ -23,8 +23,9 @@ typedef struct {
 
 typedef struct {
     bee_value x, router_x, residual, out;
+    bee_value logits;  // In place of a router.
     bee_linear router, shared_gate;
-    const float *selection_bias, *expert_scales;
+    const float *selection_bias, *expert_scales, *slots;
     bool sigmoid;
     bee_mlp experts;  // The first of them. The others' matrices follow it.
     bee_mlp shared;

@@ -9,7 +9,7 @@
 #include "dense_ops.h"
 
 typedef struct {
-    int expert, place;  // `place` is the visit's row in the sorted matrices.
+    int expert, place;  // `place` is the visit's row in the sorted matrices, or -1 if it has none.
     float weight;
 } visit;
 
@@ -39,11 +39,13 @@ static bee_value add_projection(layout *l, bee_linear linear, bee_input *x, bee_
 }
 
 static void lay_out(layout *l, const bee_experts *op, int rows, bee_arena *shared) {
-    const int experts = op->router.matrix.rows, visits = rows * op->top_k;
+    const int visits = rows * op->top_k;
     *l = (layout){
         .op = op, .x = {.x = op->x, .rows = rows}, .sorted_x = {.x = op->x, .rows = visits}};
     l->router_x = (bee_input){.x = op->router_x, .rows = rows};
-    l->logits = add_projection(l, op->router, op->router_x.width ? &l->router_x : &l->x, shared);
+    bee_input *routed = op->router_x.width ? &l->router_x : &l->x;
+    l->logits = op->logits.width ? op->logits : add_projection(l, op->router, routed, shared);
+    const int experts = l->logits.width;
     if (op->shared_gate.matrix.kernels)
         l->shared_logit = add_projection(l, op->shared_gate, &l->x, shared);
     if (op->shared.up.matrix.kernels) {
@@ -72,8 +74,8 @@ static void measure(const void *op, int rows, bee_arena *shared, bee_arena *loca
 static float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
 // Insert each score into a short sorted list. Even NaNs leave it with `top_k` different experts.
-static void choose_experts(const bee_experts *op, const float *logits, visit *best) {
-    for (int expert = 0; expert < (int)op->router.matrix.rows; expert++) {
+static void choose_experts(const bee_experts *op, const float *logits, int count, visit *best) {
+    for (int expert = 0; expert < count; expert++) {
         float score = op->sigmoid ? sigmoid(logits[expert]) : logits[expert];
         if (op->selection_bias) score += op->selection_bias[expert];
         int rank = bee_min(expert, op->top_k);
@@ -101,28 +103,36 @@ static void route_rows(const void *job, int begin, int end, int thread) {
     const layout *l = job;
     const int top_k = l->op->top_k;
     for (int row = begin; row < end; row++) {
-        choose_experts(l->op, bee_row(l->logits, row), l->visits + row * top_k);
+        choose_experts(l->op, bee_row(l->logits, row), l->logits.width, l->visits + row * top_k);
         weigh_experts(l->op, bee_row(l->logits, row), l->visits + row * top_k);
     }
+}
+
+static int slot_of(const layout *l, int expert) {
+    return l->op->slots ? (int)l->op->slots[expert] : expert;
 }
 
 static void sort_visits(const layout *l) {
     const int experts = l->logits.width, visits = l->sorted_x.rows;
     memset(l->starts, 0, (experts + 1) * sizeof(int));
-    for (int i = 0; i < visits; i++) l->starts[l->visits[i].expert]++;
+    for (int i = 0; i < visits; i++)
+        l->starts[l->visits[i].expert] += slot_of(l, l->visits[i].expert) >= 0;
     for (int expert = 0; expert < experts; expert++) l->starts[expert + 1] += l->starts[expert];
-    for (int i = visits - 1; i >= 0; i--) l->visits[i].place = --l->starts[l->visits[i].expert];
+    for (int i = visits - 1; i >= 0; i--) {
+        const int expert = l->visits[i].expert;
+        l->visits[i].place = slot_of(l, expert) < 0 ? -1 : --l->starts[expert];
+    }
 }
 
-static bee_linear nth_expert(bee_linear first, size_t expert) {
+static bee_linear nth_expert(const layout *l, bee_linear first, size_t expert) {
     const size_t stride = first.stride ?: first.matrix.kernels->packed_bytes(&first.matrix);
-    first.matrix.data = (const char *)first.matrix.data + expert * stride;
+    first.matrix.data = (const char *)first.matrix.data + slot_of(l, expert) * stride;
     if (first.bias) first.bias += expert * first.matrix.rows;
     return first;
 }
 
-static void request(bee_linear first, int expert) {
-    const bee_matrix matrix = nth_expert(first, expert).matrix;
+static void request(const layout *l, bee_linear first, int expert) {
+    const bee_matrix matrix = nth_expert(l, first, expert).matrix;
     const uintptr_t begin = (uintptr_t)matrix.data;
     const uintptr_t end = begin + matrix.kernels->packed_bytes(&matrix);
     const uintptr_t page = begin - begin % sysconf(_SC_PAGESIZE);
@@ -134,9 +144,9 @@ static void request_experts(const void *job, int begin, int end, int thread) {
     const layout *l = job;
     for (int expert = begin; expert < end; expert++) {
         if (l->starts[expert] == l->starts[expert + 1]) continue;
-        request(l->op->experts.gate, expert);
-        request(l->op->experts.up, expert);
-        request(l->op->experts.down, expert);
+        request(l, l->op->experts.gate, expert);
+        request(l, l->op->experts.up, expert);
+        request(l, l->op->experts.down, expert);
     }
 }
 
@@ -154,15 +164,16 @@ static void gather_inputs(const void *job, int begin, int end, int thread) {
     const bee_product *sorted = &l->routed.widen;
     for (int i = begin; i < end; i++) {
         const int row = i / l->op->top_k, place = l->visits[i].place;
+        if (place < 0) continue;
         copy_input(&l->ups, row, &sorted->main, place);
         if (l->gates.inputs != l->ups.inputs) copy_input(&l->gates, row, &sorted->gate, place);
     }
 }
 
-static void narrow_to_expert(bee_factor *factor, int expert, size_t first_place) {
+static void narrow_to_expert(const layout *l, bee_factor *factor, int expert) {
     if (!factor->linear.matrix.kernels) return;
-    factor->inputs += first_place * input_bytes(factor);
-    factor->linear = nth_expert(factor->linear, expert);
+    factor->inputs += l->starts[expert] * input_bytes(factor);
+    factor->linear = nth_expert(l, factor->linear, expert);
 }
 
 // Cut a product over all visits into one for each expert that has any. Returns how many.
@@ -175,8 +186,8 @@ static int split_by_expert(const layout *l, const bee_product *whole) {
         *product = *whole;
         product->rows = visits;
         product->out.data = bee_row(whole->out, first);
-        narrow_to_expert(&product->main, expert, first);
-        narrow_to_expert(&product->gate, expert, first);
+        narrow_to_expert(l, &product->main, expert);
+        narrow_to_expert(l, &product->gate, expert);
     }
     return count;
 }
@@ -188,11 +199,14 @@ static void sum_rows(const void *job, int begin, int end, int thread) {
     const int width = op->out.width;
     for (int row = begin; row < end; row++) {
         float *out = bee_row(op->out, row);
+        const float *sum = NULL;
         for (int rank = 0; rank < op->top_k; rank++) {
             const visit *v = &l->visits[row * op->top_k + rank];
-            const float *output = bee_row(l->routed.narrow.out, v->place);
-            floats->scale_add(output, v->weight, rank ? out : NULL, out, width);
+            if (v->place < 0) continue;
+            floats->scale_add(bee_row(l->routed.narrow.out, v->place), v->weight, sum, out, width);
+            sum = out;
         }
+        if (!sum) memset(out, 0, width * sizeof(float));
         if (l->shared.narrow.rows) {
             const float share = l->shared_logit.data ? sigmoid(l->shared_logit.data[row]) : 1;
             floats->scale_add(bee_row(l->shared.narrow.out, row), share, out, out, width);
@@ -216,6 +230,7 @@ static void run(const void *argument, bee_step *step) {
     bee_pool_run_light(step->pool, gather_inputs, &l, l.sorted_x.rows, op->x.width / 4);
     bee_multiply(step, l.products, split_by_expert(&l, &l.routed.widen));
 
+    l.routed.hidden.rows = l.starts[l.logits.width];
     bee_prepare(step, &l.routed.hidden);
     int count = split_by_expert(&l, &l.routed.narrow);
     if (l.shared.narrow.rows) {
