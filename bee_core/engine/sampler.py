@@ -1,8 +1,9 @@
 """Choosing the next token, by llama.cpp's chain: bias, penalties, DRY, the filters, temperature.
 
 The chain first runs on a shortlist of the largest logits, which is all that leaves the device,
-and again on the whole row if that cannot settle the answer. The only randomness is a function of
-the seed and the position, so a token does not depend on how many drafts were tried before it.
+and again on the whole row if that cannot settle the answer. A device may run the simplest chains on
+the row itself. The only randomness is a function of the seed and the position, so a token does not
+depend on how many drafts were tried before it.
 """
 
 from __future__ import annotations
@@ -11,14 +12,14 @@ import itertools
 import math
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._sampling import Candidates, NoToken, Undecided, draw, uniform
 from ..contracts.arrays import Floats, Ints
-from ..contracts.batch import Rows, Top
+from ..contracts.batch import DrawingRows, Rows, Top
 from ..contracts.errors import ModelError, RequestError
 from ..contracts.model import Vocabulary
 from ..contracts.steering import Constraint, MaskConstraint
@@ -28,7 +29,10 @@ from .mirostat import Mirostat
 LONGEST_SHORTLIST = 128
 SPARE = 24  # Listed beyond top-k, in place of those that a penalty or a mask removes.
 MANY = 4096  # Candidates.
-_DRAW, _ACCEPT, _XTC, *_TRIES = range(6)  # Independent streams of randomness at one position.
+# Independent streams of randomness at one position.
+_DRAW, _ACCEPT, _XTC = range(3)
+_TRIES, _DEVICE_TRIES = range(3, 6), range(6, 9)
+_NO_BIAS = np.empty(0, np.int32), np.empty(0, np.float32)
 
 Stage = Callable[[Candidates, Ints], None]  # It is given the tokens so far.
 
@@ -47,6 +51,7 @@ class Logits:
     def __init__(self, rows: Rows | None, samplers: Sequence[Sampler], scratch: Candidates) -> None:
         self._rows = rows
         self.scratch = scratch
+        self.draw = cast(DrawingRows, rows).draw if hasattr(rows, "draw") else None
         for sampler in samplers:
             sampler.prepare()  # A device is still at work on the pass.
         count = max((sampler.listed for sampler in samplers), default=0)
@@ -85,12 +90,15 @@ class Sampler:
         self._prepared = False
         self._top_logprobs = top_logprobs
         self._mirostat = Mirostat(settings, width) if settings["mirostat"] else None
+        self._bias = _bias_table(settings, vocabulary, width)
         self._stages = self._chain(dict(settings), vocabulary, width)
         names = [name for name, _ in self._stages]
         others = any(settings[name] for name in ("min_p", "min_keep", "dynatemp_range"))
         # Top-p, if nothing but a fixed temperature follows it; otherwise 0.
         last = names[-2:] == ["top_p", "temperature"] and not others
         self._last_top_p: float = settings["top_p"] if last else 0
+        simplest = ["top_p", "temperature"] if self._last_top_p else ["temperature"]
+        self._drawable = not others and names in (simplest, ["bias", *simplest])
         self._forbids = "bias" in names or constraint is not None
 
         # The shortlist is the same at every step, so drafts and neighbours cannot change the route.
@@ -129,6 +137,10 @@ class Sampler:
                     return self._sample(candidates, history, draft)
                 except Undecided:
                     pass
+            if self._drawable and mask is None and not (restricts or draft):
+                token = self._draw_on_device(logits, row, len(history))
+                if token >= 0:
+                    return token
             candidates.load_row(np.ascontiguousarray(logits.numpy([row])[0]), total, mask)
             if constraint is not None and restricts:
                 constraint.restrict(candidates.values())
@@ -162,6 +174,17 @@ class Sampler:
             logprob = float(logits.numpy([row])[0, token] - total)
         return logprob, tuple(zip(tokens[:count], logprobs, strict=False))
 
+    def _draw_on_device(self, logits: Logits, row: int, position: int) -> int:
+        """By rejection sampling; -1 if the tries run out."""
+        if logits.draw is None:
+            return -1
+        for stream in _DEVICE_TRIES:
+            point = uniform(self.seed, position, stream)
+            token, ahead = logits.draw(row, self._bias or _NO_BIAS, self.temperature, point)
+            if ahead < (self._last_top_p or math.inf):
+                return token
+        return -1
+
     def _sample(self, candidates: Candidates, history: Ints, draft: SampledDraft | None) -> int:
         position = len(history)
         for name, stage in self._stages:
@@ -187,7 +210,7 @@ class Sampler:
         self, settings: Mapping[str, Any], vocabulary: Vocabulary, width: int
     ) -> list[tuple[str, Stage]]:
         """The stages that do anything, in order."""
-        bias, greedy = _bias_table(settings, vocabulary, width), ("greedy", _keep_one)
+        bias, greedy = self._bias, ("greedy", _keep_one)
         chain: list[tuple[str, Stage]] = [("bias", lambda c, _: c.add(*bias))] if bias else []
         if mirostat := self._mirostat:  # As in llama.cpp, it takes the place of all the rest.
             heat = self.temperature
