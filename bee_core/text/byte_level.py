@@ -20,7 +20,16 @@ _INVISIBLE = sorted(set(range(256)).difference(_VISIBLE))
 _LETTERS = {byte: chr(byte) for byte in _VISIBLE} | {
     byte: chr(0x100 + place) for place, byte in enumerate(_INVISIBLE)
 }
-_BYTES = {letter: bytes([byte]) for byte, letter in _LETTERS.items()}
+
+
+class _Bytes(dict[int, str]):
+    """What each letter spells, in Latin-1. One that spells no byte stands for itself."""
+
+    def __missing__(self, letter: int) -> str:
+        return chr(letter).encode().decode("latin-1")
+
+
+_BYTES = _Bytes({ord(letter): chr(byte) for byte, letter in _LETTERS.items()})
 
 
 class ByteLevel:
@@ -71,5 +80,4 @@ class ByteLevel:
 
     @staticmethod
     def piece(text: bytes) -> bytes:
-        letters = text.decode(errors="replace")
-        return b"".join([_BYTES.get(letter) or letter.encode() for letter in letters])
+        return text.decode(errors="replace").translate(_BYTES).encode("latin-1")
