@@ -14,7 +14,7 @@ from bee_core.contracts.backend import (
     Footprint,
 )
 from bee_core.contracts.codec import CodecKernels
-from bee_core.contracts.ops import NEEDS_OF_CONTRACT_2
+from bee_core.contracts.ops import NEEDS_OF_CONTRACT_2, SPLIT_EXPERTS
 from bee_core.contracts.options import Settings
 from bee_core.contracts.program import Program
 
@@ -32,6 +32,7 @@ OPS = (
         "Elementwise",
         "Embed",
         "Experts",
+        "FeedBack",
         "FeedForward",
     ),
     *("HadamardTransform", "Input", "MatMul", "Norm", "Offload", "Select", "StoreKeys", "Tap"),
@@ -59,7 +60,15 @@ CUDA = Backend(
     ops=frozenset(OPS),
     weight_types=frozenset(FORMATS),
     features=frozenset(
-        {CACHE_GROUPS, PAGE_ACCESS, SHARED_PREFILL, TAPS, TREES, *NEEDS_OF_CONTRACT_2}
+        {
+            CACHE_GROUPS,
+            PAGE_ACCESS,
+            SHARED_PREFILL,
+            SPLIT_EXPERTS,
+            TAPS,
+            TREES,
+            *NEEDS_OF_CONTRACT_2,
+        }
     ),
     probe=cards.probe,
     size=_size,

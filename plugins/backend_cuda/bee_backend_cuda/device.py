@@ -8,7 +8,7 @@ from bee_core import ConfigError
 from bee_core.contracts.program import Program
 
 from .lowering.context import Resources
-from .rows import TOP, Ranker
+from .rows import DRAW, TOP, Ranker
 from .runner import CudaRunner
 from .sizing import modules, plan
 from .weights import WeightStore
@@ -35,7 +35,7 @@ class CudaDevice:
         try:
             resources = Resources(program, self._weights, self.gpu.card)
             lowered = plan(resources)
-            self.gpu.load({TOP, *modules(resources, lowered), *self._weights.modules})
+            self.gpu.load({TOP, DRAW, *modules(resources, lowered), *self._weights.modules})
             self._weights.upload(self.gpu)
         finally:
             self._weights.forget_planned()

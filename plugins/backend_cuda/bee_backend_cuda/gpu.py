@@ -147,6 +147,20 @@ class Gpu:
     def wait(self) -> None:
         self._checked(self._runtime.streamSynchronize, self.stream)
 
+    def waiter(self, *, sleeps: bool) -> Callable[[], None]:
+        """A call, for any thread to make once, that waits until what is queued now is done."""
+        runtime = self._runtime
+        flags = runtime.eventDisableTiming | (runtime.eventBlockingSync if sleeps else 0)
+        event = runtime.eventCreateWithFlags(flags)
+        runtime.eventRecord(event, self.stream)
+
+        def wait() -> None:
+            self.enter()
+            self._checked(runtime.eventSynchronize, event)
+            runtime.eventDestroy(event)
+
+        return wait
+
     def load(self, modules: Iterable[Module]) -> None:
         images = self._compiler.images(m for m in modules if m not in self._modules)
         for module, image in images.items():

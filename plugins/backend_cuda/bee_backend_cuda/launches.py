@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
 
 from bee_core.contracts.weights import Weight
 
 from .varying import Resolved, Size, Varying
+
+if TYPE_CHECKING:
+    from .gpu import Gpu
 
 
 @attrs.define(eq=False)
@@ -87,11 +90,17 @@ class Gemm(NamedTuple):
 Work = Launch | Gemm
 
 
-class HostStage(NamedTuple):
-    """An Offload op. Each input and output is a place of float32 rows, and their width."""
+class Send(NamedTuple):
+    """An Offload op begins: its inputs set out for the host. Each is float32 rows and a width."""
+
+    inputs: tuple[tuple[Buffer, int], ...]
+    rows: Size
+
+
+class Receive(NamedTuple):
+    """It ends: the host runs it, beside whatever has been queued since, and sends its outputs."""
 
     name: str
-    inputs: tuple[tuple[Buffer, int], ...]
     outputs: tuple[tuple[Buffer, int], ...]
     rows: Size
 
@@ -103,7 +112,18 @@ class Fetch(NamedTuple):
     repacking: tuple[Launch, ...]
 
 
-HostWork = HostStage | Fetch
+HostWork = Send | Receive | Fetch
+
+
+def prepare_fixed(gpu: Gpu, launches: Iterable[Launch]) -> Callable[[], None]:
+    """A call that queues launches of which nothing varies, for far less than `Gpu.run` takes."""
+    tasks, sizes = list(map(gpu.prepare, launches)), Resolved()
+
+    def queue() -> None:
+        for task in tasks:
+            task(sizes)
+
+    return queue
 
 
 class Parameters:

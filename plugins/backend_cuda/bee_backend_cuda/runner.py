@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -12,24 +12,26 @@ import numpy as np
 from bee_core.contracts.arrays import Bytes
 from bee_core.contracts.backend import Snapshot
 from bee_core.contracts.batch import Batch, Output, Segment
+from bee_core.contracts.weights import Weight
 from bee_core.planning import PathTable, SlotSnapshot, kept_paths
 
 from . import memory, snapshots
-from .launches import Fetch, HostStage, HostWork, Work
+from .host_visits import HostVisits
+from .launches import Fetch, HostWork, Send, Work, prepare_fixed
 from .lowering import attention, delta
 from .lowering.context import Resources
 from .rows import DeviceRows, Ranker
 from .splits import prompt_rows
 from .state import Region
 from .streaming import Streamer
-from .tables import WALK_INTS, Shape, Tables, commit_tables
+from .tables import WALK_INTS, Shape, Span, Tables, commit_tables
 from .varying import Resolved
 
 if TYPE_CHECKING:
     from .gpu import Gpu, Graph, Task
     from .sizing import Lowered
 
-KEPT_SHAPES = 64
+KEPT_SHAPES, KEPT_SEALS = 64, 1024
 
 
 class Stage(NamedTuple):
@@ -48,6 +50,7 @@ class CudaRunner:
             gpu.upload(buffer.address, values)
         self._saver = snapshots.Saver(gpu, resources.snapshot_bytes)
         self._streamer: Streamer | None = None
+        self._visits = HostVisits(gpu)
         self._stages = {key: list(self._prepare(work)) for key, work in lowered.items()}
         self._embeddings = {
             name: [(op.table.bytes(), op.placeholder) for op in uses.embeds]
@@ -56,6 +59,8 @@ class CudaRunner:
         # A shape that has come once has no graphs yet. Those of a second visit are recorded.
         self._graphs: OrderedDict[Shape, list[Graph]] = OrderedDict()
         self._sizes = functools.lru_cache(KEPT_SHAPES)(Resolved)
+        self._sealing = functools.lru_cache(KEPT_SEALS)(self._prepare_sealing)
+        self._committing = functools.cache(self._prepare_commit)
         self._segments: Sequence[Segment] = ()
         self.preparations = 0
 
@@ -73,26 +78,19 @@ class CudaRunner:
         gpu.enter()
         self._feed(batch, tables.shape.rows)
         gpu.upload(resources.tables.address, tables.values)
-        for group, seals, layers in tables.early_seals:
-            place = resources.tables.at(seals.at)
-            gpu.run(attention.seal(resources.caches[group], place, seals.entries, layers))
+        for seals in tables.early_seals:
+            self._sealing(*seals)()
         self._run(batch, tables.shape)
         self._segments = batch.segments
         return self._output(tables.shape)
 
     def commit(self, paths: Mapping[int, Sequence[int]]) -> None:
-        resources, kept = self.resources, kept_paths(self._segments, paths)
-        walks, lists = resources.tables, resources.tables.at(4 * WALK_INTS * len(kept))
-        launches = []
-        if any(path[-1] != len(path) - 1 for *_, path in kept):
-            launches += [attention.keep_path(c, lists, walks, len(kept)) for c in resources.caches]
-        if resources.recurrent and kept:
-            launches.append(delta.replay(resources.recurrent, lists, walks, len(kept)))
-        if launches:
+        kept = kept_paths(self._segments, paths)
+        moves = any(path[-1] != len(path) - 1 for *_, path in kept)
+        if kept and (moves or self.resources.recurrent):
             self._gpu.enter()
-            self._gpu.upload(walks.address, commit_tables(PathTable.accepted(kept)))
-        for launch in launches:
-            self._gpu.run(launch)
+            self._gpu.upload(self.resources.tables.address, commit_tables(PathTable.accepted(kept)))
+            self._committing(len(kept), moves)()
 
     def save(self, slot: int, length: int) -> Snapshot:
         return self._saver.save(self._regions(slot, length), length)
@@ -110,6 +108,10 @@ class CudaRunner:
         regions = self._page(page)
         snapshots.write(self._gpu, regions, snapshots.split(regions, np.ascontiguousarray(data)))
 
+    def reload(self, weight: Weight, rows: range) -> None:
+        self._gpu.enter()
+        self.resources.weights.reload(self._gpu, weight, rows)
+
     def close(self) -> None:
         if not self._allocation:
             return
@@ -118,6 +120,7 @@ class CudaRunner:
         while self._graphs:
             self._forget_oldest()
         self._saver.close()
+        self._visits.close()
         if self._streamer:
             self._streamer.close()
         self._gpu.free(self._allocation)
@@ -132,6 +135,18 @@ class CudaRunner:
             else:
                 tasks.append(self._gpu.prepare(each))
         yield Stage(tasks, None)
+
+    def _prepare_sealing(self, group: int, seals: Span, layers: range) -> Callable[[], None]:
+        cache, place = self.resources.caches[group], self.resources.tables.at(seals.at)
+        return prepare_fixed(self._gpu, [attention.seal(cache, place, seals.entries, layers)])
+
+    def _prepare_commit(self, count: int, moves: bool) -> Callable[[], None]:
+        resources = self.resources
+        walks = resources.tables.at(4 * WALK_INTS * count), resources.tables, count
+        launches = [attention.keep_path(cache, *walks) for cache in resources.caches if moves]
+        if resources.recurrent:
+            launches.append(delta.replay(resources.recurrent, *walks))
+        return prepare_fixed(self._gpu, launches)
 
     def _checked_tables(self, batch: Batch) -> Tables:
         """Kernels trust the tables, and a fault on the device would end the process's context."""
@@ -178,8 +193,10 @@ class CudaRunner:
             if isinstance(then, Fetch):
                 self._streamer = self._streamer or Streamer(self._gpu)
                 self._streamer.fetch(then)
+            elif isinstance(then, Send):
+                self._visits.send(then, sizes.of(then.rows))
             elif then and (rows := sizes.of(then.rows)):
-                self._visit_host(batch, then, rows)
+                self._visits.receive(batch, then, rows)
 
     def _recorded(self, shape: Shape, stages: list[Stage], sizes: Resolved) -> list[Graph]:
         graphs = self._graphs.get(shape)
@@ -195,14 +212,6 @@ class CudaRunner:
     def _forget_oldest(self) -> None:
         for graph in self._graphs.popitem(last=False)[1]:
             graph.close()
-
-    def _visit_host(self, batch: Batch, stage: HostStage, rows: int) -> None:
-        assert batch.offload is not None
-        inputs = [self._rows(place.address, width, rows).numpy() for place, width in stage.inputs]
-        outputs = batch.offload(stage.name, inputs)
-        self._gpu.enter()
-        for (place, width), values in zip(stage.outputs, outputs, strict=True):
-            self._gpu.upload(place.address, np.asarray(values, np.float32).reshape(rows, width))
 
     def _output(self, shape: Shape) -> Output:
         resources, result, taps = self.resources, None, None

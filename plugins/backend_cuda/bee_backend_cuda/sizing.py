@@ -45,8 +45,12 @@ def modules(resources: Resources, lowered: Lowered) -> set[Module]:
         choices |= {launch.module for fetch in fetches for launch in fetch.repacking}
         most = most_rows(limits, prefill)
         for rows in {*range(1, min(most, 32)), *range(32, most, 8), most}:
-            tiles = (Queries(most=splitting.queries(rows)) for splitting in resources.splittings)
-            groups = tuple(GroupShape(queries, queries) for queries in tiles)
+            groups = tuple(
+                GroupShape(
+                    Queries(most=s.queries(False, rows)), Queries(most=s.queries(True, rows))
+                )
+                for s in resources.splittings
+            )
             wanted = Span(entries=min(rows, limits.wanted_rows))
             found.update(map(Resolved(Shape(graph, prefill, rows, wanted, groups)).of, choices))
     return found

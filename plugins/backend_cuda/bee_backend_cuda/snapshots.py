@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
@@ -47,10 +47,14 @@ def split(regions: Sequence[Region], flat: Bytes) -> list[Bytes]:
 
 
 def read(gpu: Gpu, regions: Sequence[Region], arrays: Sequence[Bytes]) -> None:
+    _start_reading(gpu, regions, arrays)
+    gpu.wait()
+
+
+def _start_reading(gpu: Gpu, regions: Sequence[Region], arrays: Sequence[Bytes]) -> None:
     gpu.enter()
     for (start, pitch, nbytes, lines), array in zip(regions, arrays, strict=True):
         gpu.copy_lines((array.ctypes.data, nbytes), (start.address, pitch), nbytes, lines)
-    gpu.wait()
 
 
 def write(gpu: Gpu, regions: Sequence[Region], arrays: Sequence[Bytes]) -> None:
@@ -60,11 +64,16 @@ def write(gpu: Gpu, regions: Sequence[Region], arrays: Sequence[Bytes]) -> None:
     gpu.wait()
 
 
+def _copy(wait: Callable[[], None], views: Sequence[Bytes]) -> list[Bytes]:
+    wait()
+    return [view.copy() for view in views]
+
+
 class Saver:
     """Fresh host memory is slow to fill, for each of its pages faults.
 
-    So the card writes to one pinned buffer, and a thread makes the snapshot's own copy while the
-    next pass runs.
+    So the card writes to one pinned buffer, and a thread makes the snapshot's own copy. The caller
+    waits for neither, and queues the next pass while the last one still runs.
     """
 
     def __init__(self, gpu: Gpu, most_bytes: int) -> None:
@@ -74,8 +83,8 @@ class Saver:
     def save(self, regions: Sequence[Region], length: int) -> SlotSnapshot:
         self._copier.submit(lambda: None).result()  # The last snapshot has left the pinned buffer.
         views = split(regions, self._pinned)
-        read(self._gpu, regions, views)
-        copies = self._copier.submit(lambda: [view.copy() for view in views])
+        _start_reading(self._gpu, regions, views)
+        copies = self._copier.submit(_copy, self._gpu.waiter(sleeps=True), views)
         return _Snapshot(length, _Arriving(copies), sum(view.nbytes for view in views))
 
     def close(self) -> None:

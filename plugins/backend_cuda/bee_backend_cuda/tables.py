@@ -21,7 +21,7 @@ from .formats import blocks
 from .splits import Splitting
 
 ROW_INTS, TILE_INTS, WALK_INTS, SEAL_INTS = 11, 2, 7, 5
-DEPTH, PATH, COORDINATES = 6, 7, 8  # Columns of a row.
+COUNT, DEPTH, PATH, COORDINATES = 3, 6, 7, 8  # Columns of a row.
 
 
 class Span(NamedTuple):
@@ -40,6 +40,9 @@ class Queries(NamedTuple):
     near: Span = Span()  # Query tiles.
     far: Span = Span()
     far_splits: int = 0
+
+
+NO_QUERIES = Queries()
 
 
 class GroupShape(NamedTuple):
@@ -124,22 +127,22 @@ class Tables:
         segments = self._batch.segments
         replies = 0 if self._batch.role == "prefill" else sum(not s.prompt for s in segments)
         return GroupShape(
-            self._queries(splitting, range(replies)),
-            self._queries(splitting, range(replies, len(segments))),
+            self._queries(splitting, False, range(replies)),
+            self._queries(splitting, True, range(replies, len(segments))),
             self._add_seals(seal for seal in seals if not seal.early),
         )
 
-    def _queries(self, splitting: Splitting, numbers: range) -> Queries:
+    def _queries(self, splitting: Splitting, prompts: bool, numbers: range) -> Queries:
         if not numbers:
-            return Queries()
+            return NO_QUERIES
         near: list[int] = []
         far: list[int] = []
-        last_index = longest = 0
+        last_index, longest, tile_rows = 0, 0, splitting.tile_rows(prompts)
         for number in numbers:
             segment, tree = self._batch.segments[number], self._paths.trees[number]
             first = self._paths.first_rows[number]
             rows = range(first, first + segment.count)
-            tiles = _query_tiles(rows, splitting.tile_rows)
+            tiles = _query_tiles(rows, tile_rows) if len(rows) > tile_rows else [first, len(rows)]
             far += tiles
             near += _query_tiles(rows, 1) if tree else tiles
             depth = max(tree.depths) if tree else segment.count - 1
@@ -147,21 +150,22 @@ class Tables:
         first_row, count = far[0], rows.stop - far[0]
         if self._batch.role == "prefill":
             splits = splitting.prefill_far(last_index, count, len(far) // TILE_INTS)
-        elif segment.prompt:
+        elif prompts:
             splits = splitting.shared_prompt_far(last_index)
         else:
             splits = splitting.reply_far(last_index)
         spans = self._add(near, TILE_INTS), self._add(far, TILE_INTS)
-        return Queries(first_row, count, splitting.queries(longest), *spans, splits)
+        return Queries(first_row, count, splitting.queries(prompts, longest), *spans, splits)
 
     def _rows(self, pages: list[list[Ints]]) -> Ints:
         paths, free = self._paths, len(self._ints)
-        rows = np.empty((len(paths.depths), ROW_INTS), np.int32)
+        own: list[int] = []
         for segment, first, ids in zip(self._batch.segments, paths.first_rows, pages, strict=True):
-            count, page_count = segment.count, len(ids[0]) if ids else 0
-            own = segment.slot, segment.start, first, count, free, page_count
-            rows[first : first + count, :DEPTH] = own
+            page_count = len(ids[0]) if ids else 0
+            own += (segment.slot, segment.start, first, segment.count, free, page_count)
             free += page_count * len(ids)
+        rows = np.empty((len(paths.depths), ROW_INTS), np.int32)
+        rows[:, :DEPTH] = np.array(own, np.int32).reshape(-1, DEPTH).repeat(own[COUNT::DEPTH], 0)
         rows[:, DEPTH], rows[:, PATH] = paths.depths, paths.paths
         rows[:, COORDINATES:] = self._batch.coordinates
         return rows.ravel()

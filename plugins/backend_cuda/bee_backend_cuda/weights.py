@@ -47,8 +47,10 @@ class WeightStore:
     def __init__(self) -> None:
         self._matrices: dict[Weight, Buffer] = {}
         self._vectors: dict[Weight, Buffer] = {}
+        self._tables: dict[Weight, Buffer] = {}
         self._grids: dict[str, Buffer] = {}
         self._allocations: list[int] = []
+        self._staging = Buffer(STAGING_BYTES)  # For reloading.
 
     def matrix(self, weight: Weight) -> Buffer:
         if weight not in self._matrices:
@@ -59,6 +61,10 @@ class WeightStore:
         if weight is None:
             return None
         return self._vectors.setdefault(weight, Buffer(4 * weight.rows * weight.columns))
+
+    def table(self, weight: Weight) -> Buffer:
+        """As the file has it."""
+        return self._tables.setdefault(weight, Buffer(weight.nbytes))
 
     def grid(self, weight: Weight) -> Buffer | None:
         if not FORMATS[weight.type].has_grid:
@@ -75,6 +81,7 @@ class WeightStore:
 
     def upload(self, gpu: Gpu) -> None:
         matrices, vectors, grids = _new(self._matrices), _new(self._vectors), _new(self._grids)
+        tables = _new(self._tables)
         new = [buffer for buffer in self._buffers() if not buffer.address]
         staging = Buffer(STAGING_BYTES, gpu.allocate(STAGING_BYTES))
         try:
@@ -83,10 +90,12 @@ class WeightStore:
                 gpu.upload(buffer.address, grid_bytes(kind))
             for weight, buffer in vectors:
                 gpu.upload(buffer.address, weight.floats())
+            for weight, buffer in tables:
+                gpu.upload(buffer.address, weight.bytes())
             total = sum(weight.nbytes for weight, _ in matrices)
             with progress.bar("Loading weights", total, in_bytes=True) as advance:
                 for weight, buffer in matrices:
-                    _load(gpu, weight, buffer, staging, advance)
+                    _load(gpu, weight, range(weight.rows), buffer, staging, advance)
                     weight.evict()
         except BaseException:
             for buffer in new:
@@ -96,17 +105,34 @@ class WeightStore:
             gpu.wait()
             gpu.free(staging.address)
 
+    def reload(self, gpu: Gpu, weight: Weight, rows: range) -> None:
+        if weight in self._vectors:
+            gpu.upload(self._vectors[weight].address, weight.floats())
+        if weight in self._tables:
+            start = self._tables[weight].address + rows.start * (weight.nbytes // weight.rows)
+            gpu.upload(start, weight.slice_rows(rows.start, rows.stop).bytes())
+        if weight in self._matrices:
+            if len(weight.shape) == 2:
+                first = rows.start - rows.start % ROW_MULTIPLE
+                rows = range(first, min(round_up(rows.stop, ROW_MULTIPLE), weight.rows))
+            if not self._staging.address:
+                self._staging.address = gpu.allocate(STAGING_BYTES)
+                self._allocations.append(self._staging.address)
+            _load(gpu, weight, rows, self._matrices[weight], self._staging, lambda _: None)
+
     def forget_planned(self) -> None:
         """Drop the weights of a program that failed to load."""
         self._matrices = {weight: b for weight, b in self._matrices.items() if b.address}
         self._vectors = {weight: b for weight, b in self._vectors.items() if b.address}
+        self._tables = {weight: b for weight, b in self._tables.items() if b.address}
 
     def close(self, gpu: Gpu) -> None:
         while self._allocations:
             gpu.free(self._allocations.pop())
 
     def _buffers(self) -> list[Buffer]:
-        return [*self._matrices.values(), *self._vectors.values(), *self._grids.values()]
+        kinds = self._matrices, self._vectors, self._tables, self._grids
+        return [buffer for kind in kinds for buffer in kind.values()]
 
 
 def _new(table: dict[Key, Buffer]) -> list[tuple[Key, Buffer]]:
@@ -132,14 +158,22 @@ def _height(weight: Weight) -> int:
 
 
 def _load(
-    gpu: Gpu, weight: Weight, target: Buffer, staging: Buffer, advance: Callable[[float], None]
+    gpu: Gpu,
+    weight: Weight,
+    rows: range,
+    target: Buffer,
+    staging: Buffer,
+    advance: Callable[[float], None],
 ) -> None:
-    stored, height = weight.bytes(), _height(weight)
+    """`rows` are whole experts, or whole pairs of tiles."""
+    height = _height(weight)
+    stored = (weight if weight.stride else weight.slice_rows(rows.start, rows.stop)).bytes()
     at_once = staging.nbytes // stored.shape[1] // ROW_MULTIPLE * ROW_MULTIPLE
-    for matrix in range(0, weight.rows, height):
-        for first in range(matrix, matrix + height, at_once):
-            rows = range(first, min(first + at_once, matrix + height))
-            gpu.upload(staging.address, stored[rows.start : rows.stop])
-            for launch in repacking(weight, rows, staging, target):
+    for matrix in rows[::height]:
+        stop = min(matrix + height, rows.stop)
+        for first in range(matrix, stop, at_once):
+            part = range(first, min(first + at_once, stop))
+            gpu.upload(staging.address, stored[first - rows.start :][: len(part)])
+            for launch in repacking(weight, part, staging, target):
                 gpu.run(launch)
-            advance(len(rows) * stored.shape[1])
+            advance(len(part) * stored.shape[1])

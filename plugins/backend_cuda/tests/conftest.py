@@ -35,3 +35,9 @@ def nvrtc():
     except (ImportError, RuntimeError):
         pytest.skip("needs CuPy and NVRTC: pip install './plugins/backend_cuda[test]'")
     return nvrtc
+
+
+@pytest.fixture(params=["emulated", pytest.param("card", marks=pytest.mark.cuda)])
+def cuda(request):
+    """The backend on the CPU, and then on a card."""
+    return request.getfixturevalue(request.param) or CUDA

@@ -37,6 +37,8 @@ PATTERNS = (
     "groups/heads-of-512",
     "groups/ring",
     "kvarn4/attention-128",
+    "kvarn4/invariance",
+    "kvarn4/keys-alone",
     "invariance/prompts-qwen35moe",
 )
 

@@ -9,7 +9,7 @@ from bee_backend_cuda.compiler import Compiler, sources
 from bee_backend_cuda.formats import FORMATS
 from bee_backend_cuda.launches import Module
 from bee_backend_cuda.lowering.context import Resources
-from bee_backend_cuda.rows import TOP
+from bee_backend_cuda.rows import DRAW, TOP
 from bee_backend_cuda.sizing import modules as modules_in
 from bee_backend_cuda.sizing import plan
 from bee_backend_cuda.weights import WeightStore
@@ -37,7 +37,7 @@ def in_pairs(names):
 @pytest.mark.parametrize("architecture", [86, 89, 90, 120])
 def test_every_kernel_and_fragment_compiles(nvrtc, architecture):
     card = Card(0, "any", architecture, 128, (227 if architecture == 90 else 99) * 1024)
-    modules = {TOP, *modules_of(card, tiny_model("qwen35moe", head_dim=256))}
+    modules = {TOP, DRAW, *modules_of(card, tiny_model("qwen35moe", head_dim=256))}
     dense = tiny_model(layers=1, head_dim=128)
     for keys, values in in_pairs(c for c, backend in installed().kernels if backend == "cuda"):
         found = modules_of(card, dense, keys=keys, values=values, prefill_rows=8, draft_rows=8)

@@ -187,3 +187,22 @@ def test_ternary_weights_are_exact_with_usual_and_with_large_scales(backend, kin
     with drive(backend, graph.finish(out)) as driver:
         got = driver.run(Feed([0] * 16), inputs={"x": np.eye(256)[columns]}).result
     np.testing.assert_array_equal(got.T, np.vstack([decoded(w) for w in weights])[:, columns])
+
+
+@pytest.mark.parametrize("backend", [ON_CARD, EMULATED], indirect=True)
+def test_drafts_are_fed_back_through_a_table_whose_rows_change(backend):
+    rng, graph = np.random.default_rng(0), GraphBuilder()
+    table, other = (random_weight("Q5_K", (70, 256), rng) for _ in range(2))
+    x, out = graph.input("x", 256), (ops.Value(256), ops.Value(256))
+    given, logits = (graph.embed(other, placeholder=0), x), graph.linear(x, Linear(table))
+    graph.add(ops.FeedBack(logits=logits, table=table, state=x, given=given, out=out))
+    with drive(backend, graph.finish(graph.concatenate(*out))) as driver:
+        for changed in (range(0), range(40, 42), range(69, 70)):
+            if changed:
+                table.bytes()[changed] = other.bytes()[changed]
+                driver.runner.reload(table, changed)
+            rows = 50 * decoded(table)[[41, 69, 3, 5]]  # Each is likest itself.
+            got = driver.run(Feed([7, -1, -1, 9]), inputs={"x": rows}).result
+            embeddings = [decoded(other)[7], *decoded(table)[[41, 69]], decoded(other)[9]]
+            np.testing.assert_allclose(got[:, :256], embeddings, atol=2e-4)
+            np.testing.assert_array_equal(got[:, 256:], rows[[0, 0, 1, 3]])

@@ -13,10 +13,6 @@ constexpr int OWN_CHANNEL_EIGHTS = CHANNELS / 8 / SLICES;
 constexpr bool HOLDS_QUERIES =
     (SLICES == 4 && CHANNELS <= 256) || (QUERY_BLOCKS == 8 && CHANNELS <= 128);  // In registers.
 
-struct Range {
-    int first, stop;
-};
-
 struct Sums {
     int block, slice;  // Which 16 queries, and which share of their work.
     int count;         // How many of the 16 exist.

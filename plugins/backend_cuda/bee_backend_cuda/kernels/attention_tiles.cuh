@@ -5,32 +5,18 @@
 // after the next `sync_copies`. `announce` warms the L2 cache, and may run before the kernel waits.
 #pragma once
 
-#include "codecs.cuh"
+#include "attention_job.cuh"
 
-constexpr int THREADS = 32 * WARPS;
 constexpr int PIECES = HEAD_DIM / 8;
 
 // CHANNELS pads a head with zeros. The eight more put eight lines on distinct banks.
 using Line = u16[CHANNELS + 8];
-
-// Call `work` with each number below COUNT, shared out among the block.
-template <int COUNT, class Work>
-DEVICE void share_out(Work work) {
-    UNROLL for (int first = 0; first < COUNT; first += THREADS)
-        if (first + THREADS <= COUNT || first + threadIdx.x < COUNT) work(first + threadIdx.x);
-}
 
 // Start to copy COUNT consecutive tokens.
 template <int COUNT>
 DEVICE void copy_tokens(Line *lines, const u16 *tokens) {
     share_out<COUNT * PIECES>(
         [&](u32 i) { start_copy16(&lines[i / PIECES][i % PIECES * 8], tokens + 8 * i); });
-}
-
-template <int BYTES>
-DEVICE void prefetch_bytes(const void *source) {
-    share_out<(BYTES + 127) / 128>(
-        [&](u32 i) { prefetch_line(static_cast<const u8 *>(source) + 128 * i); });
 }
 
 // The keys, or the values, of one head of one sequence, from its pages.

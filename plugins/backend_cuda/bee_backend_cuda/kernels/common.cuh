@@ -62,6 +62,20 @@ DEVICE float warp_max(float value) {
     return value;
 }
 
+DEVICE u64 warp_max(u64 value) {
+    const u32 high = __reduce_max_sync(WARP, u32(value >> 32));
+    return u64(high) << 32 | __reduce_max_sync(WARP, value >> 32 == high ? u32(value) : 0u);
+}
+
+DEVICE u64 block_max(u64 value) {
+    __shared__ u64 largest[32];
+    value = warp_max(value);
+    __syncthreads();
+    if (lane_id() == 0) largest[warp_id()] = value;
+    __syncthreads();
+    return warp_max(lane_id() < blockDim.x / 32 ? largest[lane_id()] : 0);
+}
+
 DEVICE float block_sum(float value) {
     __shared__ float sums[32];
     value = warp_sum(value);

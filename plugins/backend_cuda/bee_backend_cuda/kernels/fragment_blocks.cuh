@@ -1,7 +1,7 @@
 // Core's block types, q8_0 to q4_0 and iq4_nl. Given: BITS, MINIMUM, EVEN and LEVELS.
 //
 // Page    The header is the float16 mean. A strip has float16 scales [block][token], minima
-//         likewise, and the codes' words [block][word][token]: a warp reads 32 tokens at once.
+//         likewise, and BITS words of codes for each block.
 // Error   The reference's codes. Decoding rounds to float16, twice for a type with a minimum.
 
 struct Codec {
@@ -19,7 +19,7 @@ struct Codec {
     }
 
     static DEVICE int word_at(u32 token, u32 channel, int word) {
-        return CODES_AT + 4 * ((channel / 32 * BITS + word) * STRIP_TOKENS + token % STRIP_TOKENS);
+        return CODES_AT + code_word_at<BITS>(token, channel, word);
     }
 
     static DEVICE void decode(const u8 *header, const u8 *strip, u32 token, u32 channel,
@@ -37,7 +37,7 @@ struct Codec {
             UNROLL for (int i = 0; i < 4; ++i) levels.expand(words[i], out + 4 * i);
         }
         Pair mean[16];
-        read_pairs(header + 2 * channel, mean);
+        read_channels(header, channel, mean);
         UNROLL for (int i = 0; i < 16; ++i)
             out[i] = finite2(fma2(out[i], scale, MINIMUM ? sub2(mean[i], less) : mean[i]));
     }
@@ -54,7 +54,7 @@ struct Codec {
     static DEVICE void encode(const u16 *tokens, const u16 *mean, int skip, int token, u8 *header,
                               u8 *strip, u8 *) {
         for (int channel = lane_id(); channel < HEAD_DIM; channel += 32) {
-            if (token == 0) write(header + 2 * channel, mean[channel]);
+            if (token == 0) write(header + channel_at(channel), mean[channel]);
             float value = from_half(tokens[token * HEAD_DIM + channel]) - from_half(mean[channel]);
             if (token < skip) value = 0.0f;
             u16 scale, minimum = 0;

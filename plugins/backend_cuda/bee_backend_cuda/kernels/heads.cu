@@ -195,44 +195,89 @@ struct Joining {
     int heads;
 };
 
-// Join a head's sink and its splits, in order, rotate back from the values' basis, and gate.
+// A running softmax over splits, for COUNT channels.
+template <int COUNT>
+struct Joined {
+    Softmax softmax;
+    float values[COUNT];
+
+    // Add AT_ONCE more. `load(n, softmax, values)` reads one, so that all their loads fly together.
+    template <int AT_ONCE, class Load>
+    DEVICE void add(Load load) {
+        Softmax found[AT_ONCE];
+        float more[AT_ONCE][COUNT];
+        UNROLL for (int n = 0; n < AT_ONCE; ++n) load(n, found[n] = {NO_SCORE, 0.0f}, more[n]);
+        const float before = softmax.largest;
+        UNROLL for (int n = 0; n < AT_ONCE; ++n)
+            softmax.largest = fmaxf(softmax.largest, found[n].largest);
+        const float fade = fast_exp2(before - softmax.largest);
+        softmax.sum *= fade;
+        UNROLL for (float &value : values) value *= fade;
+        UNROLL for (int n = 0; n < AT_ONCE; ++n) {
+            if (found[n].sum == 0.0f) continue;
+            const float weight = fast_exp2(found[n].largest - softmax.largest);
+            softmax.sum = fmaf(weight, found[n].sum, softmax.sum);
+            UNROLL for (int i = 0; i < COUNT; ++i) values[i] = fmaf(weight, more[n][i], values[i]);
+        }
+    }
+};
+
+// A prompt has few splits.
+DEVICE void join_in_order(const Partials &partials, u64 first, Joined<PER_THREAD> &joined) {
+    for (int base = 0; base < partials.splits; base += 2)
+        joined.add<2>([&](int n, Softmax &softmax, float *values) {
+            if (base + n >= partials.splits) return;
+            softmax = partials.softmax[first + base + n];
+            Head head(partials.values + (first + base + n) * HEAD_DIM);
+            UNROLL for (int i = 0; i < PER_THREAD; ++i) values[i] = head[i];
+        });
+}
+
+// A reply has many. Each quarter of the team joins every fourth, at four channels to a thread.
+// A split that is absent changes no bit, so neither does the size of the first round.
+DEVICE void join_in_quarters(const Partials &partials, u64 first, Joined<PER_THREAD> &joined) {
+    constexpr int ROUND = 9;
+    __shared__ Softmax softmaxes[4];
+    __shared__ __align__(16) float quarters[4][TEAM];
+    const int quarter = threadIdx.x / (TEAM / 4), channel = threadIdx.x % (TEAM / 4) * 4;
+    Joined<4> own = {{NO_SCORE, 0.0f}};
+    for (int base = quarter; base < partials.splits; base += 4 * ROUND) {
+        const auto load = [&](int n, Softmax &softmax, float *values) {
+            if (base + 4 * n >= partials.splits || channel >= HEAD_DIM) return;
+            const u64 split = first + base + 4 * n;
+            softmax = partials.softmax[split];
+            const float4 four = read<float4>(partials.values + split * HEAD_DIM + channel);
+            values[0] = four.x, values[1] = four.y, values[2] = four.z, values[3] = four.w;
+        };
+        partials.splits <= 4 ? own.add<1>(load) : own.add<ROUND>(load);
+    }
+    if (channel == 0) softmaxes[quarter] = own.softmax;
+    write(&quarters[quarter][channel],
+          make_float4(own.values[0], own.values[1], own.values[2], own.values[3]));
+    __syncthreads();
+    joined.add<4>([&](int n, Softmax &softmax, float *values) {
+        softmax = softmaxes[n], values[0] = quarters[n][threadIdx.x];
+    });
+}
+
+// Join a head's sink and its splits, rotate back from the values' basis, and gate.
 KERNEL void __launch_bounds__(TEAM * TEAMS) join_splits(Joining job, Lookahead ahead) {
-    constexpr int AT_ONCE = PROMPTS ? 2 : 16;  // Loads in flight. Replies have many more splits.
     admit_next_kernel();
     if (ahead.takes_block()) return;
     const Partials &partials = job.partials;
     const int number = head_number(), row = partials.first_row + blockIdx.x;
     if (number >= job.heads) return await_earlier_kernels();
-    float largest = job.sinks ? job.sinks[number] * LOG2_E : NO_SCORE,
-          sum = job.sinks ? 1.0f : 0.0f;
+    Joined<PER_THREAD> joined = {{NO_SCORE, 0.0f}};
+    if (job.sinks) joined.softmax = {job.sinks[number] * LOG2_E, 1.0f};
     Rotation rotation(job.inverse_basis);
     await_earlier_kernels();
 
     const u64 first = (u64(blockIdx.x) * job.heads + number) * partials.splits;
     const u64 gate_at = (2 * (u64(row) * job.heads + number) + 1) * HEAD_DIM;
     Head head, gates(job.gates ? job.gates + gate_at : nullptr);
-    for (int base = 0; base < partials.splits; base += AT_ONCE) {
-        Softmax found[AT_ONCE];
-        Head values[AT_ONCE];
-        UNROLL for (int n = 0; n < AT_ONCE; ++n) {
-            const bool exists = base + n < partials.splits;
-            found[n] = exists ? partials.softmax[first + base + n] : Softmax{NO_SCORE, 0.0f};
-            values[n] = Head(exists ? partials.values + (first + base + n) * HEAD_DIM : nullptr);
-        }
-        const float before = largest;
-        UNROLL for (int n = 0; n < AT_ONCE; ++n) largest = fmaxf(largest, found[n].largest);
-        const float fade = fast_exp2(before - largest);
-        sum *= fade;
-        UNROLL for (float &value : head.values) value *= fade;
-        UNROLL for (int n = 0; n < AT_ONCE; ++n) {
-            if (found[n].sum == 0.0f) continue;
-            const float weight = fast_exp2(found[n].largest - largest);
-            sum = fmaf(weight, found[n].sum, sum);
-            UNROLL for (int i = 0; i < PER_THREAD; ++i)
-                head[i] = fmaf(weight, values[n][i], head[i]);
-        }
-    }
-    UNROLL for (float &value : head.values) value *= 1.0f / sum;
+    PROMPTS ? join_in_order(partials, first, joined) : join_in_quarters(partials, first, joined);
+    UNROLL for (int i = 0; i < PER_THREAD; ++i)
+        head[i] = joined.values[i] * (1.0f / joined.softmax.sum);
     rotation.apply(head);
     UNROLL for (int i = 0; i < PER_THREAD; ++i) {
         const float value = job.gates ? head[i] * sigmoid(gates[i]) : head[i];

@@ -20,12 +20,13 @@ constexpr int SUM_PITCH = 16 * TILES + 4;  // Keeps a warp's stores on distinct 
 struct Share {
     const Part *part;
     int first_row, rows, choice;  // Lane i has the group's choice i.
-    int expert = 0, block = blockIdx.y;
+    int expert = 0, slot = 0, block = blockIdx.y;
 
     DEVICE Share(const Job &job) {
         if (ROUTED) {
 #ifdef EXPERTS
-            expert = route_lone_row(job.routing.router, 2 + ROWS), rows = 1, choice = blockIdx.x;
+            const Choice own = route_lone_row(job.routing.router, 2 + ROWS);
+            expert = own.expert, rows = own.place >= 0, choice = blockIdx.x;
 #else
             // Volatile, as it may be read before the kernel waits.
             const volatile int *group = job.routing.router.groups + blockIdx.x * (2 + ROWS);
@@ -33,7 +34,10 @@ struct Share {
             choice = group[2 + min(lane_id(), rows - 1)];  // As few addresses as may be.
 #endif
             part = job.parts;
-            if (expert == job.routing.experts) expert = 0, part += 1 + GATED;
+            if (expert == job.routing.experts)
+                expert = 0, part += 1 + GATED;
+            else
+                slot = job.routing.router.slots ? int(job.routing.router.slots[expert]) : expert;
         } else {
             first_row = blockIdx.x * ROWS, rows = min(ROWS, job.rows - first_row);
             part = job.parts + find_part(job, WARP_OUTPUTS, block);
@@ -54,7 +58,7 @@ template <class F>
 DEVICE void multiply(const Job &job, const Share &share, Sums &sums) {
     constexpr int BYTES = Step<F>::BYTES;
     const int steps = job.x.pitch / 256 * Step<F>::PER_BLOCK;
-    const int first_tile = share.expert * tile_count(share.part->outputs);
+    const int first_tile = share.slot * tile_count(share.part->outputs);
     const u8 *tiles[TILES];
     UNROLL for (int tile = 0; tile < TILES; ++tile) {
         const int index = first_tile + (GATED ? share.block : share.block * TILES + tile);

@@ -67,7 +67,7 @@ template <class F>
 DEVICE void start_grid_copy(const u32 *grid) {
     if constexpr (F::GRID_WORDS > 0)
         for (int i = 4 * threadIdx.x; i < F::GRID_WORDS; i += 4 * blockDim.x)
-            start_copy16(shared_grid<F>() + i, grid + i);
+            start_cached_copy16(shared_grid<F>() + i, grid + i);
 }
 
 DEVICE void start_grid_copies(const Job &job) {

@@ -145,6 +145,13 @@ DEVICE void start_copy16(void *shared, const void *global) {
                  : "memory");
 }
 
+// For a table that every block copies. Without the L1 cache, they all queue for the same few lines.
+DEVICE void start_cached_copy16(void *shared, const void *global) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
+                 "l"(global)
+                 : "memory");
+}
+
 DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 DEVICE void prefetch_line(const void *line) {

@@ -33,16 +33,17 @@ DEVICE void choose(const Router &router, int row, Choice *choices, int *counts) 
     const float score = SIGMOID ? sigmoid(logit) : expf(logit - __shfl_sync(WARP, logit, 0));
     const float total = fmaxf(warp_sum(lane_id() < TOP_K ? score : 0.0f), 1e-30f);
     if (lane_id() < TOP_K) {
-        const int place = counts ? atomicAdd(&counts[chosen], 1) : 0;
+        const bool absent = router.slots && router.slots[chosen] < 0;
+        const int place = absent ? -1 : counts ? atomicAdd(&counts[chosen], 1) : 0;
         choices[lane_id()] = {chosen, place, score / total * scale};
     }
     if (CHOICES > TOP_K && lane_id() == 0)
         choices[TOP_K] = {EXPERTS, row, router.shared_gate ? sigmoid(gate) : 1.0f};
 }
 
-// The expert of choice blockIdx.x, in a batch of one row: each choice is then a group of its own.
+// Choice blockIdx.x, in a batch of one row: each choice is then a group of its own.
 // The first block writes the choices and the groups, `pitch` ints apart, for the later kernels.
-DEVICE int route_lone_row(const Router &router, int pitch) {
+DEVICE Choice route_lone_row(const Router &router, int pitch) {
     __shared__ Choice choices[CHOICES];
     if (warp_id() == 0) {
         choose(router, 0, choices, nullptr);
@@ -51,11 +52,11 @@ DEVICE int route_lone_row(const Router &router, int pitch) {
             for (int i = lane_id(); i < CHOICES; i += 32) {
                 int *group = router.groups + i * pitch;
                 router.choices[i] = choices[i];
-                group[0] = choices[i].expert, group[1] = 1, group[2] = i;
+                group[0] = choices[i].expert, group[1] = choices[i].place >= 0, group[2] = i;
             }
             __threadfence();
         }
     }
     __syncthreads();
-    return choices[blockIdx.x].expert;
+    return choices[blockIdx.x];
 }

@@ -65,15 +65,16 @@ DEVICE Eight read_source(const Source &source, int width) {
     }
     UNROLL for (int first = 0; first < CHOICES; first += AT_ONCE) {
         Eight outputs[AT_ONCE];
-        float weights[AT_ONCE] = {};
+        Choice choices[AT_ONCE];
         UNROLL for (int n = 0; n < AT_ONCE && first + n < CHOICES; ++n) {
             const u64 choice = row * CHOICES + first + n;
-            weights[n] = source.choices[choice].weight;
+            choices[n] = source.choices[choice];
             outputs[n] = {source.x + choice * width, column, width};
         }
         UNROLL for (int n = 0; n < AT_ONCE && first + n < CHOICES; ++n)
             UNROLL for (int i = 0; i < 8; ++i)
-                values[i] = fmaf(weights[n], outputs[n][i], values[i]);
+                if (choices[n].place >= 0)
+                    values[i] = fmaf(choices[n].weight, outputs[n][i], values[i]);
     }
     return values;
 }

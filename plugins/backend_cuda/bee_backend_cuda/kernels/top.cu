@@ -15,21 +15,6 @@ DEVICE u64 entry(float value, u32 id) {
     return id == NO_ID ? 0 : u64(sort_key(value)) << 32 | (NO_ID - id);
 }
 
-DEVICE u64 warp_best(u64 mine) {
-    const u32 high = __reduce_max_sync(WARP, u32(mine >> 32));
-    return u64(high) << 32 | __reduce_max_sync(WARP, mine >> 32 == high ? u32(mine) : 0u);
-}
-
-DEVICE u64 block_best(const u64 (&entries)[PER_THREAD]) {
-    __shared__ u64 finalists[WARPS];
-    u64 mine = 0;
-    UNROLL for (int i = 0; i < PER_THREAD; ++i) mine = max(mine, entries[i]);
-    mine = warp_best(mine);
-    if (lane_id() == 0) finalists[warp_id()] = mine;
-    __syncthreads();
-    return warp_best(finalists[lane_id() % WARPS]);
-}
-
 // Exactly k entries reach it, or all if there are fewer. `best` is the largest.
 DEVICE u64 find_threshold(const u64 (&entries)[PER_THREAD], u64 best, u32 k) {
     __shared__ u32 counts[2][WARPS];
@@ -66,7 +51,9 @@ KERNEL void __launch_bounds__(THREADS, 2)
         entries[i] = at < width ? entry(values[row + at], ids ? ids[row + at] : at) : 0;
     }
 
-    const u64 best = block_best(entries);
+    u64 best = 0;
+    UNROLL for (const u64 entry : entries) best = max(best, entry);
+    best = block_max(best);
     const u64 threshold = k == 1 ? best : find_threshold(entries, best, k);
     UNROLL for (int i = 0; i < PER_THREAD; ++i)
         if (entries[i] && entries[i] >= threshold) winners[atomicAdd(&found, 1)] = entries[i];

@@ -36,22 +36,55 @@ KERNEL void expand_tiles(const u8 *tiles, const u32 *grid, u16 *out, int steps, 
     }
 }
 
-// GGUF rows to float32. A thread expands one strip. If there are `tokens`, the rows of
-// those that are -1 are already in place.
-KERNEL void embed(const u8 *source, const int *tokens, const u32 *grid, float *out, int columns,
-                  int row_bytes) {
-    begin_kernel();
-    const int row = blockIdx.x, first = (blockIdx.y * blockDim.x + threadIdx.x) * 8 * F::PIECES;
-    if (first >= columns || (tokens && tokens[row] < 0)) return;
+// One strip of a GGUF row, from column `first` on, to float32.
+DEVICE void expand_strip(const u8 *row, int first, int columns, const u32 *grid, float *out) {
     F::Row strip = {};
-    F::pack(source + u64(row) * row_bytes, first, columns, strip);
+    F::pack(row, first, columns, strip);
     UNROLL for (int piece = 0; piece < F::PIECES; ++piece) {
         Pair pairs[4];
         F::expand(strip, piece, grid, pairs);
-        UNROLL for (int i = 0; i < 8; ++i) {
-            const int column = first + 8 * piece + i;
-            if (column < columns)
-                out[u64(row) * columns + column] = from_half(pairs[i / 2] >> i % 2 * 16);
-        }
+        UNROLL for (int i = 0; i < 8; ++i)
+            if (const int column = first + 8 * piece + i; column < columns)
+                out[column] = from_half(pairs[i / 2] >> i % 2 * 16);
     }
+}
+
+// If there are `tokens`, the rows of those that are -1 are already in place.
+KERNEL void embed(const u8 *source, const int *tokens, const u32 *grid, float *out, int columns,
+                  int row_bytes) {
+    begin_kernel();
+    const u64 row = blockIdx.x;
+    const int first = (blockIdx.y * blockDim.x + threadIdx.x) * 8 * F::PIECES;
+    if (first >= columns || (tokens && tokens[row] < 0)) return;
+    expand_strip(source + row * row_bytes, first, columns, grid, out + row * columns);
+}
+
+struct FeedBack {
+    const int *tokens;
+    const float *logits, *state, *given_embedding, *given_state;
+    float *embedding, *next_state;
+    const u8 *table;
+    const u32 *grid;
+    int row_bytes, table_rows, columns;
+};
+
+// The op of that name. A block takes a row.
+KERNEL void __launch_bounds__(512) feed_back(FeedBack job) {
+    begin_kernel();
+    const u64 at = u64(blockIdx.x) * job.columns;
+    const bool follows = job.tokens[blockIdx.x] < 0;
+    const float *state = follows ? job.state + at - job.columns : job.given_state + at;
+    UNROLL_BY(8) for (int i = threadIdx.x; i < job.columns; i += blockDim.x) {
+        job.next_state[at + i] = state[i];
+        if (!follows) job.embedding[at + i] = job.given_embedding[at + i];
+    }
+    if (!follows) return;
+    const float *logits = job.logits + u64(blockIdx.x - 1) * job.table_rows;
+    u64 best = 0;
+    UNROLL_BY(16) for (int i = threadIdx.x; i < job.table_rows; i += blockDim.x)
+        best = max(best, u64(sort_key(logits[i])) << 32 | ~u32(i));
+    const u8 *row = job.table + u64(~u32(block_max(best))) * job.row_bytes;
+    for (int first = threadIdx.x * 8 * F::PIECES; first < job.columns;
+         first += blockDim.x * 8 * F::PIECES)
+        expand_strip(row, first, job.columns, job.grid, job.embedding + at);
 }

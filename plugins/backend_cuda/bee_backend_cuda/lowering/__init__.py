@@ -1,6 +1,7 @@
 """Turn a graph into launches, once for all the batches of one role."""
 
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from bee_core.contracts import ops
@@ -23,12 +24,13 @@ LOWERINGS: dict[type[ops.Op], Callable[[Pass, Any], Iterator[Lowering]]] = {
     ops.Elementwise: rowwise.elementwise,
     ops.Embed: rowwise.embed,
     ops.Experts: experts.experts,
+    ops.FeedBack: rowwise.feed_back,
     ops.FeedForward: matmul.feed_forward,
     ops.HadamardTransform: rowwise.hadamard,
     ops.Input: rowwise.take_input,
     ops.MatMul: matmul.matmul,
     ops.Norm: rowwise.norm,
-    ops.Offload: rowwise.offload,
+    ops.Offload: rowwise.send,
     ops.Select: rowwise.select,
     ops.StoreKeys: attention.store_keys,
     ops.Tap: rowwise.tap,
@@ -39,13 +41,25 @@ def lower(step: Pass) -> list[Work | HostWork]:
     return look_ahead(list(fuse(_lower_ops(step, step.graph.ops))), step.resources.card)
 
 
-def _lower_ops(step: Pass, running: Iterable[ops.Op]) -> Iterator[Lowering]:
-    for op in running:
+def _lower_ops(step: Pass, running: Sequence[ops.Op]) -> Iterator[Lowering]:
+    away: ops.Offload | None = None  # The host is at work on it.
+    for op, following in itertools.zip_longest(running, running[1:]):
         if op in step.streamed:
             yield from _stream(step, step.streamed[op])
+            continue
+        yield from LOWERINGS[type(op)](step, op)
+        if isinstance(op, ops.Offload):
+            away = op
         else:
-            yield from LOWERINGS[type(op)](step, op)
             step.retire(op)
+        if away and not (isinstance(following, ops.Experts) and _independent(following, away)):
+            yield from rowwise.receive(step, away)
+            step.retire(away)
+            away = None
+
+
+def _independent(op: ops.Op, away: ops.Offload) -> bool:
+    return set(op.reads()).isdisjoint(away.out)
 
 
 def _stream(step: Pass, stage: list[ops.Op]) -> Iterator[Lowering]:

@@ -10,9 +10,9 @@ from bee_core.contracts import ops
 from bee_core.contracts.codec import PAGE_TOKENS
 from bee_core.contracts.program import Encoding
 
+from ..attention_kernels import Variant
 from ..formats import blocks, round_up
 from ..launches import Launch, Module, Pointer, Work
-from ..splits import Splitting
 from ..state import GroupCache
 from ..varying import SHAPE, Size, Varying, varying
 from .context import Pass
@@ -103,13 +103,15 @@ def attention(step: Pass, op: ops.Attention) -> Iterator[Work]:
             ),
         )
         per_head = near.part("entries") * near_splits + far.part("entries") * far_splits
+        kernel = splitting.kernel(prompts)
+        variant = varying(kernel.variant, most)
         yield Launch(
-            varying(_attention_module, cache, splitting, most),
+            varying(_attention_module, cache, kernel.file, variant),
             "attend",
             (per_head * op.kv_heads,),
-            32 * varying(splitting.variant, most).part("warps"),
+            variant.part("threads"),
             (job,),
-            varying(splitting.shared_bytes, most, per_head * op.kv_heads),
+            varying(splitting.shared_bytes, prompts, most, per_head * op.kv_heads),
         )
         joining = (partials, *finish, gates, sink, op.heads)
         yield layer.on_heads("join_splits", prompts, op.heads, (joining,))
@@ -121,9 +123,8 @@ def attention(step: Pass, op: ops.Attention) -> Iterator[Work]:
         yield from attend(True, 1, splitting.prompt_far)
 
 
-def _attention_module(cache: GroupCache, splitting: Splitting, queries: int) -> Module:
-    defines = {name.upper(): value for name, value in splitting.variant(queries)._asdict().items()}
-    return cache.spliced_module("attention.cu", TILE=splitting.tile, **defines)
+def _attention_module(cache: GroupCache, file: str, variant: Variant) -> Module:
+    return cache.spliced_module(file, **dict(variant.defines))
 
 
 def seal(cache: GroupCache, seals: Pointer, count: Size, layers: range) -> Launch:

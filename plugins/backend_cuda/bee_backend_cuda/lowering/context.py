@@ -69,8 +69,9 @@ class Uses:
         self.as_floats: set[Value | None] = set()
         for op in graph.ops:
             if isinstance(op, ops.MatMul | ops.FeedForward | ops.Experts):
-                self.as_operand |= {op.x, op.router_x if isinstance(op, ops.Experts) else None}
-                self.as_floats.add(op.residual)
+                operands = {op.x, op.router_x if isinstance(op, ops.Experts) else None}
+                self.as_operand |= operands
+                self.as_floats.update(set(op.reads()) - operands, [op.residual])
             else:
                 self.as_floats.update(op.reads())
         self.ending = last_uses(graph)

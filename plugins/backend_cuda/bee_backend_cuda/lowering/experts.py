@@ -1,5 +1,6 @@
 """Routed experts. The device chooses and groups them, so nothing is read back."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from bee_core import ConfigError
@@ -19,22 +20,25 @@ CHOICE_BYTES = 12
 
 
 def experts(step: Pass, op: ops.Experts) -> Iterator[Work | Chain]:
-    count, width, x = op.router.rows, op.out.width, step.operand(op.x)
+    count, width, x = op.count, op.out.width, step.operand(op.x)
     if count > MOST_EXPERTS or op.top_k > MOST_CHOICES:
         raise ConfigError(
             f"The CUDA backend routes to at most {MOST_CHOICES} of {MOST_EXPERTS} experts; this "
             f"model uses {op.top_k} of {count}. Use --backend cpu."
         )
-    logits, shared_gate = step.temporary_floats(count), None
-    parts = [(Linear(op.router, op.router_bias), Sink(Operand(), logits, count))]
+    shared_gate = None
+    by_input: dict[ops.Value, list[tuple[Linear, Sink]]] = defaultdict(list)
+    if isinstance(op.router, ops.Value):
+        logits = step.floats(op.router)
+    else:
+        logits = step.temporary_floats(count)
+        scoring = Linear(op.router, op.router_bias), Sink(Operand(), logits, count)
+        by_input[op.router_x or op.x].append(scoring)
     if op.shared_gate:
         shared_gate = step.temporary_floats(1)
-        gate = (Linear(op.shared_gate), Sink(Operand(), shared_gate, 1))
-        if op.router_x:
-            yield from project(step, x, [gate])
-        else:
-            parts.append(gate)
-    yield from project(step, step.operand(op.router_x or op.x), parts)
+        by_input[op.x].append((Linear(op.shared_gate), Sink(Operand(), shared_gate, 1)))
+    for value, parts in by_input.items():
+        yield from project(step, step.operand(value), parts)
 
     # Where it can, the shared expert goes in the launches of the others.
     joins = op.shared is not None and not step.bulk and _alike(op.experts, op.shared)
@@ -46,7 +50,7 @@ def experts(step: Pass, op: ops.Experts) -> Iterator[Work | Chain]:
     groups = step.temporary(
         4 * ((count + 1) * (2 + 8 * MOST_ROW_TILES) + 2 * per_row * step.most_rows)
     )
-    vectors = map(step.weights.floats, (op.selection_bias, op.expert_scales))
+    vectors = map(step.weights.floats, (op.selection_bias, op.expert_scales, op.slots))
     sizes = (step.rows, 8 * row_tiles, group_count, joins)
     router = (logits, *vectors, shared_gate, choices, groups)
     module = Module.of(

@@ -9,14 +9,14 @@ from bee_core.contracts import ops
 from bee_core.contracts.weights import Weight
 
 from ..formats import FORMATS, blocks
-from ..launches import HostStage, Launch, Module, Pointer, Work
+from ..launches import Launch, Module, Pointer, Receive, Send, Work
 from ..varying import SHAPE
 from ..weights import weights_module
 from .chains import MOST_THREADS, PER_THREAD, THREADS, Chain, Source, Stage
 from .context import Pass, Sink
 
 WIDEST_BLOCK = PER_THREAD * MOST_THREADS
-CUSTOM_THREADS = 256
+CUSTOM_THREADS, FEED_BACK_THREADS = 256, 512
 
 
 def _adopt(step: Pass, value: ops.Value, floats: Pointer) -> Iterator[Chain]:
@@ -52,6 +52,16 @@ def embed(step: Pass, op: ops.Embed) -> Iterator[Work | Chain]:
     arguments = (entries, tokens, step.weights.grid(table), out, *sizes)
     yield Launch(weights_module(table), "embed", (step.rows, blocks(strips, 32)), 32, arguments)
     yield from _adopt(step, op.out, out)
+
+
+def feed_back(step: Pass, op: ops.FeedBack) -> Iterator[Work | Chain]:
+    table, outputs = op.table, [step.borrow_floats(value) for value in op.out]
+    stored = step.weights.table(table), step.weights.grid(table), table.nbytes // table.rows
+    earlier = step.floats(op.logits), step.floats(op.state), *map(step.floats, op.given)
+    job = (step.table(SHAPE.part("tokens")), *earlier, *outputs, *stored, *table.shape)
+    yield Launch(weights_module(table), "feed_back", (step.rows,), FEED_BACK_THREADS, (job,))
+    for value, floats in zip(op.out, outputs, strict=True):
+        yield from _adopt(step, value, floats)
 
 
 def norm(step: Pass, op: ops.Norm) -> Iterator[Chain]:
@@ -127,9 +137,12 @@ def custom(step: Pass, op: ops.Custom) -> Iterator[Work | Chain]:
     yield from _adopt(step, op.out, out)
 
 
-def offload(step: Pass, op: ops.Offload) -> Iterator[HostStage | Chain]:
-    inputs = tuple((step.floats(value), value.width) for value in op.inputs)
+def send(step: Pass, op: ops.Offload) -> Iterator[Send]:
+    yield Send(tuple((step.floats(value), value.width) for value in op.inputs), step.rows)
+
+
+def receive(step: Pass, op: ops.Offload) -> Iterator[Receive | Chain]:
     outputs = tuple((step.borrow_floats(value), value.width) for value in op.out)
-    yield HostStage(op.name, inputs, outputs, step.rows)
+    yield Receive(op.name, outputs, step.rows)
     for value, (floats, _) in zip(op.out, outputs, strict=True):
         yield from _adopt(step, value, floats)

@@ -16,7 +16,9 @@ MOST_PARTS, MOST_FORMATS, MOST_ROW_TILES = 4, 2, 4
 LEAST_WARPS, MOST_WARPS = 4, 16
 RESIDENT_WARPS = 32  # On a multiprocessor, when one row is multiplied.
 REGISTERS = 65536
-WIDE_WARPS, WIDE_ROW_TILES = 8, 8
+FEW_GROUPS = 32
+WIDE_WARPS, WIDE_ROW_TILES = 8, (8, 6, 4)
+WIDE_FIXED_COST = 3  # Expanding a block's weights takes as long as multiplying so many row tiles.
 WIDE_SHARED_BYTES = 65 * 1024
 WIDE_FROM = 0.45  # Of the multiprocessors, that the wide kernel must fill to be the quicker.
 
@@ -100,8 +102,10 @@ def _registers(words: int, tiles: int, row_tiles: int) -> int:
 
 
 def _narrow(product: Product, row_blocks: int, row_tiles: int, routed: bool) -> Variant:
-    # Two tiles share each load of the input, which pays once that has several rows.
+    # Two tiles share each load of the input, which pays once that has several rows. Many
+    # experts' blocks are so small that it pays to have half as many.
     several = row_tiles > 1 and (routed or product.blocks(2) * 2 >= product.multiprocessors)
+    several |= routed and row_blocks > FEW_GROUPS
     tiles, warps = 2 if product.gated or several else 1, product.warps
     words = max(FORMATS[name].words for name in product.formats)
     registers = _registers(words, tiles, row_tiles)
@@ -119,11 +123,24 @@ def _routed(product: Product, rows: int, groups: int, row_tiles: int, own: Defin
     return variant._replace(module=variant.module._replace(defines=defines))
 
 
+def _wide(product: Product, rows: int) -> Variant:
+    """One block fills a multiprocessor, so fewer rows to a block can save most of a wave."""
+    output_blocks = product.blocks(2 * WIDE_WARPS)
+
+    def cost(row_tiles: int) -> int:
+        waves = blocks(blocks(rows, 8 * row_tiles) * output_blocks, product.multiprocessors)
+        return waves * (row_tiles + WIDE_FIXED_COST)
+
+    row_tiles = min(WIDE_ROW_TILES, key=cost)
+    module, row_blocks = product.module("matmul_wide.cu", 2, row_tiles), blocks(rows, 8 * row_tiles)
+    return Variant(module, row_blocks, output_blocks, 32 * WIDE_WARPS, WIDE_SHARED_BYTES)
+
+
 def _variant(product: Product, rows: int) -> Variant:
-    grid = blocks(rows, 8 * WIDE_ROW_TILES), product.blocks(2 * WIDE_WARPS)
-    if rows > 8 * MOST_ROW_TILES and grid[0] * grid[1] >= WIDE_FROM * product.multiprocessors:
-        module = product.module("matmul_wide.cu", 2, WIDE_ROW_TILES)
-        return Variant(module, *grid, 32 * WIDE_WARPS, WIDE_SHARED_BYTES)
+    if rows > 8 * MOST_ROW_TILES:
+        wide = _wide(product, rows)
+        if wide.row_blocks * wide.output_blocks >= WIDE_FROM * product.multiprocessors:
+            return wide
     row_blocks = blocks(rows, 8 * MOST_ROW_TILES)
     return _narrow(product, row_blocks, blocks(rows, 8 * row_blocks) if rows else 1, routed=False)
 
@@ -156,7 +173,7 @@ def tile_matmul(
         weight, second_format = linear.weight, product.formats.index(linear.weight.type)
         pointers = step.matrix(weight), store.floats(linear.bias)
         described[number] = (*pointers, sink, outputs(weight), second_format)
-    route: tuple[object, ...] = ((None,) * 6, 0, 0, False)
+    route: tuple[object, ...] = ((None,) * 7, 0, 0, False)
     if routing:
         route = (routing.router, routing.experts, routing.choices_per_input, routing.settled)
         own = () if routing.settled else routing.defines

@@ -120,6 +120,9 @@ class EmulatedGpu:
     def record(self, tasks, sizes):
         return Recording(list(tasks), sizes)
 
+    def waiter(self, sleeps):
+        return self._nothing
+
     def _nothing(self, *_):
         pass
 

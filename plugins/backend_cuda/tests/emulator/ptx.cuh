@@ -46,6 +46,7 @@ T max(T a, T b) {
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
 inline float __fdividef(float a, float b) { return a / b; }
+#define __logf logf
 inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
 inline float fast_exp2(float x) { return exp2f(x); }
 inline int __popc(u32 bits) { return __builtin_popcount(bits); }
@@ -101,6 +102,14 @@ inline Pair finite2(Pair a) {
 }
 
 inline void __syncthreads() { emulator::pause(emulator::WITH_BLOCK); }
+inline bool __syncthreads_or(bool vote) {
+    static bool votes[emulator::MOST_THREADS];
+    votes[threadIdx.x] = vote;
+    __syncthreads();
+    const bool any = memchr(votes, true, blockDim.x);
+    __syncthreads();
+    return any;
+}
 inline void __threadfence() {}
 inline void __syncwarp() { emulator::pause(emulator::WITH_WARP); }
 template <class T>
@@ -169,6 +178,7 @@ inline uint2 stream8(const u8 *source) { return *reinterpret_cast<const uint2 *>
 inline void start_copy16(void *shared, const void *global) {
     *static_cast<uint4 *>(shared) = *static_cast<const uint4 *>(global);
 }
+inline void start_cached_copy16(void *shared, const void *global) { start_copy16(shared, global); }
 inline void await_copies() {}
 inline void prefetch_line(const void *) {}
 inline void admit_next_kernel() {}

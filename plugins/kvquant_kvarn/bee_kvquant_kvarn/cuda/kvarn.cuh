@@ -2,7 +2,7 @@
 //
 // Given   BITS, OF_KEYS, and the bounds of format.py. Rows are channels in keys, tokens in values.
 // Page    The header has the channels' float16 vectors: scale and zero, or other. A strip has its
-//         tokens' vectors, and then BITS words for 32 channels, as [32 channels][word][token].
+//         tokens' vectors, and then BITS words for each 32 channels of a token.
 // Error   The reference's method with fewer rounds. A decoded value is rounded to float16 twice.
 
 struct Codec {
@@ -16,7 +16,7 @@ struct Codec {
     static constexpr float FINITE = 65000.0f;  // It stays so when it is rounded twice.
 
     static DEVICE int word_at(u32 token, u32 channel, int word) {
-        return WORDS_AT + 4 * ((channel / 32 * BITS + word) * STRIP_TOKENS + token % STRIP_TOKENS);
+        return WORDS_AT + code_word_at<BITS>(token, channel, word);
     }
 
     static DEVICE void decode(const u8 *header, const u8 *strip, u32 token, u32 channel,
@@ -24,10 +24,10 @@ struct Codec {
         u32 words[BITS];
         UNROLL for (int i = 0; i < BITS; ++i)
             words[i] = read<u32>(strip + word_at(token, channel, i));
-        read_pairs(header + 2 * channel, out);
+        read_channels(header, channel, out);
         if (OF_KEYS) {
             Pair zeros[16];
-            read_pairs(header + 2 * (HEAD_DIM + channel), zeros);
+            read_channels(header + 2 * HEAD_DIM, channel, zeros);
             const Pair other = low_twice(read<u16>(strip + 2 * token));
             UNROLL for (int i = 0; i < 16; ++i)
                 out[i] = mul2(fma2(Packed::get(words, i, 0), out[i], zeros[i]), other);
@@ -45,7 +45,7 @@ struct Codec {
 
     // Store a line's first or second float16, and return it as it was rounded.
     static DEVICE float store(u8 *page, int line, int second, float value) {
-        u8 *place = page + 2 * (second * HEAD_DIM + line - PAGE_TOKENS);
+        u8 *place = page + 2 * second * HEAD_DIM + channel_at(line - PAGE_TOKENS);
         if (line < PAGE_TOKENS)
             place = strip_of(page, line) + line % STRIP_TOKENS * (OF_KEYS ? 2 : 4) + 2 * second;
         write(place, to_half(value));

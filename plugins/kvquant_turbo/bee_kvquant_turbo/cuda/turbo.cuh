@@ -2,7 +2,7 @@
 //
 // Given   BITS, BLOCK, TRELLIS, DEVIATION, LEVELS and GAINS.
 // Page    The header is the float16 mean. A strip has float16 scales [block][token]; for TCQ,
-//         start bytes [run][token]; then BITS words for 32 channels, as [32 channels][word][token].
+//         start bytes [run][token]; then BITS words for each 32 channels of a token.
 // Words   The trellis works on bit planes, so with TCQ bit i of each word belongs to channel i.
 //         Otherwise nibble n serves channels n, 8 + n, 16 + n and 24 + n, as `placed` says.
 // Decode  Levels fit in bytes, so byte shuffles look them up in registers, four at a time.
@@ -25,7 +25,7 @@ struct Codec {
     }
 
     static DEVICE int word_at(u32 token, u32 channel, int word) {
-        return WORDS_AT + 4 * ((channel / 32 * BITS + word) * STRIP_TOKENS + token % STRIP_TOKENS);
+        return WORDS_AT + code_word_at<BITS>(token, channel, word);
     }
 
     // The part of `word` that holds this lane's code.
@@ -90,7 +90,7 @@ struct Codec {
         UNROLL for (int i = 0; i < BITS; ++i)
             words[i] = read<u32>(strip + word_at(token, channel, i));
         const Pair scale = low_twice(read<u16>(strip + scale_at(token, channel)));
-        read_pairs(header + 2 * channel, out);
+        read_channels(header, channel, out);
         Pair levels[16];
         if constexpr (TRELLIS) {
             const u32 earlier = channel % RUN ? read<u32>(strip + word_at(token, channel - 32, 0))
@@ -128,7 +128,7 @@ struct Codec {
             float targets[PER_LANE], energy = 0.0f, offset = 0.0f;
             UNROLL for (int i = 0; i < PER_LANE; ++i) {
                 const int channel = block + 32 * i + lane_id();
-                if (token == 0) write(header + 2 * channel, mean[channel]);
+                if (token == 0) write(header + channel_at(channel), mean[channel]);
                 targets[i] = token < skip ? 0.0f
                                           : from_half(tokens[token * HEAD_DIM + channel]) -
                                                 from_half(mean[channel]);
