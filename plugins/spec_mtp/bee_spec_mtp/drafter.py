@@ -8,7 +8,7 @@ import attrs
 
 from bee_core import ConfigError
 from bee_core.contracts.model import Model
-from bee_core.contracts.ops import Graph, Linear, Norm, Value
+from bee_core.contracts.ops import FeedBack, Graph, Linear, Norm, Value
 from bee_core.contracts.weights import ModelFile, Weight
 from bee_core.drafting import check_vocabulary
 from bee_core.models.builder import GraphBuilder
@@ -24,21 +24,36 @@ class Drafter:
     """
 
     context: Graph  # Stores the keys and values of committed tokens.
-    # Adds one step to a new graph. It returns what the head reads, and the next step's state.
-    step: Callable[[GraphBuilder], tuple[Value, Value]]
+    # Adds a step from an embedding and a state. It returns what the head reads, and the next state.
+    step: Callable[[GraphBuilder, Value, Value], tuple[Value, Value]]
     epsilon: float
     head: Weight
     taps: tuple[int, ...]
     # Whether drafts see one another at rising positions, or all stand at the anchor's.
     advances: bool
+    table: Weight  # The embeddings.
 
     def draft_graph(self, head: Weight) -> Graph:
         graph = GraphBuilder(self.epsilon)
-        normed, state = self.step(graph)
+        normed, state = self.step(graph, graph.embed(self.table), self._state(graph))
         graph.tap(normed)
         if state is not normed:
             graph.tap(state)
         return graph.finish(graph.linear(graph.select(normed), Linear(head)))
+
+    def chain_graph(self, head: Weight, table: Weight, depth: int) -> Graph:
+        """Rows whose token is -1 draft after the row before. Each step settles one more of them."""
+        graph = GraphBuilder(self.epsilon)
+        given = graph.embed(self.table, placeholder=0), self._state(graph)
+        normed, state = self.step(graph, *given)
+        for _ in range(depth - 1):
+            logits, fed = graph.linear(normed, Linear(head)), [Value(x.width) for x in given]
+            graph.add(FeedBack(logits=logits, table=table, state=state, given=given, out=(*fed,)))
+            normed, state = self.step(graph, *fed)
+        return graph.finish(graph.linear(graph.select(normed), Linear(head)))
+
+    def _state(self, graph: GraphBuilder) -> Value:
+        return graph.input("state", self.table.columns)
 
 
 def final_norm(target: Model) -> Norm:

@@ -105,10 +105,9 @@ def describe(file: ModelFile, target: Model) -> Drafter:
         scale = decoder.tensor(f"blk.{block}.layer_output_scale.weight", 1)
         return graph.elementwise("multiply", x, scale)
 
-    def step(graph: GraphBuilder) -> tuple[Value, Value]:
+    def step(graph: GraphBuilder, embedded: Value, state: Value) -> tuple[Value, Value]:
         stored = store(graph)
-        embedded = graph.elementwise("multiply", graph.embed(target.embedding), width**0.5)
-        both = graph.concatenate(embedded, graph.input("state", width))
+        both = graph.concatenate(graph.elementwise("multiply", embedded, width**0.5), state)
         x = graph.linear(both, decoder.linear("nextn.pre_projection", inner_width, 2 * width))
         for block, sliding in enumerate(slides):
             x = layer(graph, x, block, stored[bool(sliding)])
@@ -127,4 +126,5 @@ def describe(file: ModelFile, target: Model) -> Drafter:
         head=decoder.tensor("token_embd.weight", target.vocabulary_size, inner_width),
         taps=tuple(taps),
         advances=False,
+        table=target.embedding,
     )

@@ -12,6 +12,8 @@ from bee_core.contracts.program import Limits
 from bee_core.contracts.strategy import Committed
 from bee_core.host_rows import HostRows
 
+WAITING_ROWS = 16
+
 
 @attrs.frozen(eq=False)
 class History:
@@ -50,7 +52,7 @@ class Histories:
         tokens = np.append(before.tokens, np.maximum(run.tokens[rows], 0))  # Image rows read as 0.
         waiting = np.vstack([before.taps.reshape(-1, new.shape[1]), new])
         self.by_slot[run.slot] = History(before.stored, tokens, waiting)
-        if len(tokens) > self._limits.draft_rows:
+        if len(tokens) > WAITING_ROWS:
             self.flush(run.slot)
 
     def flush(self, slot: int) -> None:

@@ -30,28 +30,30 @@ def describe(file: ModelFile, target: Model) -> Drafter:
     width, output_norm = decoder.width, final_norm(target).weight
     rope = next(op.rope for op in target.graph.ops if isinstance(op, Attention))
     table = decoder.optional("blk.0.nextn.embed_tokens.weight", *target.embedding.shape)
+    table = table or target.embedding
     head = decoder.optional("blk.0.nextn.shared_head_head.weight", *target.head.shape)
     head_norm = decoder.optional("blk.0.nextn.shared_head_norm.weight", width) or output_norm
     attention = decoder.attention(0, head_norms=True, gated=True)
 
-    def fused(graph: GraphBuilder, state: Value) -> tuple[Value, Value]:
+    def fused(graph: GraphBuilder, embedded: Value, state: Value) -> tuple[Value, Value]:
         """The residual stream, and attention's input."""
         both = graph.concatenate(
-            graph.norm(graph.embed(table or target.embedding), decoder.norm("blk.0.nextn.enorm")),
+            graph.norm(embedded, decoder.norm("blk.0.nextn.enorm")),
             graph.norm(state, decoder.norm("blk.0.nextn.hnorm")),
         )
         x = graph.linear(both, decoder.linear("blk.0.nextn.eh_proj", width, 2 * width))
         return x, graph.norm(x, decoder.norm("blk.0.attn_norm"))
 
-    def step(graph: GraphBuilder) -> tuple[Value, Value]:
-        x, normed = fused(graph, graph.input("state", width))
+    def step(graph: GraphBuilder, embedded: Value, state: Value) -> tuple[Value, Value]:
+        x, normed = fused(graph, embedded, state)
         x = graph.attention(normed, attention, layer=0, rope=rope, residual=x)
         normed = graph.norm(x, decoder.norm("blk.0.post_attention_norm"))
         normed = graph.norm(graph.feed_forward(normed, _mlp(decoder), residual=x), head_norm)
         return normed, normed
 
     context = GraphBuilder(decoder.epsilon)
-    _, normed = fused(context, context.norm(context.input("taps", width), output_norm))
+    state = context.norm(context.input("taps", width), output_norm)
+    _, normed = fused(context, context.embed(table), state)
     context.store_keys(normed, attention, layer=0, rope=rope)
     if scales := [name for name in decoder.file.weights if name.endswith(".scale")]:
         raise decoder.unsupported(f"an MTP block that has the tensor {scales[0]!r:.80}")
@@ -62,6 +64,7 @@ def describe(file: ModelFile, target: Model) -> Drafter:
         head=head or target.head,
         taps=(len(target.layer_outputs) - 1,),
         advances=True,
+        table=table,
     )
 
 

@@ -6,6 +6,8 @@ rows. The conversation's other tokens are few as a rule, and the host scores tho
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from bee_core.contracts.arrays import Floats, Ints
@@ -13,6 +15,26 @@ from bee_core.contracts.batch import Top
 from bee_core.contracts.weights import Weight
 
 MOST_ON_HOST = 256  # Beyond so many, the whole head on the device is the cheaper.
+
+
+class HostLists:
+    """Every sequence's short list."""
+
+    def __init__(self, head: Weight, size: int) -> None:
+        self._head, self._size = head, size
+        self._lists: dict[int, ShortList] = {}
+
+    def begin(self, slot: int) -> None:
+        self._lists[slot] = ShortList(self._head, self._size)
+
+    def add(self, slot: int, tokens: Ints) -> None:
+        self._lists[slot].add(tokens)
+
+    def covers(self, slots: Sequence[int]) -> bool:
+        return not any(self._lists[slot].overflows for slot in slots)
+
+    def merged(self, slot: int, top: Top, normed: Floats) -> Top:
+        return self._lists[slot].merged(top, normed)
 
 
 class ShortList:

@@ -3,16 +3,18 @@
 import contextlib
 from types import SimpleNamespace
 
+import attrs
 import numpy as np
 import pytest
-from bee_spec_mtp import short_list
-from bee_spec_mtp.strategy import plan
+from bee_spec_mtp import device_list, short_list
+from bee_spec_mtp.strategy import Mtp, plan
 
 from bee_core import ConfigError, Engine
 from bee_core.cli.main import main
 from bee_core.contracts.ops import Graph, Tap
 from bee_core.contracts.program import Limits
 from bee_core.contracts.strategy import Budget, Committed, DraftRequest, StrategyContext
+from bee_core.contracts.weights import Weight
 from bee_core.host_rows import HostRows
 from bee_core.loading.gguf_file import open_gguf
 from bee_core.plugins.negotiation import describe
@@ -42,11 +44,11 @@ class Golden:
         self.target = describe(installed(), open_gguf(self.path), installed().settings())
 
     @contextlib.contextmanager
-    def drafting(self, backend, **options):
+    def drafting(self, backend, ops=frozenset(), **options):
         """draft(start) gives the proposal and the logits of each pass, after `start` tokens."""
         settings, limits = installed().settings(threads=1, **options), Limits(1, 512, 128, 16, 16)
         file = self.drafter and open_gguf(self.drafter)
-        planned = plan(StrategyContext(settings, self.target, None, limits, file))
+        planned = plan(StrategyContext(settings, self.target, None, limits, file, ops=ops))
         taps = [Tap(x=self.target.layer_outputs[layer]) for layer in planned.taps]
         select = next(n for n, op in enumerate(self.target.graph.ops) if op.kind == "Select")
         with drive(REFERENCE, Graph((*self.target.graph.ops[:select], *taps))) as driver:
@@ -68,13 +70,25 @@ class Golden:
                 request = DraftRequest(0, self.tokens[: start + 1], Budget(3))
                 return strategy.propose([request])[0], np.array(logits)
 
-            strategy = planned.open(SimpleNamespace(forward=forward))
+            strategy = planned.open(
+                SimpleNamespace(
+                    forward=forward, commit=runner.commit, reload=getattr(runner, "reload", None)
+                )
+            )
             yield draft
 
 
 @pytest.fixture(params=GOLDEN)
 def golden(request, shared):
     return Golden(shared, request.param)
+
+
+@pytest.fixture(params=["reference", pytest.param("cuda", marks=pytest.mark.cuda)])
+def each_chaining_backend(request):
+    backend = installed().backends.get(request.param, REFERENCE)
+    if not (probe := backend.probe(installed().settings())).available:
+        pytest.skip(probe.description)
+    return backend
 
 
 def engine_on(backend, path, **options):
@@ -85,7 +99,7 @@ def engine_on(backend, path, **options):
 
 
 def test_three_chained_drafts_match_the_recording(golden, each_backend):
-    with golden.drafting(each_backend) as draft:
+    with golden.drafting(each_backend, each_backend.ops) as draft:
         for turn, start in enumerate(golden.arrays["draft_starts"].tolist()):
             proposal, logits = draft(start)
             wanted = golden.arrays["draft_logits"][turn]
@@ -103,6 +117,15 @@ def test_the_short_list_holds_the_conversations_tokens(golden, monkeypatch, most
             wanted = golden.arrays["draft_logits"][turn, 0]
             assert proposal.tokens[0] == listed[wanted[listed].argmax()]
             assert logits.shape[1] == (32 if most_on_host else 512)
+
+
+@pytest.mark.parametrize("name", ["qwen35-mtp", "qwen35moe-mtp"])
+def test_a_chain_in_one_pass_matches_the_recording(shared, name):
+    golden = Golden(shared, name)
+    with golden.drafting(REFERENCE, REFERENCE.ops) as draft:
+        for turn, start in enumerate(golden.arrays["draft_starts"].tolist()):
+            wanted = golden.arrays["draft_logits"][turn]
+            np.testing.assert_allclose(draft(start)[1], wanted, atol=golden.tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["qwen35-mtp", "qwen35moe-mtp"])
@@ -138,6 +161,66 @@ def with_block(path, architecture="qwen35", alone=False):
         block |= dict.fromkeys(name for name in tiny_file(architecture).weights if "blk." in name)
     keys = {f"{architecture}.block_count": 5, f"{architecture}.nextn_predict_layers": 1}
     return write_tiny_model(path, architecture, tensors=block, metadata=keys)
+
+
+@pytest.mark.parametrize("places", [4096, 48, 8])
+def test_whole_chains_are_the_drafts_that_the_host_would_make(
+    tmp_path, each_chaining_backend, monkeypatch, places
+):
+    """The places are more than the tokens, are handed on between requests, or are too few."""
+    monkeypatch.setattr(device_list, "PLACES", places)
+    path, backend, drafts = with_block(tmp_path / "model.gguf"), each_chaining_backend, []
+    propose, proposals = Mtp.propose, []
+
+    def spy(mtp, requests):
+        found = propose(mtp, requests)
+        proposals.extend(
+            (each.tokens.copy(), new.tokens) for each, new in zip(requests, found, strict=True)
+        )
+        return found
+
+    monkeypatch.setattr(Mtp, "propose", spy)
+    options = {"spec_type": "mtp", "parallel": 2}
+    for ops, size in ((backend.ops - {"FeedBack"}, 0), (backend.ops, 32)):
+        able = attrs.evolve(backend, ops=ops)
+        with engine_on(able, path, spec_mtp_short_list=size, **options) as engine:
+            for first in (60, 160):
+                for start, count in ((first, 4), (first + 12, 7)):
+                    engine.submit(list(range(start, start + 12)), temperature=0, max_tokens=count)
+                while engine.step():
+                    pass
+        drafts.append({tokens.tobytes(): drafted for tokens, drafted in proposals})
+        proposals.clear()
+    assert drafts[0].keys() == drafts[1].keys()
+    if places != 48:
+        assert drafts[0] == drafts[1]
+    for key, drafted in drafts[0].items():
+        if drafted[0] in {*range(32), *np.frombuffer(key, np.int32)}:
+            assert drafts[1][key][0] == drafted[0]
+
+
+def test_the_devices_list_always_holds_the_tokens_of_the_sequences_it_covers(monkeypatch):
+    monkeypatch.setattr(device_list, "PLACES", 12)
+    head = Weight.from_array("head", np.arange(100)[:, None])
+    listing, rng = device_list.Listing(head, head, 10), np.random.default_rng(0)
+    on_device = listing.head.floats().copy()
+
+    def reload(weight, rows):
+        on_device[rows] = weight.slice_rows(rows.start, rows.stop).floats()
+
+    lists, seen = device_list.DeviceList(listing, SimpleNamespace(reload=reload)), {}
+    for slot in rng.integers(0, 3, 400).tolist():
+        if slot not in seen or rng.random() < 0.2:
+            lists.begin(slot)
+            seen[slot] = set(range(10))
+        tokens = rng.integers(0, 100, 2)
+        lists.add(slot, tokens)
+        seen[slot].update(tokens)
+        slots = [each for each in seen if each == slot or rng.random() < 0.3]
+        needed = set().union(*map(seen.get, slots))
+        assert lists.covers(slots) == (len(needed) <= 22)
+        assert len(needed) > 22 or needed <= set(on_device.ravel())
+        np.testing.assert_array_equal(on_device.ravel(), listing.tokens)
 
 
 @pytest.mark.parametrize("architecture", ["qwen35", "qwen35moe"])
