@@ -1,8 +1,10 @@
 """Peak resident memory at full context against the plan, and its drift over many chat turns.
 
     python benchmarks/memory.py MODEL.gguf --ctx-size 4096 --cache-type turbo3 --turns 200
+    python benchmarks/memory.py MODEL.gguf --ctx-size 16384 --card-gib 8 --moe-cache-mib auto
 
-The host's memory only. Run it once for each model: a process's peak cannot be reset.
+With --card-gib, the model is placed as for a card of that size, and nothing else may use the card.
+Run it once for each model: a process's peak cannot be reset.
 """
 
 from __future__ import annotations
@@ -11,9 +13,11 @@ import argparse
 import resource
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
+from server_process import sampled
 
 from bee_core import Engine
 
@@ -47,20 +51,31 @@ def chat(engine: Engine, turns: int) -> list[int]:
     return resident
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path)
-    parser.add_argument("--ctx-size", type=int, default=2048)
-    parser.add_argument("--cache-type", default="f16")
-    parser.add_argument("--cache-ram", type=int, default=0)
-    parser.add_argument("--spec-type")
-    parser.add_argument("--threads", type=int)
-    parser.add_argument("--turns", type=int, default=0)
-    options = vars(parser.parse_args())
-    model, cache, turns = (options.pop(name) for name in ("model", "cache_type", "turns"))
-    with Engine.load(
-        model, backend="cpu", cache_type_k=cache, cache_type_v=cache, **options
-    ) as engine:
+def on_a_card(model: Path, gib: int, **options: Any) -> None:
+    from bee_backend_cuda import CUDA
+    from cupy.cuda import runtime
+
+    def used() -> float:
+        free, total = runtime.memGetInfo()
+        return float(total - free)
+
+    limit, driver = CUDA.usable_bytes(gib << 30), used()
+    with (
+        sampled(used, 0.01) as samples,
+        Engine.load(
+            model, backend="cuda", max_device_memory=f"{limit // MIB}M", **options
+        ) as engine,
+    ):
+        fill_context(engine)
+        planned = engine.plan.total
+        placed = {name: engine.settings[name] for name in ("n_cpu_moe", "moe_cache_mib")}
+    print(f"{placed}; the driver takes {driver / MIB:.0f} MiB")
+    print(f"card: peak {(max(samples) - driver) / MIB:.0f} MiB, plan {planned.device / MIB:.0f}")
+    print(f"host: peak {peak_bytes() / MIB:.0f} MiB, plan {planned.host / MIB:.0f}")
+
+
+def on_the_cpu(model: Path, turns: int, **options: Any) -> None:
+    with Engine.load(model, backend="cpu", **options) as engine:
         fill_context(engine)
         resident = chat(engine, turns)
         plan, peak = engine.plan, peak_bytes()
@@ -71,6 +86,26 @@ def main() -> None:
     if resident:
         quarters = [f"{resident[turns * n // 4 - 1] / MIB:.1f}" for n in range(1, 5)]
         print(f"resident MiB after each quarter of {turns} turns: {', '.join(quarters)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--ctx-size", type=int, default=2048)
+    parser.add_argument("--cache-type", default="f16")
+    parser.add_argument("--cache-ram", type=int, default=0)
+    parser.add_argument("--spec-type")
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--turns", type=int, default=0)
+    parser.add_argument("--card-gib", type=int)
+    parser.add_argument("--moe-cache-mib")
+    options = vars(parser.parse_args())
+    model, cache, turns = (options.pop(name) for name in ("model", "cache_type", "turns"))
+    options |= {"cache_type_k": cache, "cache_type_v": cache}
+    if gib := options.pop("card_gib"):
+        on_a_card(model, gib, **options)
+    else:
+        on_the_cpu(model, turns, **options)
 
 
 if __name__ == "__main__":

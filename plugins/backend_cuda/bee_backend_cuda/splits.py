@@ -34,8 +34,8 @@ class Splitting:
         window_tiles = blocks(group.reach, self.replies.tile)
         if self._paged:
             self.near = min(window_tiles, splits // 2)
-            last = limits.context - 1
-            self.far = max(1, min(splits - self.near, self._far_tiles(self.replies, last)))
+            room = splits - blocks(self.near, 2)  # Near splits end early, so two take turns.
+            self.far = max(1, min(room, self._far_tiles(self.replies, limits.context - 1)))
         else:
             self.near, self.far = min(window_tiles + 1, splits), 1
 

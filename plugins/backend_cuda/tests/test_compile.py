@@ -44,7 +44,10 @@ def test_every_kernel_and_fragment_compiles(nvrtc, architecture):
         modules.update(module for module in found if module.headers)
     modules.update(Module.of("weights.cu", FORMAT=kind) for kind in FORMATS)
     plain = {"WARPS": 4, "TILES": 1, "ROW_TILES": 1, "GATED": 0, "FUNCTION": "COPY"}
-    narrow, wide = {"ROUTED": 0, "TILED": 1, "RESIDENT": 4}, {"TILES": 2, "ROW_TILES": 8}
+    narrow, wide = (
+        {"ROUTED": 0, "TILED": 1, "RESIDENT": 4, "AHEAD": 1},
+        {"TILES": 2, "ROW_TILES": 8},
+    )
     for first, second in in_pairs(FORMATS):
         modules.add(Module.of("matmul.cu", FIRST=first, SECOND=second, **plain, **narrow))
     modules.add(Module("convolve.cu"))

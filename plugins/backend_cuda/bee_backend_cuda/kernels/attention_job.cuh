@@ -65,7 +65,7 @@ DEVICE Range visible_keys(const Visibility &sees, const Row &row, bool far) {
     return far ? Range{oldest, paged} : Range{max(oldest, paged), stop};
 }
 
-// One block's work. The near splits come first, then the far ones, each for every query tile.
+// One block's work. The far splits come first, then the near ones, each for every query tile.
 struct Share {
     bool far;
     u32 head, place;          // `place` is the split's among a query's partials.
@@ -74,10 +74,10 @@ struct Share {
     Range common;             // The keys that every query sees.
 
     DEVICE Share(const Job &job) : head(blockIdx.x % KV_HEADS) {
-        const u32 near_blocks = job.near.tile_count * job.near.live;
-        far = blockIdx.x / KV_HEADS >= near_blocks;
+        const u32 far_blocks = job.far.tile_count * job.far.live;
+        far = blockIdx.x / KV_HEADS < far_blocks;
         const Splits &splits = far ? job.far : job.near;
-        const u32 block = blockIdx.x / KV_HEADS - (far ? near_blocks : 0), modulus = splits.modulus;
+        const u32 block = blockIdx.x / KV_HEADS - (far ? 0 : far_blocks), modulus = splits.modulus;
         const u32 split = block / splits.tile_count;
         const QueryTile tile = splits.tiles[block % splits.tile_count];
         place = split + (far ? job.near.live : 0);

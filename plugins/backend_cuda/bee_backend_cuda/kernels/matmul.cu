@@ -3,7 +3,8 @@
 // Work    A block makes 16 * TILES outputs for 8 * ROW_TILES rows, and each warp one of their sums.
 // ROUTED  The rows are those that chose one expert, as listed by experts.cu. With EXPERTS there
 //         is only one row, and each block works out the routing for itself.
-// Timing  The first weights are on their way before the kernel waits for its input.
+// Timing  The first weights are on their way before the kernel waits for its input. Where
+//         there are registers to load AHEAD, the next step's set out halfway through this one.
 
 #include "matmul_job.cuh"
 #ifdef EXPERTS
@@ -56,7 +57,7 @@ struct Share {
 
 template <class F>
 DEVICE void multiply(const Job &job, const Share &share, Sums &sums) {
-    constexpr int BYTES = Step<F>::BYTES;
+    constexpr int BYTES = Step<F>::BYTES, BEFORE_LOAD = AHEAD ? F::PIECES / 2 : F::PIECES;
     const int steps = job.x.pitch / 256 * Step<F>::PER_BLOCK;
     const int first_tile = share.slot * tile_count(share.part->outputs);
     const u8 *tiles[TILES];
@@ -86,9 +87,11 @@ DEVICE void multiply(const Job &job, const Share &share, Sums &sums) {
         const auto input = [&](int r, int piece) {
             return x[r] + (step * F::PIECES + piece) * (TILED ? 256 : 32);
         };
-        UNROLL for (int t = 0; t < TILES; ++t) weights[t].settle();
-        multiply_pieces<0, F::PIECES>(weights, input, sums);
+        Step<F> arrived[TILES];
+        UNROLL for (int t = 0; t < TILES; ++t) arrived[t] = weights[t], arrived[t].settle();
+        multiply_pieces<0, BEFORE_LOAD>(arrived, input, sums);
         load(step + WARPS);
+        multiply_pieces<BEFORE_LOAD, F::PIECES>(arrived, input, sums);
     }
 }
 

@@ -16,6 +16,7 @@ MOST_PARTS, MOST_FORMATS, MOST_ROW_TILES = 4, 2, 4
 LEAST_WARPS, MOST_WARPS = 4, 16
 RESIDENT_WARPS = 32  # On a multiprocessor, when one row is multiplied.
 REGISTERS = 65536
+MORE_REGISTERS = {64: 80, 80: 128, 128: 168}  # With a second step of weights on its way.
 FEW_GROUPS = 32
 WIDE_WARPS, WIDE_ROW_TILES = 8, (8, 6, 4)
 WIDE_FIXED_COST = 3  # Expanding a block's weights takes as long as multiplying so many row tiles.
@@ -109,8 +110,14 @@ def _narrow(product: Product, row_blocks: int, row_tiles: int, routed: bool) -> 
     tiles, warps = 2 if product.gated or several else 1, product.warps
     words = max(FORMATS[name].words for name in product.formats)
     registers = _registers(words, tiles, row_tiles)
-    resident = max(1, REGISTERS // (32 * warps * registers))
+    # A grid that leaves the card room has too few warps to hide the latency, and spare registers.
+    roomy = REGISTERS // (32 * warps * MORE_REGISTERS.get(registers, REGISTERS))
+    ahead = (
+        row_tiles == 1 and not routed and product.blocks(tiles) <= roomy * product.multiprocessors
+    )
+    resident = roomy if ahead else max(1, REGISTERS // (32 * warps * registers))
     defines = {"ROUTED": int(routed), "TILED": int(product.tiled), "RESIDENT": resident}
+    defines["AHEAD"] = int(ahead)
     module = product.module("matmul.cu", tiles, row_tiles, **defines)
     shared_bytes = 4 * warps * 8 * row_tiles * (TILE_ROWS * tiles + 4)
     return Variant(module, row_blocks, product.blocks(tiles), 32 * warps, shared_bytes)
