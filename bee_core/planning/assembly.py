@@ -62,7 +62,7 @@ class Assembly:
         fitted = Fitter(with_automatic_drafting(asked, room), room).fit_or_refuse()
         _warn_of_risks(fitted.blueprint)
         with contextlib.ExitStack() as resources:
-            loader = _Loader(fitted.blueprint, resources)
+            loader = _Loader(fitted, resources)
             blueprint = loader.ranked()
             fitted = attrs.evolve(fitted, blueprint=blueprint)
             runner = loader.target(blueprint)
@@ -86,10 +86,12 @@ class Assembly:
 class _Loader:
     """Opens each device once, and notes everything that must be closed."""
 
-    def __init__(self, blueprint: Blueprint, resources: contextlib.ExitStack) -> None:
+    def __init__(self, fitted: Fitted, resources: contextlib.ExitStack) -> None:
         self.devices: dict[Backend, Device] = {}
         self.runners: list[Runner] = []
-        self._blueprint = blueprint
+        self._blueprint, self._settings = fitted.blueprint, fitted.blueprint.settings
+        if fitted.plan.experts_in_place:
+            self._settings = self._settings.replace(repack=False)
         self._resources = resources
 
     def load(self, backend: Backend, program: Program) -> Runner:
@@ -137,7 +139,7 @@ class _Loader:
 
     def _device(self, backend: Backend) -> Device:
         if backend not in self.devices:
-            self.devices[backend] = backend.open(self._blueprint.settings)
+            self.devices[backend] = backend.open(self._settings)
             self._resources.callback(self.devices[backend].close)
         return self.devices[backend]
 

@@ -248,10 +248,11 @@ class Fitter:
         if fitted.plan.total.device > self._room.device:
             counts = range(1, len(self._sources.model.layer_outputs))
             # Too few layers on the GPU overflow the host instead, so search on its memory alone.
+            whole = self.varied(op_offload=False)
             count = _last(
-                counts, lambda n: self._try(gpu_layers=n).plan.total.device <= self._room.device
+                counts, lambda n: whole._try(gpu_layers=n).plan.total.device <= self._room.device
             )
-            if count and self._fits(gpu_layers=count):
+            if count and whole._fits(gpu_layers=count):
                 yield f"--gpu-layers {count}"
 
     def _longest_context(self, holds: Callable[..., bool], **changes: Any) -> int | None:
@@ -274,7 +275,7 @@ class Fitter:
 
     def longest_context(self) -> int:
         """The longest that could be stated, or 0."""
-        return self._longest_context(self._fits) or 0
+        return self._longest_context(self._fits, op_offload=False) or 0
 
     def varied(self, **changes: Any) -> Fitter:
         return Fitter(self._asked.redraw(**changes), self._room)

@@ -7,10 +7,12 @@ import math
 import attrs
 
 from ..contracts.backend import Backend, Footprint, Memory
+from ..contracts.ops import Experts
 from ..contracts.options import Settings
 from ..plugins import negotiation
 from . import host_memory
 from .blueprint import Blueprint
+from .placement import can_stream
 
 MIB = 1 << 20
 # The interpreter with its libraries, and the tokenizer's tables, as measured on Linux.
@@ -72,6 +74,7 @@ class MemoryPlan:
     shared: bool  # The device's bytes come out of the host's memory too.
     room: Room
     notes: tuple[str, ...]
+    experts_in_place: bool = False  # The host has no room to pack those that a card streams.
 
     @classmethod
     def of(cls, blueprint: Blueprint, room: Room) -> MemoryPlan:
@@ -99,12 +102,33 @@ class MemoryPlan:
             room=room,
             notes=tuple(dict.fromkeys(note for size in every for note in size.notes)),
         )
+        least = least._with_streaming(blueprint)
         allowed = settings["cache_ram"] * MIB
         if allowed < 0:  # Half of what is left: pageable weights and other programs want some too.
             left = max(room.host - least.host_bytes - settings["fit_target"] * MIB, 0)
             allowed = int(min(left / 2, MOST_SPARED_FOR_CHECKPOINTS))
         count = min(most, max(limits.slots, allowed // least.checkpoint_bytes))
         return attrs.evolve(least, checkpoint_count=count)
+
+    def _with_streaming(self, blueprint: Blueprint) -> MemoryPlan:
+        """A card streams weights from the file's pages, beside any copy that the CPU has packed."""
+        if not can_stream(blueprint.backend):
+            return self
+        dense = experts = 0
+        for stage in blueprint.stages:
+            for op in stage.program.ops() if stage.role == "offloaded" else ():
+                nbytes = sum(weight.nbytes for weight in op.weights() if weight.storage.mapped)
+                experts += nbytes if isinstance(op, Experts) else 0
+                dense += 0 if isinstance(op, Experts) else nbytes
+        spare = blueprint.settings["fit_target"] * MIB
+        roomy = self.host_bytes + dense + experts + spare <= self.room.host < math.inf
+        packs = roomy and blueprint.settings.get("repack", False)
+        return attrs.evolve(
+            self,
+            weights=self.weights + Memory(dense + (experts if packs else 0)),
+            pageable=self.pageable + dense,
+            experts_in_place=bool(experts) and not packs,
+        )
 
     @property
     def checkpoints(self) -> Memory:

@@ -9,6 +9,7 @@ import pytest
 from bee_core import ConfigError, DeviceError, hookimpl
 from bee_core.contracts import ops
 from bee_core.contracts.backend import REFERENCE_CODECS, Footprint, Memory, Probe
+from bee_core.loading.gguf_file import open_gguf
 from bee_core.planning.blueprint import Blueprint
 from bee_core.planning.cgroups import memory_limits
 from bee_core.planning.fitting import Fitter
@@ -272,6 +273,16 @@ def test_an_automatic_expert_cache_takes_what_the_plan_leaves(load, tiny, caplog
     assert 2 * MIB < plan.total.device <= 3 * MIB
     load(moe_cache_mib=100)
     assert "--moe-cache-mib has no effect" in caplog.text
+
+
+def test_streamed_experts_are_packed_as_well_only_where_the_plan_holds_both(load, tiny):
+    path = tiny("qwen35moe", experts=16)
+    options = {"backend": "card", "cpu_moe": True, "fit_target": 0, "cache_ram": 0}
+    both = load(path, [numpy_card()], **options).plan
+    tight = load(path, [numpy_card()], max_memory=f"{both.total.host // MIB}M", **options).plan
+    experts = sum(w.nbytes for name, w in open_gguf(path).weights.items() if "_exps" in name)
+    assert both.weights.host - tight.weights.host == experts
+    assert tight.experts_in_place and not both.experts_in_place
 
 
 @pytest.mark.parametrize("rule", ["exps", "exps=CUDA1", "(=CPU"])

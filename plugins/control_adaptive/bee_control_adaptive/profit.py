@@ -27,6 +27,7 @@ MOST_RECORD = 100.0  # Plain steps saved that speak for a drafter in later reque
 LOAN = 0.1  # The share of that record with which a request opens, whatever the last one lost.
 MOST_CAUTION = 4.0
 DEEP_PROBE = 1.2  # The most that a probe may risk, in shallow ones.
+OPENING_RISK = 1.2  # Plain steps that a proven drafter may stake on a request's first draft.
 MOST_WAIT = 2048  # Steps: one stall must not stop probing for good.
 REVIEW_INTERVAL = 4  # Routine steps to a decision, which costs a small model 2% of a step.
 STALENESS = 0.99  # What a plain step leaves of the weight of earlier drafts.
@@ -62,10 +63,14 @@ class Experience:
         self.book(saved)
         self.record = max(0, min(self.record + saved, MOST_RECORD))
 
+    @property
+    def proven(self) -> bool:
+        return LOAN * self.record > 1
+
     def open_request(self) -> None:
         """One text that drafts badly must not silence a drafter that has paid on many."""
-        if (loan := LOAN * self.record) > 1:
-            self.balance = max(self.balance, loan)
+        if self.proven:
+            self.balance = max(self.balance, LOAN * self.record)
         self.balance = min(self.balance, MOST_CARRIED)
 
 
@@ -106,7 +111,9 @@ class Profit:
         if self._needs_baseline():
             return PLAIN
         if self._opening:
-            depth, self._opening = self._probe_depth(), False
+            # A short reply would be well under way before a shallow start had grown.
+            risk = OPENING_RISK if self._experience.proven else 0
+            depth, self._opening = self._probe_depth(risk), False
             self._budget = Budget(depth, min(depth, limit.branches))
             return self._budget
         if self._budget.depth:
@@ -121,12 +128,13 @@ class Profit:
             return Budget(depth, depth)
         return PLAIN
 
-    def _probe_depth(self) -> int:
+    def _probe_depth(self, risk: float = 0) -> int:
         """As deep as last looked best, unless a miss there costs much more than a shallow one."""
         costs, shallow = self.costs, self._tuning.probe_depth(self._limit.depth)
         assert costs is not None
         depth = self._experience.promising or shallow
-        while depth > shallow and costs.of_a_miss(depth) > DEEP_PROBE * costs.of_a_miss(shallow):
+        risk = max(risk, DEEP_PROBE * costs.of_a_miss(shallow))
+        while depth > shallow and costs.of_a_miss(depth) > risk:
             depth -= 1
         return depth
 

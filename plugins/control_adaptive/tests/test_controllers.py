@@ -149,8 +149,9 @@ def test_one_miss_does_not_stop_a_request_whose_forerunners_paid():
     assert simulate(new(), late_start, "cpu", tokens=60)[0] > 1.5
 
 
-def test_a_request_starts_at_the_depth_that_paid_the_last_one():
-    new, drafter = controllers("profit"), Drafter(lambda position: 0.9, per_call=0.8)
+@pytest.mark.parametrize("cost", [{"per_call": 0.8}, {"per_call": 0.5, "per_token": 0.03}])
+def test_a_request_starts_at_the_depth_that_paid_the_last_one(cost):
+    new, drafter = controllers("profit"), Drafter(lambda position: 0.9, **cost)
     simulate(new(), drafter, "gpu")
     _, budgets = simulate(new(), drafter, "gpu", tokens=30)
     assert next(budget.depth for budget in budgets.values() if budget.depth) >= 12
