@@ -54,6 +54,8 @@ def _pieces(value: object) -> Iterator[bytes]:
         yield value.storage.view(value.offset, min(value.nbytes, _SAMPLE_BYTES)).tobytes()
     elif isinstance(value, Encoding):
         yield f"{value.codec} {value.format.nbytes} {value.kernels is None}".encode()
+        if isinstance(value.kernels, str):  # A GPU's fragment orders a page's bytes.
+            yield value.kernels.encode()
     elif isinstance(value, np.ndarray):
         yield value.tobytes()
     elif isinstance(value, str | int | float | np.generic):

@@ -9,11 +9,16 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import attrs
 import numpy as np
 import pytest
 from bee_cache_disk import records
+from bee_cache_disk.identity import identity
 
 from bee_core import ConfigError, Engine, RequestError, hookimpl
+from bee_core.contracts.prompt_store import PromptStoreContext
+from bee_core.testing.conformance.graphs import attention_graphs
+from bee_core.testing.driver import installed, make_program
 from bee_core.testing.reference import REFERENCE
 from bee_core.testing.tiny_models import write_tiny_model
 
@@ -117,6 +122,16 @@ def test_damage_costs_one_prefill(model, folder, caplog, kind, harm):
         assert engine.generate(tokens(500), **REQUEST).timings["cache_n"] == 0
     assert "is ignored" in caplog.text
     assert run(model, tokens(500)) == 499
+
+
+def test_pages_that_another_fragment_ordered_are_not_taken_for_ones_own(model):
+    def of(fragment):
+        encoding = attrs.evolve(installed().encoding("q8_0", 32, "cpu"), kernels=fragment)
+        program = make_program(REFERENCE, attention_graphs(head_dim=32), keys=encoding)
+        others = {"strategies": (), "device": "card", "versions": {}, "page_bytes": 0}
+        return identity(PromptStoreContext(settings={"model": model}, programs=[program], **others))
+
+    assert of("one order") == of("one order") != of("another")
 
 
 def test_the_least_recently_used_prompts_make_room(model, folder, caplog):
