@@ -25,7 +25,7 @@ _SAMPLER_NAMES = {name.replace("_", ""): name for name in _SAMPLERS.values()}
 _SAMPLER_NAMES |= {"nucleus": "top_p", "temp": "temperature", "typ": "typ_p", "typicalp": "typ_p"}
 
 
-def _or_word(parser: Parser, *words: str) -> Parser:
+def or_word(parser: Parser, *words: str) -> Parser:
     def parse(value: Any) -> Any:
         try:
             return value if value in words else parser(value)
@@ -109,7 +109,7 @@ def _samplers(value: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(_SAMPLER_NAMES[key] for key in keys if key in _SAMPLER_NAMES))
 
 
-_layers = _or_word(integer(-1), "auto", "all")
+_layers = or_word(integer(-1), "auto", "all")
 _threads = integer(-1, 1024)
 
 # fmt: off
@@ -179,7 +179,7 @@ SPECULATION = (
           "drop shorter drafts", per_request=True),
     _spec(("--spec-draft-p-min", "--draft-p-min"), real(0, 1), 0.0,
           "cut a draft at the first less likely token", per_request=True),
-    _spec(("--spec-draft-temp",), _or_word(real(0), "auto"), 0.0,
+    _spec(("--spec-draft-temp",), or_word(real(0), "auto"), 0.0,
           "sample drafts: keeps the distribution, not the text; auto follows --temp"),
     _spec(("--spec-dm-adaptive",), switch, True, "let a controller size the drafts",
           negations=("--no-spec-dm-adaptive",)),

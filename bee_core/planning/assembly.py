@@ -108,7 +108,8 @@ class _Loader:
         model, vocabulary = sources.model, sources.vocabulary
         harm = measure_sensitivity(self._load_exact, model, vocabulary, self._key_scales)
         types = mixture.ranked_types(sources, settings, plan.cache_types, plan.stages, harm)
-        return Blueprint.draw(sources, settings, plan.backend, plan.rows, types)
+        # A new placement would bring a second expert cache to the card.
+        return Blueprint.draw(sources, settings, plan.backend, plan.rows, types, plan.placement)
 
     def target(self, blueprint: Blueprint) -> Runner:
         sources = blueprint.sources

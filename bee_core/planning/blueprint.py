@@ -60,6 +60,7 @@ class Blueprint:
         backend: Backend,
         rows: int = 1,
         cache_types: Types | None = None,
+        placement: Placement | None = None,
     ) -> Blueprint:
         """Negotiate a run with these settings. A decode segment may have at least `rows` rows."""
         registry, model = sources.registry, sources.model
@@ -78,7 +79,7 @@ class Blueprint:
         taps = [model.layer_outputs[layer] for layer in tapped_layers(strategies)]
         graph = _with_taps(model.graph, taps)
 
-        placement = Placement.choose(model, settings, backend, host)
+        placement = placement or Placement.choose(model, settings, backend, host)
         cache_types = cache_types or planned_types(sources, settings, backend)
         cache = cache_maker(sources, cache_types, settings["kv_tail_tokens"], limits)
         (whole,) = Placement(backend, host).stages(graph, limits, cache)

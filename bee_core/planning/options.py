@@ -4,6 +4,7 @@ import re
 
 from ..contracts.options import Option, integer, switch
 from ..hookspecs import hookimpl
+from ..options import or_word
 
 
 def _overrides(value: object) -> tuple[tuple[str, str], ...]:
@@ -18,10 +19,6 @@ def _overrides(value: object) -> tuple[tuple[str, str], ...]:
     return tuple(rules)
 
 
-def _mib_or_auto(value: object) -> int | str:
-    return "auto" if value == "auto" else int(integer(0)(value))
-
-
 # fmt: off
 OPTIONS = (
     Option(("--cpu-moe", "-cmoe"), switch, False, "run every layer's experts on the CPU",
@@ -31,7 +28,7 @@ OPTIONS = (
     Option(("--override-tensor", "-ot"), _overrides, (),
            "PATTERN=CPU or PATTERN=GPU: where to multiply by the matrices whose names match",
            group="compute", repeatable=True),
-    Option(("--moe-cache-mib",), _mib_or_auto, 0,
+    Option(("--moe-cache-mib",), or_word(integer(0), "auto"), 0,
            "MiB of the card, or auto, for the host's most used experts. A seed's text then varies",
            group="compute"),
     Option(("--op-offload",), switch, True,

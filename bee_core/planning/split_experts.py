@@ -50,9 +50,9 @@ class Slots:
         self._on_host: Floats = np.where(numbers < count, ABSENT, numbers)
         self.card_table = Weight.from_array("slots", self._on_card)
         self.host_table = Weight.from_array("misses", self._on_host)
-        gate, up, down = op.experts.gate, op.experts.up, op.experts.down
-        self.mlp = Mlp(gate and self._slotted(gate), self._slotted(up), self._slotted(down))
-        self.mlp = attrs.evolve(self.mlp, activation=op.experts.activation)
+        mlp, slotted = op.experts, self._slotted
+        gate = mlp.gate and slotted(mlp.gate)
+        self.mlp = Mlp(gate, slotted(mlp.up), slotted(mlp.down), mlp.activation)
 
     def replace(self, slot: int, expert: int) -> list[tuple[Weight, range]]:
         """Gives the rows of weights that this changes."""

@@ -4,6 +4,7 @@ import attrs
 import numpy as np
 import pytest
 
+from bee_core import Engine
 from bee_core.contracts.ops import Experts, Linear, Mlp, Value
 from bee_core.contracts.program import Limits, RecentCache
 from bee_core.contracts.weights import Weight
@@ -11,6 +12,7 @@ from bee_core.models.builder import GraphBuilder
 from bee_core.planning import staged_runner
 from bee_core.planning.placement import Placement
 from bee_core.planning.split_experts import Slots
+from bee_core.testing.conformance.golden import GOLDEN
 from bee_core.testing.driver import Driver, Feed, drive, installed
 from bee_core.testing.random_weights import random_weight
 from bee_core.testing.reference import REFERENCE
@@ -73,3 +75,32 @@ def test_every_batch_gives_the_whole_op_while_the_cache_changes(cuda, form, slot
         check(role, rows, [0, 3, 6])
     for device in devices:
         device.close()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3moe", "qwen35moe"])
+@pytest.mark.parametrize(
+    "placement",
+    [
+        {"cpu_moe": True},
+        {"n_cpu_moe": 1, "moe_cache_mib": 1},
+        {"override_tensor": [r"blk\.1\.ffn_.*_exps=CPU,attn_output=CPU"]},
+        {"gpu_layers": 1},
+        {"gpu_layers": 1, "op_offload": False},
+    ],
+    ids=str,
+)
+def test_golden_logits_hold_under_every_placement(shared, cuda, family, placement):
+    path = shared / "fixtures" / f"{family}.gguf"
+    recorded = np.load(path.with_suffix(".npz"))
+    tokens, wanted = recorded["tokens"][:12].tolist(), recorded["logits"][:12]
+    registry = attrs.evolve(installed(), backends={**installed().backends, "cuda": cuda})
+    settings = registry.settings(model=str(path), backend="cuda", ctx_size=256, **placement)
+    with Engine(settings, registry) as engine:
+        streamed = engine.logits(tokens)
+        (piece,) = engine.stream(tokens, max_tokens=1, top_logprobs=5, cache_prompt=False)
+    np.testing.assert_allclose(streamed, wanted, atol=GOLDEN, rtol=0)
+    # A short prompt shares a decode batch, for which the host multiplies.
+    likeliest, logprobs = zip(*piece.top_logprobs, strict=True)
+    expected = wanted[-1] - np.logaddexp.reduce(wanted[-1])
+    np.testing.assert_allclose(logprobs, expected[list(likeliest)], atol=GOLDEN, rtol=0)
