@@ -35,7 +35,7 @@ from ..contracts.ops import (
 from ..contracts.options import Settings
 from ..contracts.program import Limits, PagedCache, Program, RecentCache
 from ..contracts.weights import Weight
-from .split_experts import Slots, matrices, split
+from .split_experts import Slots, mlp_weights, split
 
 Role = Literal["first", "main", "offloaded"]
 # The cache for some ops on a backend, given the model's number for each of their cache layers.
@@ -143,7 +143,7 @@ def _key(op: Experts) -> Weight:
 def _slots(layers: Sequence[Experts], mib: int | str) -> dict[Weight, Slots]:
     if not layers:
         return {}
-    one_of_each = sum(w.nbytes // op.count for op in layers for w in matrices(op.experts))
+    one_of_each = sum(w.nbytes // op.count for op in layers for w in mlp_weights(op.experts))
     count = 0 if isinstance(mib, str) else (mib << 20) // one_of_each
     return {_key(op): Slots(op, min(count, op.count)) for op in layers}
 

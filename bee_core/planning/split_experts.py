@@ -60,7 +60,7 @@ class Slots:
         self._on_host[self.experts[slot]], self._on_host[expert] = self.experts[slot], ABSENT
         self.experts[slot] = expert
         changed = [(self.card_table, range(1)), (self.host_table, range(1))]
-        for weight in matrices(self.mlp):
+        for weight in mlp_weights(self.mlp):
             changed.append((weight, range(slot * weight.shape[1], (slot + 1) * weight.shape[1])))
         return changed
 
@@ -71,7 +71,7 @@ class Slots:
         return Linear(Weight(weight.name, weight.type, shape, nbytes, storage), linear.bias)
 
 
-def matrices(mlp: Mlp) -> list[Weight]:
+def mlp_weights(mlp: Mlp) -> list[Weight]:
     return [linear.weight for linear in (mlp.gate, mlp.up, mlp.down) if linear]
 
 

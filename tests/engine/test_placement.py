@@ -15,7 +15,7 @@ from bee_core.planning.cgroups import memory_limits
 from bee_core.planning.fitting import Fitter
 from bee_core.planning.memory_plan import Room
 from bee_core.planning.sources import Sources
-from bee_core.planning.split_experts import matrices
+from bee_core.planning.split_experts import mlp_weights
 from bee_core.plugins.registry import Registry
 from bee_core.testing.reference import REFERENCE
 
@@ -196,7 +196,7 @@ def numpy_card(free_bytes=1024 * MIB):
     def size(programs, settings):
         (program,) = programs
         routed = [op for op in program.ops() if isinstance(op, ops.Experts)]
-        slotted = [weight for op in routed if op.slots for weight in matrices(op.experts)]
+        slotted = [weight for op in routed if op.slots for weight in mlp_weights(op.experts)]
         cached = sum(weight.nbytes for weight in slotted if weight.shape[0] > 1)
         whole = 10 * sum(not op.slots for op in routed) + len(program.cache_layers())
         weights = Memory(device=whole * MIB + cached)

@@ -14,6 +14,7 @@ from ...contracts.arrays import Bytes
 from ...contracts.program import Program
 from ...contracts.weights import Weight
 from ...loading.storage import MemoryLock
+from ...planning.split_experts import mlp_weights
 from . import _runtime, _weights
 from .memory import HUGE_PAGE, aligned, allocate
 
@@ -61,7 +62,7 @@ def matrices(
         for weight in _multiplied(op):
             chosen[weight, ops.Linear] = Matrix(weight, in_place=False)
         if isinstance(op, ops.Experts):
-            for weight in _mlp_weights(op.experts):
+            for weight in mlp_weights(op.experts):
                 packed = pack_experts or not weight.storage.mapped or Matrix(weight, False) in held
                 in_place = not packed or Matrix(weight, True) in held
                 chosen[weight, ops.Experts] = Matrix(weight, in_place)
@@ -77,14 +78,10 @@ def _multiplied(op: ops.Op) -> Iterator[Weight]:
         case ops.MatMul():
             yield from (linear.weight for linear in op.linears)
         case ops.FeedForward():
-            yield from _mlp_weights(op.mlp)
+            yield from mlp_weights(op.mlp)
         case ops.Experts():
             yield from (each for each in (op.router, op.shared_gate) if isinstance(each, Weight))
-            yield from _mlp_weights(op.shared) if op.shared else ()
-
-
-def _mlp_weights(mlp: ops.Mlp) -> list[Weight]:
-    return [linear.weight for linear in (mlp.gate, mlp.up, mlp.down) if linear]
+            yield from mlp_weights(op.shared) if op.shared else ()
 
 
 def can_pack_experts(program: Program, cache_bytes: int, limit: float) -> bool:

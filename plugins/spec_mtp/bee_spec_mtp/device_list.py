@@ -57,6 +57,7 @@ class DeviceList:
 
     def __init__(self, listing: Listing, runner: WeightReloading) -> None:
         self._listing, self._runner = listing, runner
+        self.tokens = listing.tokens  # By column of the drafter's logits.
         self._rare: dict[int, set[int]] = {}  # By slot.
         self._placed = set(listing.tokens[listing.size :].tolist())
         self._missing: dict[int, set[int]] = {}  # By slot: those of `_rare` that are not placed.
@@ -87,12 +88,11 @@ class DeviceList:
         return True
 
     def merged(self, slot: int, top: Top, normed: Floats) -> Top:
-        return top._replace(ids=self._listing.tokens[top.ids])
+        return top._replace(ids=self.tokens[top.ids])
 
     def _place(self, token: int, needed: set[int]) -> int:
-        tokens = self._listing.tokens
-        row = next(row for row in self._places if tokens[row] not in needed)
-        old, tokens[row] = int(tokens[row]), token
+        row = next(row for row in self._places if self.tokens[row] not in needed)
+        old, self.tokens[row] = int(self.tokens[row]), token
         self._placed ^= {old, token}
         for slot, missing in self._missing.items():
             missing.discard(token)

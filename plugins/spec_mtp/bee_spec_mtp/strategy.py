@@ -25,7 +25,7 @@ from bee_core.contracts.strategy import (
     StrategyContext,
     StrategyPlan,
 )
-from bee_core.drafting import Chain
+from bee_core.drafting import Chain, extend_chains
 from bee_core.host_rows import HostRows
 
 from . import ASSISTANT, gemma, has_block, has_companion, qwen
@@ -38,7 +38,6 @@ USUAL_DEPTH = 3  # Each draft costs a pass, and a block is trained to see one to
 DEEPEST_CHAIN = 5  # That is drafted in one pass: each depth is a graph of its own.
 LONGEST_LIST = 2**16  # For that too, as the device then holds the list's embeddings.
 PREFILL_ROWS = 256
-_NO_STATE = np.zeros(0, np.float32)
 
 
 @attrs.define(eq=False)
@@ -116,27 +115,30 @@ class Mtp:
             state[: len(tokens)] = inputs["state"]
             parts.append(_Rows(segment, [*tokens, *[-1] * more], {"state": state}))
         depths = [chain.request.budget.depth for chain in chains]
-        top, _ = self._forward(graph, parts, depths, chains)
+        logits, _ = self._forward(graph, parts, depths)
+        assert isinstance(self._lists, DeviceList)
+        extend_chains(chains, logits, depths, self._lists.tokens)
         self._runner.commit(kept)
-        for chain, depth, stop in zip(chains, depths, itertools.accumulate(depths), strict=True):
-            own = _part_of(top, slice(stop - depth, stop), chain.candidates)
-            chain.extend(self._lists.merged(chain.request.slot, own, _NO_STATE))
 
     def _extend(self, drafts: Sequence[_Draft], short: bool) -> None:
         chains = [draft.chain for draft in drafts]
         parts = list(map(self._advancing if self._drafter.advances else self._standing, drafts))
-        top, taps = self._forward("short" if short else "whole", parts, [1] * len(parts), chains)
+        logits, taps = self._forward("short" if short else "whole", parts, [1] * len(parts))
         assert taps is not None
+        candidates = max(chain.candidates for chain in chains)
+        top = logits.top(candidates, any(chain.needs_probabilities for chain in chains))
         for row, (draft, output) in enumerate(zip(drafts, taps.numpy(), strict=True)):
             chain, normed = draft.chain, output[: self._drafter.head.columns]
-            best = _part_of(top, slice(row, row + 1), chain.candidates)
+            own = np.s_[row : row + 1, : chain.candidates]
+            total = None if top.log_total is None else top.log_total[row : row + 1]
+            best = Top(top.ids[own], top.values[own], total)
             chain.extend(self._lists.merged(chain.request.slot, best, normed) if short else best)
             draft.states.append(output[-len(self._norm_weight) :].copy())
 
     def _forward(
-        self, graph: str, parts: Sequence[_Rows], counts: Sequence[int], chains: Sequence[Chain]
-    ) -> tuple[Top, Rows | None]:
-        """The candidates and the taps of so many last rows of each part."""
+        self, graph: str, parts: Sequence[_Rows], counts: Sequence[int]
+    ) -> tuple[Rows, Rows | None]:
+        """The logits and the taps of so many last rows of each part."""
         stops = itertools.accumulate(part.segment.count for part in parts)
         wanted = [r for stop, n in zip(stops, counts, strict=True) for r in range(stop - n, stop)]
         positions = [s.start + row for s, _, _ in parts for row in range(s.count)]
@@ -156,9 +158,7 @@ class Mtp:
         )
         logits, taps = self._runner.forward(batch)
         assert logits is not None
-        candidates = max(chain.candidates for chain in chains)
-        top = logits.top(candidates, any(chain.needs_probabilities for chain in chains))
-        return top, None if taps is None else taps.take(wanted)
+        return logits, None if taps is None else taps.take(wanted)
 
     def _advancing(self, draft: _Draft) -> _Rows:
         """First the waiting rows, which the anchor completes and so commits. Then the whole draft
@@ -201,11 +201,6 @@ def _chain_name(depth: int) -> str:
 
 def _chain_parents(count: int) -> Ints:
     return np.arange(-1, count - 1, dtype=np.int32)
-
-
-def _part_of(top: Top, rows: slice, candidates: int) -> Top:
-    total = None if top.log_total is None else top.log_total[rows]
-    return Top(top.ids[rows, :candidates], top.values[rows, :candidates], total)
 
 
 def _describe(context: StrategyContext) -> Drafter:
