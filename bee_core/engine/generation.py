@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +31,15 @@ def longest_reply(prompt: Prompt, settings: Mapping[str, Any], context: int) -> 
     if room < 1:
         raise ContextOverflowError(len(prompt), context)
     return room if settings["max_tokens"] < 0 else min(room, int(settings["max_tokens"]))
+
+
+class _Chosen(NamedTuple):
+    """A token of the reply that its parser and guards have yet to see."""
+
+    token: int
+    forced: bool
+    source: str
+    logprobs: tuple[float | None, tuple[tuple[int, float], ...]]
 
 
 class Generation:
@@ -88,6 +97,9 @@ class Generation:
         self._text: list[str] = []
         self._deltas: list[Delta] = []
         self._forced: deque[int] = deque()
+        self._unread: _Chosen | None = None
+        # Then the next pass does not depend on how a token reads.
+        self._may_lag = constraint is None and not settings["stop"]
         self._ending: tuple[StopType, str] | None = None
         self._first_token_at = 0.0
 
@@ -153,6 +165,7 @@ class Generation:
             self.scores[end - len(rows) : end] = logits.numpy(rows)
         if stop == self._size and self.max_tokens:
             self.advance(logits, rows[-1])
+            self.emit()
         elif stop == self._size:
             self._stop("limit", "token_limit")
 
@@ -163,7 +176,11 @@ class Generation:
         source_of: Callable[[int], str] = lambda token: "",
         draft: SampledDraft | None = None,
     ) -> int | None:
-        """Choose and emit the token that follows `row`; None if a guard stops the reply instead."""
+        """Choose the token that follows `row`; None if a guard stops the reply instead.
+
+        Where nothing hangs on its text, its piece waits for `emit`.
+        """
+        self.emit()
         if not self._forced:
             token = self.sampler.choose(logits, row, self.tokens, draft)
             self._review(token)
@@ -171,12 +188,22 @@ class Generation:
                 return None
         forced = bool(self._forced)
         token = self._forced.popleft() if forced else token
-        logprob, top_logprobs = self.sampler.logprobs(logits, row, token)
-        self._append(token, forced)
-        text, deltas = self._take()
-        piece = Piece(token, text, source_of(token), logprob, top_logprobs, deltas=deltas)
-        self.pieces.append(piece)
+        logprobs = self.sampler.logprobs(logits, row, token)
+        self._append(token)
+        self._unread = _Chosen(token, forced, source_of(token), logprobs)
+        last = token in self._vocabulary.end_tokens or self._size == len(self._tokens)
+        if last or not self._may_lag:
+            self.emit()
         return token
+
+    def emit(self) -> None:
+        """Turn the latest token into a piece, unless that is done."""
+        if self._unread is None:
+            return
+        (token, forced, source, logprobs), self._unread = self._unread, None
+        self._read(token, forced)
+        text, deltas = self._take()
+        self.pieces.append(Piece(token, text, source, *logprobs, deltas=deltas))
 
     def fail(self, error: BaseException) -> None:
         self.error = error
@@ -199,6 +226,7 @@ class Generation:
                 self.cancel()
 
     def _result(self) -> Result:
+        self.emit()
         stop_type, detail = self._ending or ("cancelled", "")
         if self._parser.reading:  # Only a guard or a cancellation ends a reply between tokens.
             self._parser.flush()
@@ -239,14 +267,16 @@ class Generation:
                 self._forced.extend(intervention.force)
                 return
 
-    def _append(self, token: int, forced: bool) -> None:
-        """Add a token to the reply, and note whether it ends it."""
+    def _append(self, token: int) -> None:
         self._tokens[self._size] = token
         self._size += 1
         now = time.perf_counter()
         self._first_token_at = self._first_token_at or now
         self.counters.predicted += 1
         self.counters.predicted_seconds = now - self._first_token_at
+
+    def _read(self, token: int, forced: bool) -> None:
+        """Show the latest token to those who follow the reply, and note whether it ends it."""
         if token in self._vocabulary.end_tokens:
             self._stop("eos")
         elif token < len(self._vocabulary):  # The head may be padded beyond the vocabulary.

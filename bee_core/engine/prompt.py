@@ -100,6 +100,7 @@ class Prompt:
 
 
 def shared_length(first: Keys, second: Keys) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length
+    if not (length := min(len(first), len(second))):
+        return 0
+    differs = first[:length] != second[:length]
+    return int(place) if differs[place := differs.argmax()] else length

@@ -104,8 +104,8 @@ class PromptCache:
     def save(self, slot: Slot, keys: Keys) -> Checkpoint:
         """Take a checkpoint of a slot, whose sequence is the beginning of `keys`."""
         keys = keys[: slot.length]
-        known = (each for each in self.checkpoints if np.array_equal(each.keys, keys))
-        checkpoint = next(known, None)
+        as_long = (each for each in self.checkpoints if len(each.keys) == len(keys))
+        checkpoint = next((each for each in as_long if _begins_with(keys, each.keys)), None)
         if checkpoint is None:
             self._latest.pop(slot.number, None)
             self._make_room()  # Before the copy, so the plan holds at the peak.
@@ -222,7 +222,14 @@ class PromptCache:
 
 
 def continues(keys: Keys, prefix: Keys) -> bool:
-    return len(prefix) < len(keys) and np.array_equal(keys[: len(prefix)], prefix)
+    return len(prefix) < len(keys) and _begins_with(keys, prefix)
+
+
+def _begins_with(keys: Keys, prefix: Keys) -> bool:
+    # A prompt is held against every checkpoint, and their last keys rule out nearly all.
+    if len(prefix) and keys[len(prefix) - 1] != prefix[-1]:
+        return False
+    return np.array_equal(keys[: len(prefix)], prefix)
 
 
 def checkpoint_places(

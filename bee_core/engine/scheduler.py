@@ -58,7 +58,8 @@ class Scheduler:
         self._end_tokens = blueprint.sources.vocabulary.end_tokens
         self._exact_prefill = EXACT_PREFILL in blueprint.features
         self._shared_prefill = SHARED_PREFILL in blueprint.features
-        self._shortest_checkpoint = SHORTEST_DEVICE_CHECKPOINT if blueprint.backend.discrete else 0
+        self._discrete = blueprint.backend.discrete
+        self._shortest_checkpoint = SHORTEST_DEVICE_CHECKPOINT if self._discrete else 0
         self._cache_bytes = plan.kv_cache.total
         self._page_bytes = blueprint.program.page_bytes()
 
@@ -164,7 +165,8 @@ class Scheduler:
             self._check_files()
             chunks = self._chunks(stops)
             if replies or chunks:
-                step.run(role, replies, chunks, self.target, self._drafting, self._candidates)
+                means = self.target, self._drafting, self._candidates
+                step.run(role, replies, chunks, *means, overlap=self._discrete and len(replies) > 1)
             self._check_files()  # The pass may have read some of another model.
             for job, chunk in chunks.items():
                 self._checkpoint(job)

@@ -48,8 +48,13 @@ def run(
     target: Target,
     drafting: Drafting,
     scratch: Candidates,
+    *,
+    overlap: bool,
 ) -> None:
-    """Give each reply at least one more token. A fault in a plugin fails its own job alone."""
+    """Give each reply at least one more token. A fault in a plugin fails its own job alone.
+
+    With `overlap`, the last of them becomes text while the device works on the next pass.
+    """
     began, speculating = time.perf_counter(), bool(drafting.names and replies)
     preparations = drafting.preparations if speculating else 0
     drafts = [_anchored(job) for job in replies]
@@ -62,6 +67,7 @@ def run(
         for job, draft in zip(replies, drafts, strict=True)
     ]
     result, taps = target.forward(role, [*trees, *prompts.values()])
+    _emit(replies)
     starting = [job for job, chunk in prompts.items() if chunk.wanted and job.generation.max_tokens]
     logits = Logits(result, [job.generation.sampler for job in (*replies, *starting)], scratch)
     paths, kept_rows, rows = [], [], 0
@@ -70,6 +76,8 @@ def run(
         kept_rows += [rows + node for node in paths[-1]]
         rows += draft.tree.size
     target.commit(trees, paths)
+    if not overlap:
+        _emit(replies)
     verified = time.perf_counter()
 
     if speculating:
@@ -86,6 +94,14 @@ def _anchored(job: Job) -> Draft:
     """A tree of the reply's last token, with room for its budget."""
     tree = TokenTree(job.generation.tokens[-1], 1 + sum(job.budget))
     return Draft(job.generation, job.slot.number, job.budget, tree)
+
+
+def _emit(replies: Sequence[Job]) -> None:
+    for job in replies:
+        try:
+            job.generation.emit()
+        except Exception as fault:
+            job.generation.fail(fault)
 
 
 def _accept(draft: Draft, names: list[str], logits: Logits, row: int) -> list[int]:

@@ -179,9 +179,9 @@ class ReplyParser:
 
     def _last_turn(self, prompt: Sequence[int], shown: set[int]) -> str:
         """The text after the prompt's last control token or picture."""
-        pieces = []
+        pieces, size = [], len(self._vocabulary)
         for token in reversed(prompt[-_PROMPT_TAIL:]):
-            known = 0 <= token < len(self._vocabulary)
+            known = 0 <= token < size
             if not (piece := known and self._vocabulary.piece(token, special=token in shown)):
                 break
             pieces.append(piece)
