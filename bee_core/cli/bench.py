@@ -105,8 +105,9 @@ def _measure(settings: Settings) -> list[dict[str, Any]]:
         results = []
         for name, count in counts.items():
             if count:
-                # Untimed: the first pass of a shape faults in memory, or captures a graph.
-                passes.rate(works[name], count if name == "verify" else min(count, 2))
+                # Untimed: a shape's first pass faults in memory, and its second captures a graph.
+                for each in (count, count) if name == "verify" else (min(count, 2),):
+                    passes.rate(works[name], each)
                 rates = [passes.rate(works[name], count) for _ in range(settings["repetitions"])]
                 rate = round(statistics.median(rates), 2)
                 results.append(

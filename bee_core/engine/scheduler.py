@@ -129,16 +129,17 @@ class Scheduler:
         self._oldest_first = not self._oldest_first
         if not self._oldest_first:
             jobs.sort(key=lambda job: job.remaining)
+        reply_rows = sum(1 + sum(job.budget) for job in replies)
         if self._exact_prefill:
             room = INTERLEAVED_TOKENS
             crowded = bool(replies) or (len(jobs) > 1 and jobs[0].remaining < room)
             may_share = jobs if crowded else []
         else:  # The load on the engine must not choose a prompt's kernels.
-            room = SHARED_PROMPT_ROWS
+            # A few rows over a round number cost a card a whole wave of blocks.
+            room = SHARED_PROMPT_ROWS - reply_rows % (SHARED_PROMPT_ROWS // 2)
             may_share = [j for j in jobs if j.short or j.pause - j.slot.length <= SHORT_REST]
         may_share = [job for job in may_share if self._can_share(job)]
 
-        reply_rows = sum(1 + sum(job.budget) for job in replies)
         room = min(room, limits.prefill_rows, limits.rows - reply_rows)
         sharing = {}
         for job in may_share:

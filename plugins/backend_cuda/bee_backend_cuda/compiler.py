@@ -36,6 +36,8 @@ class Compiler:
         self.architecture: int = max(a for a in nvrtc.getSupportedArchs() if a <= architecture)
         self._machine_code = self.architecture == architecture
         self.target = f"{'sm' if self._machine_code else 'compute'}_{self.architecture}"
+        if self.target == "sm_90":
+            self.target += "a"  # With the instructions that later cards lack.
         everything = (nvrtc.getVersion(), self.target, OPTIONS, sources())
         self._digest = hashlib.sha256(repr(everything).encode())
 

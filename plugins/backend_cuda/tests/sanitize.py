@@ -8,6 +8,7 @@ Each buffer gets an allocation of its own here, so that an overrun into a neighb
 import sys
 
 from bee_backend_cuda import memory
+from bee_backend_cuda.lowering import tile_kernel
 
 from bee_core.testing.conformance import backend_checks, select
 
@@ -51,6 +52,7 @@ def allocate_apart(gpu, buffers):
 
 if __name__ == "__main__":
     memory.allocate = allocate_apart
+    tile_kernel.WIDE_FROM = 0  # Otherwise only large matrices reach the wide kernel.
     for check in select(backend_checks("cuda"), *(sys.argv[1:] or PATTERNS)):
         check.run()
         print(check.name, "passed", flush=True)

@@ -46,7 +46,7 @@ def test_every_kernel_and_fragment_compiles(nvrtc, architecture):
     plain = {"WARPS": 4, "TILES": 1, "ROW_TILES": 1, "GATED": 0, "FUNCTION": "COPY"}
     narrow, wide = (
         {"ROUTED": 0, "TILED": 1, "RESIDENT": 4, "AHEAD": 1},
-        {"TILES": 2, "ROW_TILES": 8},
+        {"TILES": 2, "ROW_TILES": 8, "WARP_GROUPS": int(architecture == 90)},
     )
     for first, second in in_pairs(FORMATS):
         modules.add(Module.of("matmul.cu", FIRST=first, SECOND=second, **plain, **narrow))

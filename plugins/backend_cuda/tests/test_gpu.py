@@ -9,6 +9,7 @@ import pytest
 from bee_backend_cuda import CUDA, cards
 from bee_backend_cuda.device import CudaDevice
 from bee_backend_cuda.gpu import Gpu
+from bee_backend_cuda.lowering import tile_kernel
 
 from bee_core import ConfigError
 from bee_core.host_rows import HostRows
@@ -63,6 +64,13 @@ def test_golden_models_and_blocks(shared):
 def test_the_code_and_the_limits_of_an_rtx_3090(name, rtx_3090):
     (check,) = select(backend_checks(rtx_3090), f"/{name}")
     check.run()
+
+
+@pytest.mark.parametrize("name", ["/weights/", "/shapes/", "/invariance/prompts"])
+def test_the_wide_kernel_on_matrices_too_small_for_it(name, monkeypatch):
+    monkeypatch.setattr(tile_kernel, "WIDE_FROM", 0)
+    for check in select(backend_checks(CUDA), name):
+        check.run()
 
 
 @pytest.mark.parametrize("older", [False, True])

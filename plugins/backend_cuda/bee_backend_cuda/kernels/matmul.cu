@@ -55,6 +55,25 @@ struct Share {
     }
 };
 
+// Multiply pieces FROM to TO of a step. `x(r, piece)` is this lane's share of row tile r.
+template <int FROM, int TO, class F, class Input>
+DEVICE void multiply_pieces(const Step<F> (&weights)[TILES], Input x, Sums &sums) {
+    const auto with = [&](auto expand) {
+        UNROLL for (int piece = FROM; piece < TO; ++piece)
+            multiply_piece(weights, piece, [&](int r) { return x(r, piece); }, expand, sums);
+    };
+    if constexpr (F::TERNARY && ROW_TILES <= 2) {
+        u32 headers = 0;
+        UNROLL for (int t = 0; t < TILES; ++t)
+            headers |= weights[t].upper.header | weights[t].lower.header;
+        const auto quickly = [](const typename F::Row &strip, int piece, Pair *out) {
+            F::template expand<true>(strip, piece, nullptr, out);
+        };
+        if (!__ballot_sync(WARP, !Ternary::is_usual(headers))) return with(quickly);
+    }
+    with(expand_strip<F>);
+}
+
 template <class F>
 DEVICE void multiply(const Job &job, const Share &share, Sums &sums) {
     constexpr int BYTES = Step<F>::BYTES, BEFORE_LOAD = AHEAD ? F::PIECES / 2 : F::PIECES;

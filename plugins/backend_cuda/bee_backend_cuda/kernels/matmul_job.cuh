@@ -86,41 +86,26 @@ DEVICE void with_format(const Part &part, Work work) {
     work(FIRST());
 }
 
-template <int FROM, int TO, class F, class Input, class Expand>
-DEVICE void multiply_expanded(const Step<F> (&weights)[TILES], Input x, Expand expand, Sums &sums) {
-    UNROLL for (int piece = FROM; piece < TO; ++piece) {
-        uint4 b[ROW_TILES];
-        UNROLL for (int r = 0; r < ROW_TILES; ++r) b[r] = read<uint4>(x(r, piece));
-        UNROLL for (int tile = 0; tile < TILES; ++tile) {
-            Pair upper[4], lower[4];
-            expand(weights[tile].upper, piece, upper);
-            expand(weights[tile].lower, piece, lower);
-            UNROLL for (int r = 0; r < ROW_TILES; ++r) {
-                mma(sums[tile][r], upper[0], lower[0], upper[1], lower[1], b[r].x, b[r].y);
-                mma(sums[tile][r], upper[2], lower[2], upper[3], lower[3], b[r].z, b[r].w);
-            }
-        }
-    }
+template <class F>
+DEVICE void expand_strip(const typename F::Row &strip, int piece, Pair *out) {
+    F::expand(strip, piece, shared_grid<F>(), out);
 }
 
-// Multiply pieces FROM to TO of a step. `x(r, piece)` is this lane's share of row tile r.
-template <int FROM, int TO, class F, class Input>
-DEVICE void multiply_pieces(const Step<F> (&weights)[TILES], Input x, Sums &sums) {
-    using Row = typename F::Row;
-    if constexpr (F::TERNARY && ROW_TILES <= 2) {
-        u32 headers = 0;
-        UNROLL for (int t = 0; t < TILES; ++t)
-            headers |= weights[t].upper.header | weights[t].lower.header;
-        const auto quickly = [](const Row &strip, int piece, Pair *out) {
-            F::template expand<true>(strip, piece, nullptr, out);
-        };
-        if (!__ballot_sync(WARP, !Ternary::is_usual(headers)))
-            return multiply_expanded<FROM, TO>(weights, x, quickly, sums);
+// `x(r)` is this lane's share of the piece's columns in row tile r.
+template <class F, class Input, class Expand>
+DEVICE void multiply_piece(const Step<F> (&weights)[TILES], int piece, Input x, Expand expand,
+                           Sums &sums) {
+    uint4 b[ROW_TILES];
+    UNROLL for (int r = 0; r < ROW_TILES; ++r) b[r] = read<uint4>(x(r));
+    UNROLL for (int tile = 0; tile < TILES; ++tile) {
+        Pair upper[4], lower[4];
+        expand(weights[tile].upper, piece, upper);
+        expand(weights[tile].lower, piece, lower);
+        UNROLL for (int r = 0; r < ROW_TILES; ++r) {
+            mma(sums[tile][r], upper[0], lower[0], upper[1], lower[1], b[r].x, b[r].y);
+            mma(sums[tile][r], upper[2], lower[2], upper[3], lower[3], b[r].z, b[r].w);
+        }
     }
-    const auto expand = [](const Row &strip, int piece, Pair *out) {
-        F::expand(strip, piece, shared_grid<F>(), out);
-    };
-    multiply_expanded<FROM, TO>(weights, x, expand, sums);
 }
 
 // What the epilogue needs of each of a block's rows. It is read early, and used after a barrier.

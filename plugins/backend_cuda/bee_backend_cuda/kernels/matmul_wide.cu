@@ -6,27 +6,12 @@
 //         memory, so all warps share one read of them.
 // Timing  The next step's columns and weights arrive while this step is multiplied.
 
-#include "matmul_job.cuh"
+#include "columns.cuh"
 
-constexpr int BLOCK_WARPS = 8, THREADS = 32 * BLOCK_WARPS;
-constexpr int PIECE_VALUES = 256;  // Of a tile of eight rows, as activations.cuh orders them.
+#ifndef SPREAD_OVER
+#define SPREAD_OVER 4
+#endif
 constexpr int SUM_PITCH = 32 * BLOCK_WARPS + 4;  // Keeps a warp's stores on distinct banks.
-
-template <class F>
-struct Columns {
-    static constexpr int TILE_VALUES = F::PIECES * PIECE_VALUES;
-    u16 values[ROW_TILES][TILE_VALUES];
-
-    // Tiles past the last row repeat the last tile.
-    DEVICE void start_copy(const Job &job, int step) {
-        if (8 * threadIdx.x >= TILE_VALUES) return;
-        UNROLL for (int r = 0; r < ROW_TILES; ++r) {
-            const int number = min(int(blockIdx.x) * ROW_TILES + r, (job.rows - 1) / 8);
-            const u16 *tile = job.x.row(8 * number);
-            start_copy16(values[r] + 8 * threadIdx.x, tile + step * TILE_VALUES + 8 * threadIdx.x);
-        }
-    }
-};
 
 // `share` numbers this warp's outputs within the part.
 template <class F>
@@ -45,7 +30,7 @@ DEVICE void multiply(const Job &job, const Part *part, int share, Sums &totals) 
     load(0);
     await_earlier_kernels();
     Columns<F> *columns = reinterpret_cast<Columns<F> *>(dynamic_shared());
-    columns[0].start_copy(job, 0);
+    UNROLL for (int r = 0; r < ROW_TILES; ++r) columns[0].start_copy(job, 0, r);
     if (const int row = blockIdx.x * ROWS + threadIdx.x; threadIdx.x < ROWS && row < job.rows)
         RowFactors::find(job, threadIdx.x, row, blockIdx.y == 0);
 
@@ -53,16 +38,18 @@ DEVICE void multiply(const Job &job, const Part *part, int share, Sums &totals) 
     UNROLL_BY(1) for (int done = 0, step = 0; done < steps; ++done) {
         const bool ends_sum = step + WARPS >= steps, more = done + 1 < steps;
         step = ends_sum ? step % WARPS + 1 : step + WARPS;
-        sync_copies();
-        if (more) columns[(done + 1) % 2].start_copy(job, step);
-        const auto input = [&](int r, int piece) {
-            return columns[done % 2].values[r] + piece * PIECE_VALUES + 8 * lane_id();
-        };
+        Columns<F>::await();
         Step<F> weights[TILES];
         UNROLL for (int t = 0; t < TILES; ++t) weights[t] = coming[t], weights[t].settle();
-        multiply_pieces<0, F::PIECES / 2>(weights, input, sums);
-        if (more) load(step);  // Only now are there registers for it.
-        multiply_pieces<F::PIECES / 2, F::PIECES>(weights, input, sums);
+        UNROLL for (int piece = 0; piece < F::PIECES; ++piece) {
+            columns[done % 2].multiply(weights, piece, sums);
+            // A few at a time, so that the tensor cores are never long without work.
+            UNROLL for (int r = 0; r < ROW_TILES; ++r)
+                if (more && r * (F::PIECES * SPREAD_OVER / 8) / ROW_TILES == piece)
+                    columns[(done + 1) % 2].start_copy(job, step, r);
+            // Only now are there registers for it.
+            if (more && piece + 1 == F::PIECES / 2) load(step);
+        }
         if (!ends_sum) continue;
         UNROLL for (int t = 0; t < TILES; ++t)
             UNROLL for (int r = 0; r < ROW_TILES; ++r)
@@ -90,22 +77,25 @@ DEVICE void finish(const Job &job, const Part *parts, int block, const Sums &tot
     const bool folds = !GATED && job.folding.norms;
     Eight biases(part.bias, output, width),
         up_biases(GATED ? parts[1].bias : nullptr, output, width);
-    Eight gains(folds ? job.folding.weight : nullptr, output, width), residuals[TURNS];
-    UNROLL for (int turn = 0; turn < TURNS; ++turn)
-        if (const int row = blockIdx.x * ROWS + row_of(turn);
-            !GATED && job.residual && row < job.rows)
-            residuals[turn] = {job.residual + u64(row) * width, output, width};
+    Eight gains(folds ? job.folding.weight : nullptr, output, width);
+    const auto residual_of = [&](int turn) {
+        const int row = blockIdx.x * ROWS + row_of(turn);
+        const bool adds = !GATED && job.residual && turn < TURNS && row < job.rows;
+        return Eight(adds ? job.residual + u64(row) * width : nullptr, output, width);
+    };
+    Eight residuals = residual_of(0), next = residual_of(1);
     __syncthreads();
 
-    UNROLL for (int turn = 0; turn < TURNS; ++turn) {
+    // Unrolled, this would take longer to fetch than to run.
+    UNROLL_BY(1) for (int turn = 0; turn < TURNS; ++turn) {
         const int i = row_of(turn), row = blockIdx.x * ROWS + i;
         if (row >= job.rows) return;
         const RowFactors factors = RowFactors::of(i);
         Eight values(shared[i], column, SUM_PITCH),
             ups(GATED ? shared[i] : nullptr, column + 16, SUM_PITCH);
         UNROLL for (int n = 0; n < 8; ++n)
-            values[n] =
-                factors.value(values[n], biases[n], ups[n], up_biases[n]) + residuals[turn][n];
+            values[n] = factors.value(values[n], biases[n], ups[n], up_biases[n]) + residuals[n];
+        residuals = next, next = residual_of(turn + 2);
         part.out.store(row, output, width, values);
         if (!folds) continue;
         u64 squares = 0;

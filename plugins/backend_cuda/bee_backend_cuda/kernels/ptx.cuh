@@ -1,5 +1,5 @@
-// Every machine instruction that the kernels name. No other file holds assembly, and none needs a
-// toolkit header.
+// The machine instructions that the kernels name. Only ptx_hopper.cuh also holds assembly, and no
+// file needs a toolkit header.
 //
 // A `u16` holds one float16. A `Pair` holds two, the first in its low bits.
 #pragma once

@@ -13,14 +13,14 @@ from ..varying import Size, varying
 from .context import Folding, Operand, Pass, Scaling, Sink
 
 MOST_PARTS, MOST_FORMATS, MOST_ROW_TILES = 4, 2, 4
-LEAST_WARPS, MOST_WARPS = 4, 16
+LEAST_WARPS, LOOPING_WARPS, MOST_WARPS = 4, 12, 16
 RESIDENT_WARPS = 32  # On a multiprocessor, when one row is multiplied.
 REGISTERS = 65536
 MORE_REGISTERS = {64: 80, 80: 128, 128: 168}  # With a second step of weights on its way.
 FEW_GROUPS = 32
 WIDE_WARPS, WIDE_ROW_TILES = 8, (8, 6, 4)
 WIDE_FIXED_COST = 3  # Expanding a block's weights takes as long as multiplying so many row tiles.
-WIDE_SHARED_BYTES = 65 * 1024
+WIDE_SHARED_BYTES, WARP_GROUP_SHARED_BYTES = 65 * 1024, 80 * 1024
 WIDE_FROM = 0.45  # Of the multiprocessors, that the wide kernel must fill to be the quicker.
 
 
@@ -55,6 +55,7 @@ class Product(NamedTuple):
     function: str
     tiled: bool
     multiprocessors: int
+    warp_groups: bool  # Whether the card has them.
 
     def blocks(self, tiles: int) -> int:
         return sum(
@@ -90,13 +91,14 @@ def _warps(tiles: int, steps: int, multiprocessors: int) -> int:
         warps *= 2
     while warps > steps:
         warps //= 2
-    return warps
+    # With more, a block of several rows would spill in its loop.
+    return min(warps, LOOPING_WARPS) if steps > warps else warps
 
 
 def _registers(words: int, tiles: int, row_tiles: int) -> int:
     """The fewest that do not spill: resident warps are what hides the memory's latency."""
     if row_tiles > 1:
-        return 128 if row_tiles == 2 else 168
+        return 128
     if tiles == 1:
         return 64 if words <= 13 else 80
     return 80 if words <= 9 else 128
@@ -109,13 +111,14 @@ def _narrow(product: Product, row_blocks: int, row_tiles: int, routed: bool) -> 
     several |= routed and row_blocks > FEW_GROUPS
     tiles, warps = 2 if product.gated or several else 1, product.warps
     words = max(FORMATS[name].words for name in product.formats)
-    registers = _registers(words, tiles, row_tiles)
-    # A grid that leaves the card room has too few warps to hide the latency, and spare registers.
-    roomy = REGISTERS // (32 * warps * MORE_REGISTERS.get(registers, REGISTERS))
-    ahead = (
-        row_tiles == 1 and not routed and product.blocks(tiles) <= roomy * product.multiprocessors
-    )
-    resident = roomy if ahead else max(1, REGISTERS // (32 * warps * registers))
+    fewest = _registers(words, tiles, row_tiles)
+    tight, roomy = (max(1, REGISTERS // (32 * warps * n)) for n in (fewest, MORE_REGISTERS[fewest]))
+    needed = blocks(product.blocks(tiles) * row_blocks, product.multiprocessors)
+    # Registers are spared only to fit the grid into one wave, or where they would be little use.
+    hungry = row_tiles > 2 or (product.gated and not routed)
+    spacious = (needed <= roomy and not routed) or (hungry and (routed or needed > tight))
+    resident = roomy if spacious else tight
+    ahead = spacious and roomy < tight and row_tiles <= 2
     defines = {"ROUTED": int(routed), "TILED": int(product.tiled), "RESIDENT": resident}
     defines["AHEAD"] = int(ahead)
     module = product.module("matmul.cu", tiles, row_tiles, **defines)
@@ -138,9 +141,13 @@ def _wide(product: Product, rows: int) -> Variant:
         waves = blocks(blocks(rows, 8 * row_tiles) * output_blocks, product.multiprocessors)
         return waves * (row_tiles + WIDE_FIXED_COST)
 
-    row_tiles = min(WIDE_ROW_TILES, key=cost)
-    module, row_blocks = product.module("matmul_wide.cu", 2, row_tiles), blocks(rows, 8 * row_tiles)
-    return Variant(module, row_blocks, output_blocks, 32 * WIDE_WARPS, WIDE_SHARED_BYTES)
+    groups = product.warp_groups
+    row_tiles = max(WIDE_ROW_TILES) if groups else min(WIDE_ROW_TILES, key=cost)
+    module = product.module("matmul_wide.cu", 2, row_tiles, WARP_GROUPS=int(groups))
+    shared_bytes = WARP_GROUP_SHARED_BYTES if groups else WIDE_SHARED_BYTES
+    return Variant(
+        module, blocks(rows, 8 * row_tiles), output_blocks, 32 * WIDE_WARPS, shared_bytes
+    )
 
 
 def _variant(product: Product, rows: int) -> Variant:
@@ -173,7 +180,8 @@ def tile_matmul(
     multiprocessors = step.resources.card.multiprocessors
     warps = _warps(tiles, min(Tiling.of(weight).steps for weight in weights), multiprocessors)
     counts = tuple(map(outputs, leading))
-    product = Product(tuple(grids), counts, warps, gated, function, x.tiled, multiprocessors)
+    card = multiprocessors, step.resources.card.architecture == 90
+    product = Product(tuple(grids), counts, warps, gated, function, x.tiled, *card)
 
     described: list[tuple[object, ...]] = [(None, None, Sink(), 0, 0)] * MOST_PARTS
     for number, (linear, sink) in enumerate(parts):
