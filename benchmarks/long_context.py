@@ -5,7 +5,7 @@
 
 `quality` reads the whole context through each type, once. `speed` reads only its start and fills
 the other pages with copies, since a page takes the same time whatever it holds.
-`auto:3.4` is the mixture with a budget of 3.4 bits.
+`auto:3.4` is the mixture with a budget of 3.4 bits, and `kvarn3/4096` has an exact tail of 4,096.
 """
 
 import argparse
@@ -153,9 +153,10 @@ def main() -> None:
     settings = registry.settings(model=args.model, threads=args.t, ctx_size=args.d + 1024)
     types = {}
     for label in ("f16", *args.types.split(",")):
-        name, _, bits = label.partition(":")
-        budget = float(bits or 0)
-        types[label] = settings.replace(cache_type_k=name, cache_type_v=name, cache_bits=budget)
+        kind, _, tail = label.partition("/")
+        name, _, bits = kind.partition(":")
+        own = settings.replace(cache_type_k=name, cache_type_v=name, cache_bits=float(bits or 0))
+        types[label] = own.replace(kv_tail_tokens=int(tail)) if tail else own
     if args.test == "quality":
         print(quality(registry, types, read_text(args.text), args.d))
     else:

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from ..contracts.arrays import Ints
 from ..contracts.commands import Command
 from ..contracts.errors import ConfigError
 from ..contracts.options import Option, Settings, integer, text
@@ -30,12 +29,14 @@ class Passes:
         self._width = width
         self._random = np.random.default_rng(0)
         self._depth = depth
-        self._prompt = Prompt.join([self._tokens(target.limits.context).tolist()])
+        self._prompt = Prompt.join([self._tokens(target.limits.context)])
+        self._upcoming: list[int] = []
         self.prefill(depth)
         self._pages = self._slot.pages.settled(depth)
         self._state = target.runner.save(0, depth) if depth else None
 
     def rate(self, work: Callable[[int], None], count: int) -> float:
+        self._upcoming = self._tokens(count)
         self._slot.pages.reset(self._pages)
         self._slot.length = self._depth
         if self._state is not None:
@@ -57,7 +58,7 @@ class Passes:
             self.verify(1)
 
     def verify(self, count: int) -> None:
-        anchor, *drafts = self._tokens(count).tolist()
+        anchor, *drafts = (self._upcoming.pop() for _ in range(count))
         tree = TokenTree(anchor, count)
         tree.merge(drafts, None, 0, count, self._width)
         trees = [Chunk.of_tree(self._slot, tree)]
@@ -66,8 +67,8 @@ class Passes:
         logits.top(1)
         self._target.commit(trees, [range(count)])
 
-    def _tokens(self, count: int) -> Ints:
-        return self._random.integers(0, self._width, count, np.int32)
+    def _tokens(self, count: int) -> list[int]:
+        return self._random.integers(0, self._width, count, np.int32).tolist()
 
 
 def run(settings: Settings) -> int:

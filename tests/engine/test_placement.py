@@ -9,6 +9,7 @@ import pytest
 from bee_core import ConfigError, DeviceError, hookimpl
 from bee_core.contracts import ops
 from bee_core.contracts.backend import REFERENCE_CODECS, Footprint, Memory, Probe
+from bee_core.contracts.strategy import Proposal
 from bee_core.loading.gguf_file import open_gguf
 from bee_core.planning.blueprint import Blueprint
 from bee_core.planning.cgroups import memory_limits
@@ -53,6 +54,51 @@ def card(free_bytes=1024 * MIB, available=True, codecs=("f16", "q8_0", "q4_0"), 
         bee_codec_kernels=hookimpl(lambda: kernels),
         opened=opened,
     )
+
+
+@pytest.mark.parametrize("speculating", [False, True])
+def test_text_that_is_made_during_the_next_pass_is_the_same(load, prompt, strategy, speculating):
+    repeating = strategy(lambda request: Proposal(request.tokens[-2:].tolist()))
+    on_card = load(plugins=[card(), *[repeating] * speculating], backend="card", parallel=4)
+    asked = {"max_tokens": 24, "seed": 1, "top_logprobs": 2, "ignore_eos": True}
+    alone = [list(on_card.stream(prompt(20, n), **asked)) for n in range(3)]
+    stop = next(piece.text for piece in alone[2][8:] if piece.text)
+    stopped = on_card.generate(prompt(20, 2), stop=[stop], **asked)
+
+    whole, cancelled = (on_card.submit(prompt(20, n), **asked) for n in range(2))
+    stopping = on_card.submit(prompt(20, 2), stop=[stop], **asked)
+    while cancelled.counters.predicted < 6:
+        on_card.step()
+    assert len(cancelled.pieces) == cancelled.counters.predicted - 1
+    cancelled.cancel()
+    while on_card.step():
+        pass
+    assert list(whole.pieces) == alone[0]
+    kept = [piece for piece in cancelled.pieces if piece.token >= 0]
+    assert kept == alone[1][: len(cancelled.result.tokens)]
+    assert (stopping.result.text, stopping.result.tokens) == (stopped.text, stopped.tokens)
+
+
+def test_a_guard_that_fails_during_the_next_pass_ends_only_its_own_reply(load, prompt):
+    class Failing:
+        seen = 0
+
+        def review(self, token):
+            return None
+
+        def advance(self, token, forced):
+            self.seen += 1
+            if self.seen == 5:
+                raise ValueError("a plugin's fault")
+
+    on_card = load(plugins=[card()], backend="card", parallel=2)
+    asked = {"max_tokens": 12, "seed": 1, "ignore_eos": True}
+    failing = on_card.submit(prompt(20, 1), guards={"failing": Failing()}, **asked)
+    neighbour = on_card.submit(prompt(20), **asked)
+    while on_card.step():
+        pass
+    assert str(failing.error) == "a plugin's fault"
+    assert neighbour.result.tokens == on_card.generate(prompt(20), **asked).tokens
 
 
 def test_an_unstated_context_shrinks_and_says_so(load, caplog):

@@ -8,9 +8,6 @@
 
 #include "columns.cuh"
 
-#ifndef SPREAD_OVER
-#define SPREAD_OVER 4
-#endif
 constexpr int SUM_PITCH = 32 * BLOCK_WARPS + 4;  // Keeps a warp's stores on distinct banks.
 
 // `share` numbers this warp's outputs within the part.
@@ -45,7 +42,7 @@ DEVICE void multiply(const Job &job, const Part *part, int share, Sums &totals) 
             columns[done % 2].multiply(weights, piece, sums);
             // A few at a time, so that the tensor cores are never long without work.
             UNROLL for (int r = 0; r < ROW_TILES; ++r)
-                if (more && r * (F::PIECES * SPREAD_OVER / 8) / ROW_TILES == piece)
+                if (more && r * (F::PIECES / 4) / ROW_TILES == piece)
                     columns[(done + 1) % 2].start_copy(job, step, r);
             // Only now are there registers for it.
             if (more && piece + 1 == F::PIECES / 2) load(step);

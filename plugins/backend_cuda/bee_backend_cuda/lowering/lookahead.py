@@ -11,7 +11,7 @@ NO_LOOKAHEAD = ((None, 0), (None, 0))
 LAUNCH_BYTES = 8 * 2**20
 CACHE_SHARE = 0.4  # Of the L2 cache, for weights that have been fetched and not yet multiplied.
 FETCHING_THREADS = 16384
-MOST_ROWS = 32  # With more, the matmuls wait for arithmetic rather than for the memory.
+MOST_ROWS = 16  # With more, the matmuls wait for arithmetic rather than for the memory.
 
 
 def look_ahead(work: list[Work | HostWork], card: Card) -> list[Work | HostWork]:

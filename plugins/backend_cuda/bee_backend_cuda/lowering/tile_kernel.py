@@ -13,7 +13,7 @@ from ..varying import Size, varying
 from .context import Folding, Operand, Pass, Scaling, Sink
 
 MOST_PARTS, MOST_FORMATS, MOST_ROW_TILES = 4, 2, 4
-LEAST_WARPS, LOOPING_WARPS, MOST_WARPS = 4, 12, 16
+LEAST_WARPS, CROWDED_WARPS, MOST_WARPS = 4, 12, 16
 RESIDENT_WARPS = 32  # On a multiprocessor, when one row is multiplied.
 REGISTERS = 65536
 MORE_REGISTERS = {64: 80, 80: 128, 128: 168}  # With a second step of weights on its way.
@@ -91,8 +91,9 @@ def _warps(tiles: int, steps: int, multiprocessors: int) -> int:
         warps *= 2
     while warps > steps:
         warps //= 2
-    # With more, a block of several rows would spill in its loop.
-    return min(warps, LOOPING_WARPS) if steps > warps else warps
+    # The largest blocks spill in a loop, and two of them leave the next kernel no room to start.
+    crowded = steps > warps or tiles > multiprocessors
+    return min(warps, CROWDED_WARPS) if crowded else warps
 
 
 def _registers(words: int, tiles: int, row_tiles: int) -> int:
@@ -118,7 +119,7 @@ def _narrow(product: Product, row_blocks: int, row_tiles: int, routed: bool) -> 
     hungry = row_tiles > 2 or (product.gated and not routed)
     spacious = (needed <= roomy and not routed) or (hungry and (routed or needed > tight))
     resident = roomy if spacious else tight
-    ahead = spacious and roomy < tight and row_tiles <= 2
+    ahead = spacious and row_tiles <= 2
     defines = {"ROUTED": int(routed), "TILED": int(product.tiled), "RESIDENT": resident}
     defines["AHEAD"] = int(ahead)
     module = product.module("matmul.cu", tiles, row_tiles, **defines)
