@@ -68,7 +68,7 @@ class Passes:
         self._target.commit(trees, [range(count)])
 
     def _tokens(self, count: int) -> list[int]:
-        return self._random.integers(0, self._width, count, np.int32).tolist()
+        return list(map(int, self._random.integers(0, self._width, count, np.int32)))
 
 
 def run(settings: Settings) -> int:

@@ -30,6 +30,7 @@ class _Bytes(dict[int, str]):
 
 
 _BYTES = _Bytes({ord(letter): chr(byte) for byte, letter in _LETTERS.items()})
+_SPACE = _LETTERS[ord(" ")].encode()
 
 
 class ByteLevel:
@@ -80,4 +81,6 @@ class ByteLevel:
 
     @staticmethod
     def piece(text: bytes) -> bytes:
+        if (plain := text.replace(_SPACE, b" ")).isascii():  # Most are, and this is far quicker.
+            return plain
         return text.decode(errors="replace").translate(_BYTES).encode("latin-1")
