@@ -27,7 +27,8 @@ struct Columns {
         const int first = threadIdx.x / 128, word = threadIdx.x % 128;
         const u16 *source = row_tile(job, r) + step * F::PIECES * PIECE_VALUES + 2 * threadIdx.x;
         UNROLL for (int piece = 0; piece < F::PIECES; piece += THREADS / 128)
-            start_copy4(&words[r][first + piece][word % 4][word / 4], source + piece * PIECE_VALUES);
+            start_copy4(&words[r][first + piece][word % 4][word / 4],
+                        source + piece * PIECE_VALUES);
     }
 
     static DEVICE void await() {

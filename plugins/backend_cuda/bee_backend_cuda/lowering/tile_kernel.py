@@ -55,7 +55,7 @@ class Product(NamedTuple):
     function: str
     tiled: bool
     multiprocessors: int
-    warp_groups: bool  # Whether the card has them.
+    warp_groups: bool  # Whether the card has sm_90's instructions for them.
 
     def blocks(self, tiles: int) -> int:
         return sum(
@@ -97,12 +97,30 @@ def _warps(tiles: int, steps: int, multiprocessors: int) -> int:
 
 
 def _registers(words: int, tiles: int, row_tiles: int) -> int:
-    """The fewest that do not spill: resident warps are what hides the memory's latency."""
+    """The fewest that hardly spill: resident warps are what hides the memory's latency."""
     if row_tiles > 1:
-        return 128
+        return 168 if row_tiles > 2 and words > 13 else 128
     if tiles == 1:
         return 64 if words <= 13 else 80
     return 80 if words <= 9 else 128
+
+
+def _residency(
+    product: Product, grid: int, tiles: int, row_tiles: int, routed: bool
+) -> tuple[int, bool]:
+    """The blocks on a multiprocessor, and whether they have registers to spare."""
+    words = max(FORMATS[name].words for name in product.formats)
+    fewest = _registers(words, tiles, row_tiles)
+    most = MORE_REGISTERS.get(fewest, fewest)
+    tight, roomy = (max(1, REGISTERS // (32 * product.warps * each)) for each in (fewest, most))
+    needed = blocks(grid, product.multiprocessors)
+    if routed:
+        spare = row_tiles > 2
+    elif needed <= tight:  # One wave of blocks is worth more than registers.
+        spare = needed <= roomy
+    else:
+        spare = row_tiles > 2 or product.gated
+    return roomy if spare else tight, spare
 
 
 def _narrow(product: Product, row_blocks: int, row_tiles: int, routed: bool) -> Variant:
@@ -111,17 +129,10 @@ def _narrow(product: Product, row_blocks: int, row_tiles: int, routed: bool) -> 
     several = row_tiles > 1 and (routed or product.blocks(2) * 2 >= product.multiprocessors)
     several |= routed and row_blocks > FEW_GROUPS
     tiles, warps = 2 if product.gated or several else 1, product.warps
-    words = max(FORMATS[name].words for name in product.formats)
-    fewest = _registers(words, tiles, row_tiles)
-    tight, roomy = (max(1, REGISTERS // (32 * warps * n)) for n in (fewest, MORE_REGISTERS[fewest]))
-    needed = blocks(product.blocks(tiles) * row_blocks, product.multiprocessors)
-    # Registers are spared only to fit the grid into one wave, or where they would be little use.
-    hungry = row_tiles > 2 or (product.gated and not routed)
-    spacious = (needed <= roomy and not routed) or (hungry and (routed or needed > tight))
-    resident = roomy if spacious else tight
-    ahead = spacious and row_tiles <= 2
+    grid = row_blocks * product.blocks(tiles)
+    resident, spare = _residency(product, grid, tiles, row_tiles, routed)
     defines = {"ROUTED": int(routed), "TILED": int(product.tiled), "RESIDENT": resident}
-    defines["AHEAD"] = int(ahead)
+    defines["AHEAD"] = int(spare and row_tiles <= 2)
     module = product.module("matmul.cu", tiles, row_tiles, **defines)
     shared_bytes = 4 * warps * 8 * row_tiles * (TILE_ROWS * tiles + 4)
     return Variant(module, row_blocks, product.blocks(tiles), 32 * warps, shared_bytes)
