@@ -19,6 +19,10 @@ DEVICE const u16 *row_tile(const Job &job, int r) {
 
 template <class F>
 struct Columns {
+    // Wider formats spill. Unquantised ones would also be multiplied in the very registers that
+    // the next weights are loaded into, while the tensor cores still read them.
+    static_assert(F::WORDS <= 13);
+
     // Word i of each lane's share goes to 8x8 matrix i. The gaps keep those on distinct banks.
     static constexpr int MATRIX_WORDS = 40;
     u32 words[ROW_TILES][F::PIECES][4][MATRIX_WORDS];

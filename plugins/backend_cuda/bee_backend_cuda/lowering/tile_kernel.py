@@ -21,6 +21,7 @@ FEW_GROUPS = 32
 WIDE_WARPS, WIDE_ROW_TILES = 8, (8, 6, 4)
 WIDE_FIXED_COST = 3  # Expanding a block's weights takes as long as multiplying so many row tiles.
 WIDE_SHARED_BYTES, WARP_GROUP_SHARED_BYTES = 65 * 1024, 80 * 1024
+WARP_GROUP_WORDS = 13  # Of the widest format that kernels/columns.cuh gives to warp groups.
 WIDE_FROM = 0.45  # Of the multiprocessors, that the wide kernel must fill to be the quicker.
 
 
@@ -56,6 +57,10 @@ class Product(NamedTuple):
     tiled: bool
     multiprocessors: int
     warp_groups: bool  # Whether the card has sm_90's instructions for them.
+
+    @property
+    def words(self) -> int:
+        return max(FORMATS[name].words for name in self.formats)
 
     def blocks(self, tiles: int) -> int:
         return sum(
@@ -109,8 +114,7 @@ def _residency(
     product: Product, grid: int, tiles: int, row_tiles: int, routed: bool
 ) -> tuple[int, bool]:
     """The blocks on a multiprocessor, and whether they have registers to spare."""
-    words = max(FORMATS[name].words for name in product.formats)
-    fewest = _registers(words, tiles, row_tiles)
+    fewest = _registers(product.words, tiles, row_tiles)
     most = MORE_REGISTERS.get(fewest, fewest)
     tight, roomy = (max(1, REGISTERS // (32 * product.warps * each)) for each in (fewest, most))
     needed = blocks(grid, product.multiprocessors)
@@ -153,7 +157,7 @@ def _wide(product: Product, rows: int) -> Variant:
         waves = blocks(blocks(rows, 8 * row_tiles) * output_blocks, product.multiprocessors)
         return waves * (row_tiles + WIDE_FIXED_COST)
 
-    groups = product.warp_groups
+    groups = product.warp_groups and product.words <= WARP_GROUP_WORDS
     row_tiles = max(WIDE_ROW_TILES) if groups else min(WIDE_ROW_TILES, key=cost)
     module = product.module("matmul_wide.cu", 2, row_tiles, WARP_GROUPS=int(groups))
     shared_bytes = WARP_GROUP_SHARED_BYTES if groups else WIDE_SHARED_BYTES
