@@ -153,7 +153,7 @@ class StepReport:
     sequences: int
     batch_rows: int
     draft_seconds: float  # Proposing.
-    verify_seconds: float  # The target's pass, sampling and the commit.
+    verify_seconds: float  # The target's pass, sampling one token a sequence, and the commit.
     observe_seconds: float  # Strategies taking in the committed tokens.
     # The times include work that the next such step will not repeat.
     prepared: bool = attrs.field(default=False, kw_only=True)

@@ -98,18 +98,23 @@ class Drafting:
         self._taps = tapped_layers(plans)
         self._width = width
         self._preparing = [runner for runner in runners if isinstance(runner, Preparing)]
+        self._preparations = 0
 
-    @property
-    def preparations(self) -> int:
-        return sum(runner.preparations for runner in self._preparing)
+    def prepared(self) -> bool:
+        """Whether a backend has prepared a new shape since this was last asked."""
+        before = self._preparations
+        self._preparations = sum(runner.preparations for runner in self._preparing)
+        return self._preparations != before
 
     def choose_budget(self, generation: Generation, deepest: int) -> Budget:
         """Ask the controller, within `deepest` and what the reply's length allows."""
         wish = limit = generation.draft_limit
         if not self._judge(generation):
             wish = generation.controller.budget(limit)
+        if wish.depth <= 0:
+            return PLAIN
         # A draft shorter than the request's minimum would be made only to be dropped.
-        depth = max(wish.depth, generation.shortest_draft) if wish.depth > 0 else 0
+        depth = max(wish.depth, generation.shortest_draft)
         room = generation.max_tokens - generation.counters.predicted - 1
         depth = min(depth, limit.depth, deepest, room)
         return Budget(depth, max(0, min(wish.branches, limit.branches))) if depth > 0 else PLAIN
@@ -118,8 +123,9 @@ class Drafting:
         """Fill each draft's tree."""
         for source in self._sources:
             source.draft_seconds = source.observe_seconds = 0
-        drafts = [draft for draft in drafts if draft.budget.depth]
-        apart = any(self._judge(draft.generation) for draft in drafts[:1])
+        if not (drafts := [draft for draft in drafts if draft.budget.depth]):
+            return
+        apart = self._judge(drafts[0].generation) is not None
         first = [source for source in self._sources if apart and source.free]
         if apart:
             _each(drafts, self._share_out)

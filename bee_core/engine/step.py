@@ -56,7 +56,6 @@ def run(
     With `overlap`, the last of them becomes text while the device works on the next pass.
     """
     began, speculating = time.perf_counter(), bool(drafting.names and replies)
-    preparations = drafting.preparations if speculating else 0
     drafts = [_anchored(job) for job in replies]
     if speculating:
         drafting.propose(drafts)
@@ -70,20 +69,22 @@ def run(
     _emit(replies)
     starting = [job for job, chunk in prompts.items() if chunk.wanted and job.generation.max_tokens]
     logits = Logits(result, [job.generation.sampler for job in (*replies, *starting)], scratch)
-    paths, kept_rows, rows = [], [], 0
+    ranked, paths, kept_rows, rows = time.perf_counter(), [], [], 0
     for draft in drafts:
         paths.append(_accept(draft, drafting.names, logits, rows))
         kept_rows += [rows + node for node in paths[-1]]
         rows += draft.tree.size
-    target.commit(trees, paths)
     if not overlap:
         _emit(replies)
+    # Sampling costs the same for each token however it came, so it is no cost of drafting.
+    further = (time.perf_counter() - ranked) * (1 - len(replies) / max(len(kept_rows), 1))
+    target.commit(trees, paths)
     verified = time.perf_counter()
 
     if speculating:
         _observe(replies, trees, drafting, None if taps is None else taps.take(kept_rows))
-    seconds = (drafted - began, verified - drafted, time.perf_counter() - verified)
-    unusual = bool(prompts) or (speculating and drafting.preparations != preparations)
+    seconds = (drafted - began, verified - drafted - further, time.perf_counter() - verified)
+    unusual = (speculating and drafting.prepared()) or bool(prompts)
     cost = Cost(len(replies), rows, seconds, unusual)
     for draft, path, tree in zip(drafts, paths, trees, strict=True):
         _report(draft, path, tree.start, cost, drafting)

@@ -243,3 +243,28 @@ def test_drafts_are_held_to_the_grammar(load, strategy):
     result = engine.generate("x", constraint=Ascending(), **request)
     assert result.tokens == list(range(31))
     assert (result.timings["draft_n"], result.timings["draft_n_accepted"]) == (30, 20)
+
+
+def test_accepted_tokens_add_nothing_to_the_time_of_verifying(load, prompt, strategy, monkeypatch):
+    """Each token takes a guard one second, by a clock that otherwise stands still."""
+    clock, reports = [0.0], []
+
+    class Slow:
+        def review(self, token):
+            clock[0] += 1
+
+        def advance(self, token, forced):
+            pass
+
+        def report(self):
+            return {}
+
+    asked = {"max_tokens": 13, "temperature": 0, "ignore_eos": True}
+    text = [*prompt(20), *load().generate(prompt(20), **asked).tokens]
+    right = strategy(lambda request: Proposal(text[len(request.tokens) :][:3]))
+    watcher = SimpleNamespace(budget=lambda limit: limit, observe=reports.append)
+    kind = ControllerType("watcher", "for tests", lambda settings: lambda: watcher, priority=99)
+    engine = load(plugins=[right, SimpleNamespace(bee_controllers=hookimpl(lambda: [kind]))])
+    monkeypatch.setattr("time.perf_counter", lambda: clock[0])
+    engine.generate(prompt(20), guards={"slow": Slow()}, **asked)
+    assert [(each.accepted, each.verify_seconds) for each in reports] == [(3, 1), (3, 1)]

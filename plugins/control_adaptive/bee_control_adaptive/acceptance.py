@@ -8,9 +8,10 @@ is what draws the budget deeper when everything is being accepted.
 
 from __future__ import annotations
 
-import copy
 from collections import defaultdict
 from math import log2
+
+import attrs
 
 from bee_core.contracts.strategy import StepReport
 
@@ -18,11 +19,13 @@ PRIOR = 0.5  # The weight of a guess, in drafts.
 INHERITED = 3.0  # The same, of the last request.
 
 
+@attrs.define
 class Rate:
-    __slots__ = ("hits", "trials")
+    hits: float = 0.0
+    trials: float = 0.0
 
-    def __init__(self) -> None:
-        self.hits = self.trials = 0.0
+    def copy(self) -> Rate:
+        return Rate(self.hits, self.trials)
 
     def add(self, hits: float, trials: float, keep: float) -> None:
         self.hits = self.hits * keep + hits
@@ -30,6 +33,13 @@ class Rate:
 
     def value(self, guess: float, weight: float = PRIOR) -> float:
         return (self.hits + weight * guess) / (self.trials + weight)
+
+
+def _add_by_depth(rates: list[Rate], hit: int, tried: int, keep: float) -> None:
+    """A hit at each of the first `hit` depths, and a trial at each of the first `tried`."""
+    for depth, rate in enumerate(rates):
+        rate.hits = rate.hits * keep + (1.0 if depth < hit else 0.0)
+        rate.trials = rate.trials * keep + (1.0 if depth < tried else 0.0)
 
 
 class Acceptance:
@@ -51,9 +61,8 @@ class Acceptance:
             self._offered[0].add(0, 1, keep)
             return
         on_path = report.accepted - report.accepted_off_path
-        for depth, offered in enumerate(self._offered):
-            offered.add(depth < drafted, depth <= drafted and depth < allowed, keep)
-            self._accepted[depth].add(depth < on_path, depth < drafted, keep)
+        _add_by_depth(self._offered, drafted, min(drafted + 1, allowed), keep)
+        _add_by_depth(self._accepted, on_path, drafted, keep)
         self._per_token.add(on_path, min(on_path + 1, drafted), keep)
         self._by_length[drafted.bit_length()].add(on_path, min(on_path + 1, drafted), keep)
         branches = report.drafted - drafted
@@ -68,7 +77,12 @@ class Acceptance:
 
     def heir(self) -> Acceptance:
         """A copy for the next request, which its first few drafts can outweigh."""
-        heir = copy.deepcopy(self)
+        heir = Acceptance(1 - self._keep)  # `deepcopy` would take as long as a GPU's step.
+        heir._offered = [rate.copy() for rate in self._offered]
+        heir._accepted = [rate.copy() for rate in self._accepted]
+        heir._per_token, heir._branch_gain = self._per_token.copy(), self._branch_gain.copy()
+        heir._branches_used = self._branches_used.copy()
+        heir._by_length.update((size, rate.copy()) for size, rate in self._by_length.items())
         if self._accepted:
             heir.fade(INHERITED / max(self._accepted[0].trials, INHERITED))
         return heir

@@ -129,12 +129,12 @@ class Costs:
         return bool(last and report.sequences > 1 and last.verify_seconds == report.verify_seconds)
 
     def _time(self, rows: int, seconds: float) -> None:
-        self.plain_steps += rows == 1
-        units = [taken / self._verify.seen(width) for width, taken in self._recent if width != rows]
-        if units and rows > 1:
-            self._verify.add(rows, max(1.0, seconds / median_low(units)))
-        elif units:  # A plain step is the unit, so it corrects the wider step before it.
-            width, taken = self._recent[-1]
-            if width > 1:
+        recent = self._recent
+        if rows == 1:
+            self.plain_steps += 1
+            width, taken = recent[-1] if recent else (1, seconds)
+            if width > 1:  # A plain step is the unit, so it corrects the wider step before it.
                 self._verify.add(width, max(1.0, taken / seconds))
-        self._recent.append((rows, seconds))
+        elif units := [taken / self._verify.seen(n) for n, taken in recent if n != rows]:
+            self._verify.add(rows, max(1.0, seconds / median_low(units)))
+        recent.append((rows, seconds))

@@ -95,13 +95,15 @@ class Profit:
         self._probe = 0  # The depth of a probe that is due at once, debt or none.
         self._wait = 0  # Steps before the next probe.
         self._poor = 0  # Verdicts in a row that drafting does not pay.
+        self._used_up = 0  # Drafts in a row that were accepted to the budget's end.
         self._steps = 0
         self._plain_run = 0
         self._drafting_run = 0
 
     def budget(self, limit: Budget) -> Budget:
         self._limit = limit
-        return self._tuning.within(*self._wanted(), limit)
+        wanted = self._wanted()
+        return self._tuning.within(*wanted, limit) if wanted.depth else PLAIN
 
     def expected_tokens(self, length: int) -> float:
         return self._acceptance.of_length(length)
@@ -150,12 +152,13 @@ class Profit:
         self._experience.book(self._tuning.profit_allowance / report.sequences)
         if not report.budget.depth:
             self._wait -= 1
-            self._plain_run, self._drafting_run = self._plain_run + 1, 0
+            self._plain_run, self._drafting_run, self._used_up = self._plain_run + 1, 0, 0
             return
         if self._plain_run:  # Stale evidence must not outvote a probe.
             self._acceptance.fade(STALENESS**self._plain_run)
         self._acceptance.learn(report)
         self._plain_run, self._drafting_run = 0, self._drafting_run + 1
+        self._used_up = self._used_up + 1 if report.accepted >= report.budget.depth else 0
         saved = 1 + report.accepted - drafting - costs.verify(1 + report.drafted)
         self._experience.book_draft(saved / report.sequences)
         if report.drafted or drafting > self._tuning.profit_allowance:
@@ -164,8 +167,8 @@ class Profit:
                 self._decide(report, costs, saved)
 
     def _is_routine(self, report: StepReport) -> bool:
-        """The usual budget, not used up, with savings in hand: nothing that calls for a change."""
-        usual = report.budget == self._budget and report.accepted < report.budget.depth
+        """The usual budget, seldom used up, with savings in hand: no call for a change."""
+        usual = report.budget == self._budget and self._used_up < 2
         return usual and not self._poor and self._experience.balance >= MOST_CARRIED
 
     def _decide(self, report: StepReport, costs: Costs, saved: float) -> None:
