@@ -14,6 +14,7 @@ from bee_core.contracts.strategy import StepReport
 NEIGHBOURS = 4  # Earlier steps that a timing is compared with.
 HOPE = 0.7  # The share of its estimated extra cost that an untried size is charged.
 STALL = 2.0  # A draft that takes this many times its usual cost was held up by something else.
+DOUBTFUL = 4.0  # Plain steps. A draft is believed to cost more than that only if the next does too.
 ROW_COST = 0.08  # Assumed of each further row until one has been timed.
 
 
@@ -82,6 +83,7 @@ class Costs:
         self._recent: deque[tuple[int, float]] = deque(maxlen=NEIGHBOURS)
         self._last: StepReport | None = None
         self._cold = True
+        self._doubted = False  # The last draft's time.
 
     def verify(self, rows: int) -> float:
         return min(self._verify.at(rows), rows)
@@ -117,6 +119,9 @@ class Costs:
         if self._cold:  # A drafter's first pass faults in its weights and its buffers.
             self._cold = False
             return 0.0
+        doubted, self._doubted = self._doubted, cost > max(STALL * usual, DOUBTFUL)
+        if self._doubted and not doubted:
+            return usual or DOUBTFUL
         if resumed and self._draft and cost >= usual:
             return cost
         stalled = self._draft.trusts(depth) and cost > STALL * usual

@@ -1,8 +1,10 @@
 """The controllers against simulated devices and drafters. No real clock is read."""
 
+import itertools
 import random
 from collections import Counter
 from math import log2
+from statistics import harmonic_mean
 
 import attrs
 import pytest
@@ -227,6 +229,22 @@ def test_one_stalled_draft_does_not_stop_drafting():
     drafter = Drafter(lambda position: 0.5, per_call=0.6)
     found, _ = simulate(controllers("profit")(), drafter, "gpu", upset=stalling)
     assert found >= 0.92 * best_fixed(drafter, "gpu")
+
+
+@pytest.mark.parametrize("step", range(3, 20))
+def test_a_stall_before_costs_are_known_does_not_silence_later_requests(step):
+    def rate(stalled_step):
+        new, steps = controllers("profit"), itertools.count()
+
+        def stalling(report):
+            stall = next(steps) == stalled_step
+            return attrs.evolve(report, draft_seconds=report.draft_seconds + stall)
+
+        drafter = Drafter(lambda position: 0.85, per_call=0.5)
+        rates = [simulate(new(), drafter, "gpu", 128, seed=n, upset=stalling)[0] for n in range(8)]
+        return harmonic_mean(rates)
+
+    assert rate(step) >= 0.9 * rate(None)
 
 
 def test_stalls_in_the_first_drafts_do_not_make_wide_passes_look_cheap():
