@@ -103,4 +103,5 @@ def shared_length(first: Keys, second: Keys) -> int:
     if not (length := min(len(first), len(second))):
         return 0
     differs = first[:length] != second[:length]
-    return int(place) if differs[place := differs.argmax()] else length
+    place = int(differs.argmax())
+    return place if differs[place] else length

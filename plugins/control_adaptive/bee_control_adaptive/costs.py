@@ -83,7 +83,7 @@ class Costs:
         self._recent: deque[tuple[int, float]] = deque(maxlen=NEIGHBOURS)
         self._last: StepReport | None = None
         self._cold = True
-        self._doubted = False  # The last draft's time.
+        self._slow_since: float | None = None  # Slow drafts began with this step, by its seconds.
 
     def verify(self, rows: int) -> float:
         return min(self._verify.at(rows), rows)
@@ -119,8 +119,10 @@ class Costs:
         if self._cold:  # A drafter's first pass faults in its weights and its buffers.
             self._cold = False
             return 0.0
-        doubted, self._doubted = self._doubted, cost > max(STALL * usual, DOUBTFUL)
-        if self._doubted and not doubted:
+        if cost <= max(STALL * usual, DOUBTFUL):
+            self._slow_since = None
+        elif self._slow_since in (None, seconds):  # Each sequence of that step reports it.
+            self._slow_since = seconds
             return usual or DOUBTFUL
         if resumed and self._draft and cost >= usual:
             return cost

@@ -9,6 +9,7 @@ from statistics import harmonic_mean
 import attrs
 import pytest
 from bee_control_adaptive import bee_controllers, bee_options
+from bee_control_adaptive.costs import Costs
 
 from bee_core import ConfigError
 from bee_core.contracts.strategy import Budget, StepReport
@@ -245,6 +246,20 @@ def test_a_stall_before_costs_are_known_does_not_silence_later_requests(step):
         return harmonic_mean(rates)
 
     assert rate(step) >= 0.9 * rate(None)
+
+
+def test_the_sequences_of_one_step_do_not_confirm_its_stall():
+    costs, steps = Costs(3), itertools.count()
+
+    def step(depth, draft_seconds):
+        seconds = draft_seconds, 1 + 0.001 * next(steps), 0
+        report = StepReport(Budget(depth), depth, depth, 0, 0, 0, 3, 3 * (1 + depth), *seconds)
+        return [costs.learn(report, resumed=False) for _ in range(3)]
+
+    step(0, 0)
+    step(4, 0.5)
+    assert max(step(8, 100)) < 1
+    assert step(8, 100)[0] > 50
 
 
 def test_stalls_in_the_first_drafts_do_not_make_wide_passes_look_cheap():
