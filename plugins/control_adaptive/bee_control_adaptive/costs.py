@@ -83,7 +83,7 @@ class Costs:
         self._recent: deque[tuple[int, float]] = deque(maxlen=NEIGHBOURS)
         self._last: StepReport | None = None
         self._cold = True
-        self._slow_since: float | None = None  # Slow drafts began with this step, by its seconds.
+        self._slow_steps = 0  # In a row, whose drafts were doubtful.
 
     def verify(self, rows: int) -> float:
         return min(self._verify.at(rows), rows)
@@ -108,7 +108,7 @@ class Costs:
             return self.draft(depth)
         rows = round(report.batch_rows / report.sequences)
         seconds = max(report.verify_seconds, 1e-9)
-        if not self._same_step(report):
+        if new := not self._same_step(report):
             self._time(rows, seconds)
         self._last = report
         if not depth:
@@ -119,10 +119,9 @@ class Costs:
         if self._cold:  # A drafter's first pass faults in its weights and its buffers.
             self._cold = False
             return 0.0
-        if cost <= max(STALL * usual, DOUBTFUL):
-            self._slow_since = None
-        elif self._slow_since in (None, seconds):  # Each sequence of that step reports it.
-            self._slow_since = seconds
+        slow = cost > max(STALL * usual, DOUBTFUL)
+        self._slow_steps = max(1, self._slow_steps + new) if slow else 0
+        if self._slow_steps == 1:
             return usual or DOUBTFUL
         if resumed and self._draft and cost >= usual:
             return cost
